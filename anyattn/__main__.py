@@ -1,0 +1,5 @@
+import sys
+
+from anyattn.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""One module per implementation, named as the backend and exporting `backend`."""

@@ -1,0 +1,93 @@
+"""What a backend declares."""
+
+import functools
+import importlib
+from collections.abc import Collection, Iterator
+
+import torch
+from torch import Tensor
+
+from anyattn.core import settings
+from anyattn.core.call import Attended, Call, Gradients, Traits
+
+# The Traits that are true when a call uses a feature, which a backend must then list among its capabilities.
+FEATURES = (
+    "training",
+    "causal",
+    "window",
+    "mask",
+    "bias",
+    "bias_grad",
+    "block_mask",
+    "alibi_slopes",
+    "softcap",
+    "sinks",
+    "dropout",
+    "lse_grad",
+)
+LAYOUTS = ("dense", "packed", "groups", "cache", "paged")
+
+
+class Backend:
+    """One implementation. It never drops or approximates an argument: it refuses, and the next one serves."""
+
+    name: str
+    priority: int  # the highest that accepts a call serves it
+    operations: Collection[str] = ("attention",)  # of attention, neighborhood and merge
+    capabilities: Collection[str] = ("dense",)  # of LAYOUTS and FEATURES
+    dtypes: Collection[torch.dtype] = (torch.float16, torch.bfloat16)
+    platforms: Collection[str] = ()  # for a plugin, the platforms that it joins
+    lossy = False
+    own_dropout = False  # ignores `Call.noise`, so it must refuse dropout in a stateless call
+
+    def unavailable(self) -> str | None:
+        """Why it can serve no call on this machine."""
+        return None
+
+    def by_name_only(self, device: torch.device) -> str | None:
+        """Why it serves this device only when `backend=` or a filter names it."""
+        return "is lossy, so it runs only when asked for by name" if self.lossy else None
+
+    def constraints(self, traits: Traits) -> Iterator[str]:
+        """Objections beyond `capabilities` and `dtypes`, each with the value and the limit."""
+        return iter(())
+
+    def defers(self, traits: Traits) -> str | None:
+        """Why a later backend is faster for this class of call. It still serves if only `reference` is left."""
+        return None
+
+    def forward(self, call: Call) -> Attended:
+        """Runs without autograd or autocast. q and k are never empty, though a sequence may be."""
+        raise NotImplementedError
+
+    def backward(self, call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+        """`attended` may come from another backend, or cover more keys than the call, as in ring attention."""
+        raise NotImplementedError
+
+    def refusal(self, traits: Traits) -> str | None:
+        """Every reason not to serve this class of call, or None."""
+        if traits.operation not in self.operations:
+            return f"does not serve the {traits.operation} operation"
+        if reason := self.unavailable():
+            return reason
+        used = [traits.layout, *(feature for feature in FEATURES if getattr(traits, feature))]
+        reasons = [f"does not support {feature}" for feature in used if feature not in self.capabilities]
+        if traits.dtype not in self.dtypes:
+            reasons.append(f"dtype {traits.dtype} is not one of {', '.join(map(str, self.dtypes))}")
+        if self.own_dropout and traits.dropout and traits.stateless:
+            reasons.append("its dropout cannot be replayed in a traced or distributed backward")
+        return "; ".join([*reasons, *self.constraints(traits)]) or None
+
+
+@functools.cache
+def import_failure(module: str) -> str | None:
+    """Imports an optional package, and says why if that fails."""
+    try:
+        importlib.import_module(module)
+    except Exception as error:  # a broken binary package can raise anything
+        return f"cannot import {module}: {type(error).__name__}: {error}"
+    return None
+
+
+def triton_failure() -> str | None:
+    return "ANYATTN_DISABLE_TRITON is set" if settings.triton_disabled() else import_failure("triton")

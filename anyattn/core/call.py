@@ -1,0 +1,183 @@
+"""One validated attention call, what routing sees of it, and what backends give back."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from anyattn.core.block_mask import BlockMask
+from anyattn.core.neighborhood import Neighborhood
+from anyattn.core.packing import Packing
+
+# A row whose LSE is below this was hidden by a huge finite bias, which swallows the log of its key count in float32.
+# A backward must normalise such a row's weights again.
+FAINT_LSE = -4096.0
+
+
+class Call(NamedTuple):
+    """The arguments of `attention`, checked and normalised. Every tensor is on one device, and may have any strides.
+
+    Query `i` of a sequence has its diagonal at key `d = i + (0 if top_left else Sk - Sq)`, and sees the keys
+    `d - left <= j <= d + right`; None is unbounded, and causal is `right == 0`.
+    """
+
+    q: Tensor  # [B, Sq, H, D], or [T, H, D] with `packing`
+    k: Tensor  # [B, Sk, Hk, D], [Tk, Hk, D], or a cache
+    v: Tensor  # as k, with head size Dv
+    scale: float
+    packing: Packing | None = None
+    kv_packing: Packing | None = None  # set whenever `packing` is; alone, it is a cache under dense queries
+    left: int | None = None
+    right: int | None = None
+    top_left: bool = False
+    mask: Tensor | None = None  # bool, rank 4; each axis is 1 or that of [B, H, Sq, Sk]
+    bias: Tensor | None = None  # any float type, shaped likewise
+    block_mask: BlockMask | None = None
+    neighborhood: Neighborhood | None = None  # q, k and v are then [B, tokens, H, D]
+    alibi_slopes: Tensor | None = None  # [1 or sequences, H]
+    softcap: float | None = None
+    sinks: Tensor | None = None  # [H]
+    dropout: float = 0.0
+    noise: Tensor | None = None  # with dropout: see core.dropout
+    deterministic: bool = False
+    training: bool = False  # a backward may follow
+    bias_grad: bool = False  # the bias needs its gradient
+    return_lse: bool = False  # the caller sees the LSE, so with `training` its gradient may arrive
+    stateless: bool = False  # the backward will not get this forward's `Attended.saved`
+
+    @property
+    def lse_dtype(self) -> torch.dtype:
+        return torch.float64 if self.q.dtype == torch.float64 else torch.float32
+
+    def traits(self) -> "Traits":
+        q, k, v, packing, kv_packing = self.q, self.k, self.v, self.packing, self.kv_packing
+        q_shape, k_shape = q.shape, k.shape
+        if kv_packing is None:
+            layout, square, sequences = "dense", q_shape[1] == k_shape[1], q_shape[0]
+        else:
+            square, sequences = packing is kv_packing, kv_packing.count
+            if kv_packing.starts is not None:
+                layout = "cache" if kv_packing.block_table is None else "paged"
+            else:
+                layout = "packed" if kv_packing.groups is None else "groups"
+        return Traits(
+            q.device,
+            q.dtype,
+            layout,
+            q_shape[-2],
+            k_shape[-2],
+            q_shape[-1],
+            v.shape[-1],
+            _ceiling(sequences),
+            _ceiling(q_shape[-3]),
+            _ceiling(k_shape[-3]),
+            square,
+            self.left,
+            self.right,
+            self.top_left,
+            self.scale > 0,
+            self.mask is not None,
+            self.bias is not None,
+            self.block_mask is not None,
+            self.neighborhood is not None,
+            self.alibi_slopes is not None,
+            self.softcap is not None,
+            self.sinks is not None,
+            self.dropout > 0,
+            self.deterministic,
+            self.training,
+            self.bias_grad,
+            self.training and self.return_lse,
+            self.stateless,
+        )
+
+
+def _ceiling(size: int) -> int:
+    return size and 1 << (size - 1).bit_length()
+
+
+class Traits(NamedTuple):
+    """All that the choice of a backend may depend on, and so the key of a cached route.
+
+    Sizes are rounded up to a power of two. A deterministic packed call must be routed without regard to them.
+    """
+
+    device: torch.device
+    dtype: torch.dtype
+    layout: str  # dense, packed, groups, cache or paged
+    heads: int
+    kv_heads: int
+    head_size: int
+    value_size: int
+    sequences: int
+    q_length: int  # of the token axis: Sq, or T
+    k_length: int
+    square: bool  # each sequence is known to have as many keys as queries, so the alignments agree
+    left: int | None
+    right: int | None
+    top_left: bool
+    positive_scale: bool
+    mask: bool
+    bias: bool
+    block_mask: bool
+    neighborhood: bool
+    alibi_slopes: bool
+    softcap: bool
+    sinks: bool
+    dropout: bool
+    deterministic: bool
+    training: bool
+    bias_grad: bool
+    lse_grad: bool
+    stateless: bool
+
+    @property
+    def operation(self) -> str:
+        return "neighborhood" if self.neighborhood else "attention"
+
+    @property
+    def causal(self) -> bool:
+        return self.right == 0
+
+    @property
+    def window(self) -> bool:
+        """Whether the band is anything but causal or unbounded."""
+        return self.left is not None or bool(self.right)
+
+
+class Attended(NamedTuple):
+    out: Tensor  # q.shape[:-1] + [Dv], in q's dtype; any strides
+    lse: Tensor  # q.shape[:-1], natural log, in `Call.lse_dtype`; any strides
+    saved: Any = None  # what else this backend's backward can use; never `out` or `lse` themselves
+
+
+class Gradients(NamedTuple):
+    """Each has its input's shape and dtype."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None = None  # when `Call.bias_grad`
+    sinks: Tensor | None = None  # when the call has sinks
+
+
+def empty_output(q: Tensor, head_size: int) -> Tensor:
+    """An unfilled tensor shaped like `q` but for its head size; heads-major in memory if `q` is, as torch's are."""
+    if q.dim() == 4 and q.stride(2) > q.stride(1):
+        batch, length, heads, _ = q.shape
+        return q.new_empty((batch, heads, length, head_size)).transpose(1, 2)
+    return q.new_empty((*q.shape[:-1], head_size))
+
+
+def empty_lse(q: Tensor, dtype: torch.dtype) -> Tensor:
+    """An unfilled `q.shape[:-1]` tensor with tokens innermost in memory, which is how kernels read it."""
+    shape = q.shape[:-1]
+    length = shape[-2]
+    strides = (1, length) if len(shape) == 2 else (length * shape[2], 1, length)
+    return q.new_empty_strided(shape, strides, dtype=dtype)
+
+
+def sink_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
+    """delta: `(out * grad_out).sum(-1) - grad_lse`, shaped like `lse`."""
+    weights = (sinks - lse.clamp(min=torch.finfo(lse.dtype).min)).exp()
+    return -(weights * delta).flatten(0, -2).sum(0).to(sinks.dtype)

@@ -1,0 +1,1 @@
+"""Triton and Gluon kernels. Importing a module of this package imports Triton."""

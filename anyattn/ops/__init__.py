@@ -1,0 +1,1 @@
+"""The public functions: they pick the platform and hand it the call."""
