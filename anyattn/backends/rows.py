@@ -1,0 +1,73 @@
+"""One differentiable gather of rows, in which index -1 means zeros. Padding, unpadding and their gradients are all it."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from anyattn.backends.autograd import is_batched
+
+
+def gather(x: Tensor, axes: int, index: Tensor, inverse: Tensor | None) -> Tensor:
+    """Rows of x, whose first `axes` axes count as one: `[*rows, ...]` -> `[*index.shape, ...]`.
+
+    `index` is int64, contiguous and in range. `inverse`, shaped `rows`, names where each row went, or -1; it makes the
+    gradient a gather too. Without it a row may be read many times, and its gradients add up.
+    """
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return _formula(x, axes, index)
+    if x.requires_grad and torch.is_grad_enabled():
+        return _Gather.apply(x, axes, index, inverse)
+    return _move(x, axes, index)
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether x has memory of its own to read, and nothing is watching the operations on it."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) in (Tensor, torch.nn.Parameter)
+        and not (x.is_meta or torch._C._len_torch_dispatch_stack() or is_batched(x))
+    )
+
+
+def _formula(x: Tensor, axes: int, index: Tensor) -> Tensor:
+    rows = x.reshape(math.prod(x.shape[:axes]), *x.shape[axes:])
+    return F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, 1))[index]
+
+
+def _move(x: Tensor, axes: int, index: Tensor) -> Tensor:
+    return _formula(x, axes, index)
+
+
+def _add_up(grad: Tensor, index: Tensor, shape: torch.Size) -> Tensor:
+    """The gradient of a gather that has no inverse, summed in float32 at least."""
+    count, trailing = math.prod(shape), grad.shape[index.dim() :]
+    rows = grad.reshape(index.numel(), *trailing).to(torch.promote_types(grad.dtype, torch.float32))
+    index = index.flatten()
+    # Holes add zeros all over, since on a GPU they would queue for a single spare row.
+    spread = torch.where(index < 0, torch.arange(index.shape[0], device=index.device) % (count + 1), index)
+    rows = rows.masked_fill((index < 0).view(-1, *[1] * len(trailing)), 0)
+    total = rows.new_zeros((count + 1, *trailing)).index_add(0, spread, rows)
+    return total[:count].to(grad.dtype).reshape(*shape, *trailing)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, axes: int, index: Tensor, inverse: Tensor | None) -> Tensor:
+        ctx.save_for_backward(_savable(index), _savable(inverse))
+        ctx.rows = x.shape[:axes]
+        return _move(x, axes, index)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        index, inverse = ctx.saved_tensors
+        if inverse is None:
+            return _add_up(grad, index, ctx.rows), None, None, None
+        return gather(grad, index.dim(), inverse, index), None, None, None
+
+
+def _savable(index: Tensor | None) -> Tensor | None:
+    """Trainers score a batch under inference mode, then train on it with the same maps."""
+    return index.clone() if index is not None and not torch.compiler.is_compiling() and index.is_inference() else index

@@ -1,0 +1,36 @@
+"""Values derived from a tensor, kept while it lives unchanged."""
+
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+_Value = TypeVar("_Value")
+
+
+class TensorMemo(Generic[_Value]):
+    """A value must not refer to its tensor, or neither is ever freed; `tensor.detach()` is safe.
+
+    Nothing is kept where an edit could go unseen: for inference tensors, and in traced or captured graphs.
+    """
+
+    def __init__(self) -> None:
+        self._entries = WeakIdKeyDictionary()
+
+    def get(self, tensor: Tensor) -> _Value | None:
+        if torch.compiler.is_compiling() or (entry := self._entries.get(tensor)) is None:
+            return None
+        return entry[1] if entry[0] == _state(tensor) else None
+
+    def put(self, tensor: Tensor, value: _Value) -> None:
+        if not torch.compiler.is_compiling() and (state := _state(tensor)) is not None:
+            self._entries[tensor] = state, value
+
+
+def _state(tensor: Tensor) -> tuple[int, int] | None:
+    if type(tensor) is not Tensor or tensor.is_inference() or not torch._C._has_storage(tensor):
+        return None
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        return None
+    return tensor._version, tensor.data_ptr()

@@ -1,0 +1,99 @@
+"""Padding with the signatures and returns of `flash_attn.bert_padding`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyattn.backends.padding import check_rank, known
+from anyattn.backends.rows import gather
+from anyattn.core.integers import as_int, as_integers, on_host, require
+from anyattn.core.memo import TensorMemo
+from anyattn.core.packing import Packing
+
+# For the indices that `unpad_input` returned: the token at each padded position, `[B, S]`.
+_slots: TensorMemo[Tensor] = TensorMemo()
+
+
+def unpad_input(
+    hidden_states: Tensor, attention_mask: Tensor, unused_mask: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
+    """hidden_states: `[B, S, ...]`; the masks: `[B, S]`, non-zero at real and at allocated but unused tokens.
+
+    Returns the kept tokens `[T, ...]`, their int64 places `[T]` in the flattened batch, int32 offsets `[B + 1]`, the
+    longest length, and int32 `[B]` counts of `attention_mask` alone. A device mask costs one sync.
+    """
+    check_rank("hidden_states", hidden_states, 2, "[B, S, ...]")
+    mask = _mask("attention_mask", attention_mask, hidden_states)
+    kept = mask if unused_mask is None else mask.logical_or(_mask("unused_mask", unused_mask, hidden_states))
+    packing = Packing.from_mask(kept)
+    (indices, slots), offsets, longest, lengths = (
+        packing.padded_maps(),
+        packing.cu_seqlens,
+        packing.max_length,
+        packing.lengths,
+    )
+    _slots.put(indices, slots)
+    used = lengths if unused_mask is None else mask.bool().sum(1, dtype=torch.int32)
+    return gather(hidden_states, 2, indices, slots), indices, offsets, longest, used
+
+
+def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
+    """hidden_states: `[T, ...]` -> `[batch, seqlen, ...]`: token `t` at flat place `indices[t]`, and zeros elsewhere."""
+    return put_rows("hidden_states", hidden_states, indices, (as_int("batch", batch), as_int("seqlen", seqlen)))
+
+
+def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
+    """input: `[N, ...]` -> `[len(indices), ...]`. The gradients of a repeated index add up."""
+    check_rank("input", input, 1, "[N, ...]")
+    if (slots := _known_slots(indices, input.shape[:1], input)) is not None:
+        return gather(input, 1, indices, slots)
+    return input.index_select(0, _checked(indices, input.shape[0], input))
+
+
+def rearrange(tensor: Any, pattern: str, **axes_lengths: Any) -> Any:
+    """`einops.rearrange`: `rearrange(x, "b s ... -> (b s) ...")` turns `[B, S, ...]` into `[B * S, ...]`."""
+    import einops
+
+    return einops.rearrange(tensor, pattern, **axes_lengths)
+
+
+def put_rows(name: str, values: Tensor, indices: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """values: `[T, ...]` -> `[*shape, ...]`, zeros but at the flat places `indices`."""
+    check_rank(name, values, 1, "[T, ...]")
+    slots = _known_slots(indices, shape, values)
+    if slots is None:
+        indices = _checked(indices, math.prod(shape), values)
+    if known(indices.shape[0] != values.shape[0]):
+        raise ValueError(
+            f"{name} must have a row for each of the {len(indices)} indices, got shape {tuple(values.shape)}"
+        )
+    if slots is None:
+        tokens = torch.arange(indices.shape[0], device=indices.device)
+        slots = indices.new_full((math.prod(shape),), -1).scatter(0, indices, tokens).view(shape)
+    return gather(values, 1, slots, indices)
+
+
+def _known_slots(indices: Tensor, shape: tuple[int, ...], x: Tensor) -> Tensor | None:
+    slots = _slots.get(indices) if isinstance(indices, Tensor) else None
+    if slots is None or slots.device != x.device or slots.numel() != math.prod(shape):
+        return None
+    return slots if slots.shape == shape else slots.view(shape)
+
+
+def _checked(indices: Tensor, rows: int, x: Tensor) -> Tensor:
+    """On a device, torch's own indexing checks the range."""
+    indices = as_integers("indices", indices)
+    if on_host(indices) and not torch._C._are_functorch_transforms_active():
+        require((indices >= 0) & (indices < rows), f"indices must be at least 0 and below {rows}", indices)
+    return indices.to(x.device, torch.int64).contiguous()
+
+
+def _mask(name: str, mask: Tensor, hidden_states: Tensor) -> Tensor:
+    mask = mask if isinstance(mask, Tensor) else torch.as_tensor(mask)
+    if mask.shape != hidden_states.shape[:2]:
+        raise ValueError(
+            f"{name} must be [B, S] = {tuple(hidden_states.shape[:2])}, as hidden_states is, got shape {tuple(mask.shape)}"
+        )
+    return mask if mask.device == hidden_states.device else mask.to(hidden_states.device)
