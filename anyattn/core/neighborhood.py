@@ -1,39 +1,33 @@
-"""Neighbourhood patterns, and their layout in cells that the block and tile loops walk."""
+"""Neighbourhood patterns."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
+from anyattn.core.cells import Axis, Cells, Grid, cached_cells
+from anyattn.core.integers import MAX_TOKENS, as_int
 
-class Cells(NamedTuple):
-    """A neighbourhood's tokens, reordered into cells of equal size that are compact on the grid.
+PerAxis = int | Sequence[int | None] | None
 
-    A slot is a place in a cell. No cell mixes samples or dilation groups. A query sees a key in one of the cells
-    that its own cell lists exactly when `(code[key] + lower[query]) & (upper[query] - code[key]) & guard == guard`
-    and the key's slot is not empty: each axis has a bit field, whose top bit is in `guard`. All tensors are int32.
-
-    A list is a row `(full, partial, cells...)`: first the `full` cells in which every slot sees, or is seen by,
-    every slot of this cell (neither has an empty slot), then the `partial` ones.
-    """
-
-    tokens: Tensor  # [slots]: the token in each slot, or -1
-    code: Tensor  # [slots]
-    lower: Tensor  # [slots]
-    upper: Tensor  # [slots]
-    guard: int
-    key_lists: Tensor  # [cells, 2 + longest list]: for a cell of queries, its cells of keys
-    query_lists: Tensor  # likewise, for a cell of keys, its cells of queries
+WHOLE_AXIS = MAX_TOKENS
 
 
 class Neighborhood(NamedTuple):
-    """Samples laid end to end on one token axis, each flattened row-major. Every tuple has one item per axis."""
+    """Samples laid end to end on one token axis, each flattened row-major. Every tuple has one item per axis.
 
-    grids: tuple[tuple[int, ...], ...]
+    A window longer than a sample's dilation group covers that group.
+    """
+
+    grids: tuple[Grid, ...]
     window: tuple[int, ...]
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
     causal: tuple[bool, ...]
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return tuple(map(Axis, self.window, self.stride, self.dilation, self.causal))
 
     def flatten(self) -> list[int]:
         """As integers, for an operator's schema."""
@@ -48,4 +42,57 @@ class Neighborhood(NamedTuple):
 
     def cells(self, size: int, device: torch.device) -> Cells:
         """The layout in cells of `size` slots, a power of two. It is cached."""
-        raise NotImplementedError
+        return cached_cells(self.grids, self.axes, size, device)
+
+
+def _listed(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def as_grids(grids: Any) -> tuple[Grid, ...]:
+    """The `grids` argument. A bare length stands for a sample with one axis."""
+    grids = _listed(grids)
+    if not isinstance(grids, Sequence) or isinstance(grids, str):
+        raise TypeError(f"grids must list each sample's shape, such as [(32, 32), (24, 40)], got {grids!r}")
+    rows = [row if isinstance(row, Sequence) else [row] for row in map(_listed, grids)]
+    shapes = tuple([tuple([as_int("each length in grids", length) for length in row]) for row in rows])
+    if not shapes or not 1 <= len(shapes[0]) <= 3 or any(len(shape) != len(shapes[0]) for shape in shapes):
+        raise ValueError(f"grids must hold one or more shapes that all have 1, all 2 or all 3 axes, got {grids}")
+    return shapes
+
+
+def _per_axis(name: str, value: Any, axes: int) -> tuple[Any, ...]:
+    value = _listed(value)
+    if not isinstance(value, Sequence) or isinstance(value, str):
+        return (value,) * axes
+    if len(value) != axes:
+        raise ValueError(f"{name} must be one value, or one for each of the {axes} token axes, got {value!r}")
+    return tuple(value)
+
+
+def _counts(name: str, values: tuple[Any, ...]) -> tuple[int, ...]:
+    return tuple([min(as_int(name, value, 1), MAX_TOKENS) for value in values])
+
+
+def describe_neighborhood(
+    grids: tuple[Grid, ...], window: PerAxis, stride: PerAxis, dilation: PerAxis, causal: Any
+) -> Neighborhood:
+    """Raises ValueError or TypeError for a bad argument."""
+    axes = len(grids[0])
+    given = tuple([WHOLE_AXIS if one is None or one == -1 else one for one in _per_axis("window", window, axes)])
+    windows = _counts("window (None or -1 is the whole axis)", given)
+    strides = _counts("stride", _per_axis("stride", stride, axes))
+    dilations = _counts("dilation", _per_axis("dilation", dilation, axes))
+    flags = _per_axis("causal", causal, axes)
+    if any(flag not in (True, False) for flag in flags):
+        raise TypeError(f"causal must be a bool, or one for each token axis, got {causal!r}")
+    for axis, (keys, step) in enumerate(zip(windows, dilations)):
+        if strides[axis] > keys:
+            raise ValueError(f"stride must not exceed window, got {strides[axis]} and {keys} on token axis {axis}")
+        for grid in grids:
+            if keys != WHOLE_AXIS and 1 < grid[axis] < keys * step:
+                raise ValueError(
+                    f"window * dilation must fit the axis (a window of None is all of it), "
+                    f"got {keys} * {step} on token axis {axis} of {grid}"
+                )
+    return Neighborhood(grids, windows, strides, dilations, tuple([bool(flag) for flag in flags]))
