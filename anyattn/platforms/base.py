@@ -1,30 +1,39 @@
 """What every platform has in common."""
 
 import functools
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 
-import torch
 from torch import Tensor
 
 from anyattn.backends import autograd, registry
 from anyattn.backends.base import Backend
 from anyattn.core.call import Call
+from anyattn.core.packing import Packing
 from anyattn.platforms import routing
+from anyattn.platforms.devices import Devices
+from anyattn.platforms.patches import Patch
 
 
-class Platform:
+class Platform(Devices):
     """One kind of hardware: how to detect it, its facts, its patches and its backends."""
 
     name: str
-    device_type: str
-    backend_names: tuple[str, ...]
+    backend_names: tuple[str, ...] = ("reference",)
+    variables: Mapping[str, str] = MappingProxyType({})  # set with the patches, unless the user has set them
+    patches: tuple[Patch, ...] = ()
 
-    def absent(self) -> str | None:
-        """Why this machine does not have it."""
+    def missing(self) -> str | None:
+        """Why this machine cannot have it, as far as that shows without starting a device."""
         raise NotImplementedError
 
-    @property
-    def device(self) -> torch.device:
-        return torch.device(self.device_type)
+    def absent(self) -> str | None:
+        """Why this machine does not have it. It may start the device, and must if a patch needs it started."""
+        return self.missing()
+
+    def when_started(self, callback: Callable[[], object]) -> None:
+        """Calls back once torch has started the device, or now if it has or there is nothing to wait for."""
+        callback()
 
     @functools.cached_property
     def backends(self) -> tuple[Backend, ...]:
@@ -44,3 +53,35 @@ class Platform:
     def attend(self, call: Call, name: str | None = None) -> tuple[Tensor, Tensor]:
         """Output and LSE, with gradients."""
         return autograd.run(self.route(call, name), call)
+
+    def pad(self, x: Tensor, packing: Packing) -> Tensor:
+        """`anyattn.pad`: `[T, ...]` -> `[B, S, ...]`."""
+        from anyattn.backends import padding
+
+        return padding.pad(x, packing)
+
+    def unpad(self, x: Tensor, packing: Packing) -> Tensor:
+        """`anyattn.unpad`: `[B, S, ...]` -> `[T, ...]`."""
+        from anyattn.backends import padding
+
+        return padding.unpad(x, packing)
+
+    def sdpa(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        *,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        """`anyattn.sdpa`: `[..., H, Sq, D]`, `[..., Hk, Sk, D]` and `[..., Hk, Sk, Dv]` -> `[..., H, Sq, Dv]`."""
+        from anyattn.platforms import sdpa
+
+        return sdpa.run(self, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+    def __repr__(self) -> str:
+        return f"<anyattn platform {self.name}>"

@@ -1,0 +1,50 @@
+"""Huawei's Ascend NPUs, through torch-npu."""
+
+import importlib.util
+import sys
+from collections.abc import Callable
+
+import torch
+
+from anyattn.backends.base import import_failure
+from anyattn.platforms.base import Platform
+from anyattn.platforms.devices import Device, DeviceProperties
+
+_ADVICE = (
+    "To use an NPU, install the CANN toolkit and source its set_env.sh, beside a CPU build of torch. "
+    "Otherwise run `pip uninstall torch-npu`, or set TORCH_DEVICE_BACKEND_AUTOLOAD=0"
+)
+
+
+class Npu(Platform):
+    name = device_type = "npu"
+    communication_backend = "hccl"
+    visible_devices_variable = "ASCEND_RT_VISIBLE_DEVICES"
+    backend_names = ("npu", "reference")
+
+    def missing(self) -> str | None:
+        if not hasattr(torch, "npu"):
+            if importlib.util.find_spec("torch_npu") is None:
+                return "torch-npu is not installed"
+            if torch.version.cuda or torch.version.hip:
+                return f"torch-npu does not load beside torch {torch.__version__}. {_ADVICE}"
+            if failure := import_failure("torch_npu"):
+                return f"{failure.rstrip('. ')}. {_ADVICE}"
+        if self.device_count():
+            return None
+        return f"torch-npu sees no NPU: check the driver and {self.visible_devices_variable}"
+
+    def when_started(self, callback: Callable[[], object]) -> None:
+        self.module._lazy_call(callback)
+
+    def properties(self, device: Device = None) -> DeviceProperties:
+        found = self.module.get_device_properties(self.device_index(device))
+        cores, bfloat16 = getattr(found, "cube_core_num", None), self.module.is_bf16_supported()
+        return DeviceProperties(found.name, found.name, found.total_memory, cores, None, None, bfloat16)
+
+    def raw_stream(self, device: Device = None) -> int:
+        # This one drains the host-side queue, so that work sent on the handle cannot overtake earlier operators.
+        return sys.modules["torch_npu"]._C._npu_getCurrentRawStream(self.device_index(device))
+
+
+platform = Npu()
