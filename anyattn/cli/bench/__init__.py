@@ -1,0 +1,151 @@
+"""`anyattn bench`: times anyattn beside the installed peers."""
+
+import argparse
+import contextlib
+import fnmatch
+import importlib.metadata
+import json
+import platform
+import re
+import shlex
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+import anyattn as aa
+from anyattn.cli.bench import recorded, report, runner, workloads
+from anyattn.cli.bench.peers import PEERS
+from anyattn.cli.bench.report import Record
+from anyattn.cli.bench.rows import OURS, Row, WorkloadRow
+from anyattn.core.settings import normalize
+
+CPU_TOKENS = 4096
+_SWEEP_PEERS = ("sdpa", "cudnn", "torch-fa2")
+
+
+def main(arguments: list[str]) -> int:
+    """Returns 1 if anyattn failed or was wrong on any row. A peer's failure is only reported."""
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    try:
+        if options.plot:
+            from anyattn.cli.bench import chart  # before the run, so that a missing matplotlib costs nothing
+        run = json.loads(options.load.read_text("utf-8")) if options.load else _run(options)
+        text = report.markdown(run)
+        print(f"\n{text}")
+        if options.markdown:
+            _write_section(options.markdown, f"{run['suite']} {run['machine']['platform']}", text)
+        if options.plot:
+            chart.draw(run, options.plot)
+    except (ValueError, OSError, ImportError, aa.PlatformError) as error:
+        parser.error(str(error))
+    return int(any("error" in row["results"][OURS] for row in run["rows"]))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="anyattn bench", description="Times anyattn beside the installed peers.")
+    add = parser.add_argument
+    add("--suite", type=normalize, choices=("workloads", "sweep", "interfaces"), default="workloads")
+    add("--only", nargs="+", metavar="NAME", help="rows to run; wildcards such as 'sft-*' work")
+    add("--seed", nargs="+", default=["0"], help="one or more batches to draw (default: 0)")
+    add("--peers", nargs="+", metavar="NAME", help=f"none, or some of {', '.join(PEERS)} (default: all installed)")
+    add("--backend", help="a filter on anyattn's backends, as in ANYATTN_BACKENDS")
+    add("--tokens", type=int, help=f"shrink the workloads to about this size (default on a CPU: {CPU_TOKENS})")
+    add("--jobs", type=int, default=1, help="compile in this many processes, then time one contender at a time")
+    add("--timeout", type=float, default=300, help="with --jobs, seconds after which a contender is given up")
+    add("--json", type=Path, metavar="FILE", help="write the results there after every row")
+    add("--load", type=Path, metavar="FILE", help="report the results in a --json file, and time nothing")
+    add("--markdown", type=Path, metavar="FILE", help="put the table in this page, replacing the same suite's")
+    add("--plot", type=Path, metavar="FILE", help="draw a chart (.svg, .png); needs matplotlib")
+    return parser
+
+
+def _items(values: list[str]) -> list[str]:
+    """Items may be separated by commas or spaces, in any letter case."""
+    return list(dict.fromkeys(" ".join(values).replace(",", " ").lower().split()))
+
+
+def _rows(options: argparse.Namespace, device: torch.device) -> list[Row]:
+    seeds = _items(options.seed)
+    if not seeds or not all(seed.isdecimal() for seed in seeds):
+        raise ValueError(f"--seed takes whole numbers, got {' '.join(options.seed)!r}")
+    peers = _items(options.peers or list(_SWEEP_PEERS if options.suite == "sweep" else PEERS))
+    if unknown := set(peers) - {*PEERS, "none"}:
+        raise ValueError(f"--peers names unknown peers {sorted(unknown)}; the known ones are {', '.join(PEERS)}")
+    if options.tokens is not None and options.tokens < 128:
+        raise ValueError(f"--tokens must be at least 128, got {options.tokens}")
+    tokens = options.tokens or (CPU_TOKENS if device.type == "cpu" else None)
+    rows: list[Row] = []
+    for seed in map(int, seeds):
+        if options.suite == "interfaces":
+            from anyattn.cli.bench import interfaces
+
+            rows += interfaces.rows(seed, device, tokens)
+            continue
+        for workload in workloads.SWEEP if options.suite == "sweep" else workloads.HEADLINE + workloads.STRUCTURED:
+            if tokens and options.suite == "sweep" and workload.seqlen > tokens:
+                continue
+            serving = [name for name, peer in PEERS.items() if name in peers and peer.serves(workload, device)]
+            rows.append(WorkloadRow(workload.shrunk(tokens) if tokens else workload, seed, (OURS, *serving)))
+    names, patterns = list(dict.fromkeys(row.name for row in rows)), _items(options.only or []) or ["*"]
+    if unknown := {pattern for pattern in patterns if not fnmatch.filter(names, pattern)}:
+        raise ValueError(f"--only matches no row with {sorted(unknown)}; the rows are {', '.join(names)}")
+    return [row for row in rows if any(fnmatch.fnmatch(row.name, pattern) for pattern in patterns)]
+
+
+def _run(options: argparse.Namespace) -> Record:
+    if options.jobs < 1:
+        raise ValueError(f"--jobs must be at least 1, got {options.jobs}")
+    if options.backend:
+        aa.use_backends(options.backend).undo()  # a bad name is an error now, not on every row
+    device = aa.current_platform().device
+    rows = _rows(options, device)
+    run: Record = {"suite": options.suite, "command": _command(options), "machine": _machine(device), "rows": []}
+    comparable = run["machine"]["device"] == recorded.DEVICE and not options.tokens
+    start = time.monotonic()
+    _save(run, options.json)
+    for row, results in runner.run(rows, options.backend, options.jobs, options.timeout):
+        known = recorded.TIMES.get(row.name, {}) if comparable and row.seed == 0 else {}
+        absent = {peer: figures for peer, figures in known.items() if "forward" not in results.get(peer, {})}
+        run["rows"].append({"name": row.name, "seed": row.seed, "results": results, "recorded": absent})
+        _save(run, options.json)
+        print(f"[{time.monotonic() - start:4.0f} s] {report.progress(run['rows'][-1])}", file=sys.stderr, flush=True)
+    return run
+
+
+def _save(run: Record, path: Path | None) -> None:
+    if path:
+        path.write_text(json.dumps(run, indent=1) + "\n", "utf-8")
+
+
+def _command(options: argparse.Namespace) -> str:
+    """The options that decide what is measured."""
+    words, defaults = ["anyattn", "bench"], _parser().parse_args([])
+    for name in ("suite", "only", "seed", "peers", "backend", "tokens", "jobs"):
+        if (value := getattr(options, name)) != getattr(defaults, name):
+            words += [f"--{name}", *(value if isinstance(value, list) else [str(value)])]
+    return shlex.join(words)
+
+
+def _machine(device: torch.device) -> Record:
+    software = {"torch": torch.__version__}
+    if device.type == "cpu":
+        threads = torch.get_num_threads()
+        name = f"{platform.machine()} CPU with {torch.backends.cpu.get_cpu_capability()}, threads: {threads}"
+    else:
+        name = torch.get_device_module(device).get_device_name()
+        for distribution in ("triton", *(peer.distribution for peer in PEERS.values())):
+            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+                software.setdefault(distribution, importlib.metadata.version(distribution))
+    return {"platform": aa.current_platform().name, "device": name, "software": software}
+
+
+def _write_section(page: Path, key: str, text: str) -> None:
+    """Replaces what lies between this key's markers, or appends it with new ones."""
+    opening, closing = f"<!-- bench: {key} -->", "<!-- bench: end -->"
+    section = f"{opening}\n{text}\n{closing}"
+    old = page.read_text("utf-8") if page.exists() else ""
+    new, found = re.subn(f"{re.escape(opening)}.*?{closing}", lambda _: section, old, count=1, flags=re.DOTALL)
+    page.write_text(new if found else f"{old}\n{section}\n".lstrip(), "utf-8")

@@ -1,0 +1,120 @@
+"""A workload's tensors and visibility rule, which every contender and the check share."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from anyattn.cli.bench.workloads import BLOCK, Workload
+
+Rule = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class Contender(NamedTuple):
+    """One implementation of a problem. Only `attend` is timed."""
+
+    attend: Callable[..., Tensor]  # takes arranged q, k and v, then the problem's learned tensors
+    arrange: Callable[[Tensor], Tensor]  # from [B, S, H, D] to its own layout
+    restore: Callable[[Tensor], Tensor]  # and back
+
+
+def heads_first(x: Tensor) -> Tensor:
+    return x.transpose(1, 2)
+
+
+class Problem:
+    """q, k and v are `[B, S, H, D]`; a ragged batch is one row. `learned` holds the bias or the sinks."""
+
+    def __init__(self, workload: Workload, seed: int, device: torch.device) -> None:
+        self.workload, self.seed, self.device = workload, seed, device
+        self.dtype = torch.float32 if device.type == "cpu" else getattr(torch, workload.half)
+        self.lengths = workload.lengths(seed)
+        if workload.layout == "grouped":
+            size = workload.group
+            self.responses = [self.lengths[start : start + size] for start in range(0, len(self.lengths), size)]
+            self.lengths = [length for group in self.responses for length in (workload.seqlen, *group)]
+        self.rows, self.q_length = (1, sum(self.lengths)) if workload.ragged else (workload.batch, self.lengths[0])
+        self.k_length = workload.kv_seqlen or self.q_length
+
+        torch.manual_seed(seed)
+        randn = functools.partial(torch.randn, device=device, dtype=self.dtype)
+        self.q = randn(self.rows, self.q_length, workload.heads, workload.head_dim)
+        self.k, self.v = (randn(self.rows, self.k_length, workload.kv_heads, workload.head_dim) for _ in range(2))
+        self.learned = [randn(1, workload.heads, self.q_length, self.k_length)] if workload.bias else []
+        self.learned += [randn(workload.heads, dtype=torch.float32)] if workload.sinks else []
+
+    def arange(self, *bounds: int) -> Tensor:
+        return torch.arange(*bounds, device=self.device)
+
+    def offsets(self, lengths: list[int]) -> Tensor:
+        return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=self.device)
+
+    @functools.cached_property
+    def block_grid(self) -> Tensor:
+        """bool `[blocks, blocks]`: each query block keeps its own key block and a random few."""
+        count = math.ceil(self.q_length / BLOCK)
+        scores = torch.rand(count, count, generator=torch.Generator().manual_seed(self.seed)).fill_diagonal_(1)
+        kept = scores.topk(math.ceil(count * self.workload.density)).indices
+        return torch.zeros(count, count, dtype=torch.bool).scatter(1, kept, True).to(self.device)
+
+    @functools.cached_property
+    def rule(self) -> Rule | None:
+        """`(row, query, key) -> visible` on index tensors that broadcast, or None if every key is."""
+        workload = self.workload
+        if workload.ragged:
+            return self._ragged_rule()
+        if workload.layout == "neighborhood":
+            return _neighborhood_rule(workload.grid, workload.neighbors)
+        if workload.layout == "blocks":
+            grid = self.block_grid
+            return lambda row, query, key: grid[query // BLOCK, key // BLOCK]
+        if workload.layout == "dense":
+            return (lambda row, query, key: key <= query) if workload.causal else None
+        lengths = torch.tensor(self.lengths, dtype=torch.int32, device=self.device)
+        padding = self.k_length - lengths
+        if workload.causal:
+            return lambda row, query, key: (key >= padding[row]) & (key <= query)
+        return lambda row, query, key: key < lengths[row]
+
+    def mask(self, queries: Tensor | None = None) -> Tensor | None:
+        """The rule as bool `[B or 1, 1, queries or 1, Sk]`, for all queries or for those `[B or 1, queries]`."""
+        if self.rule is None:
+            return None
+        queries = self.arange(self.q_length)[None] if queries is None else queries
+        return self.rule(
+            self.arange(self.rows).view(-1, 1, 1, 1), queries[:, None, :, None], self.arange(self.k_length)
+        )
+
+    def _ragged_rule(self) -> Rule:
+        workload, causal, window = self.workload, self.workload.causal, self.workload.window
+        sequence = torch.repeat_interleave(torch.tensor(self.lengths)).to(self.device, torch.int32)
+        if workload.layout == "grouped":
+            prompt = sequence - sequence % (workload.group + 1)
+            return lambda row, query, key: (
+                (key <= query) & ((sequence[key] == sequence[query]) | (sequence[key] == prompt[query]))
+            )
+
+        def rule(row: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            visible = sequence[query] == sequence[key]
+            visible = visible & (key <= query) if causal else visible
+            return visible & (key > query - window) if window else visible
+
+        return rule
+
+
+def _neighborhood_rule(grid: tuple[int, ...], neighbors: tuple[int, ...]) -> Rule:
+    axes = tuple((math.prod(grid[axis + 1 :]), grid[axis], neighbors[axis]) for axis in range(len(grid)))
+
+    def rule(row: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        visible = query >= 0
+        for step, size, window in axes:
+            start = (query // step % size - window // 2).clamp(0, size - window)
+            place = key // step % size
+            visible = visible & (place >= start) & (place < start + window)
+        return visible
+
+    return rule

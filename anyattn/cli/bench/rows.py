@@ -1,0 +1,81 @@
+"""A row of results: one task, done by anyattn and by its peers."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from anyattn.cli.bench import ours, timing
+from anyattn.cli.bench.check import check
+from anyattn.cli.bench.peers import PEERS
+from anyattn.cli.bench.problem import Contender, Problem
+from anyattn.cli.bench.workloads import Workload
+
+OURS = "anyattn"
+
+
+class Row(Protocol):
+    """Rows are hashable and they pickle, so that a worker process can take one."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def seed(self) -> int: ...
+
+    @property
+    def contenders(self) -> tuple[str, ...]: ...
+
+    def check(self, contender: str, device: torch.device) -> None:
+        """Runs it, which also compiles it, and raises if the result is wrong."""
+
+    def time(self, contender: str, device: torch.device) -> dict[str, Any]:
+        """Its figures. Nothing else uses the device meanwhile."""
+
+
+@dataclass(frozen=True)
+class WorkloadRow:
+    workload: Workload
+    seed: int
+    contenders: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return self.workload.name
+
+    def check(self, contender: str, device: torch.device) -> None:
+        check(*self._build(contender, device))
+
+    def time(self, contender: str, device: torch.device) -> dict[str, Any]:
+        problem, built = self._build(contender, device)
+        inputs = [*map(built.arrange, (problem.q, problem.k, problem.v)), *problem.learned]
+        inputs = [x.detach().requires_grad_() for x in inputs]
+        figures = timing.time_passes(built.attend, inputs, timing.device_ms)
+        if contender == OURS and self.workload.ragged:
+            figures["packing"] = _packing_ms(problem, built, inputs)
+        return figures
+
+    def _build(self, contender: str, device: torch.device) -> tuple[Problem, Contender]:
+        problem = Problem(self.workload, self.seed, device)
+        return problem, (ours.contender if contender == OURS else PEERS[contender].build)(problem)
+
+
+def _packing_ms(problem: Problem, shared: Contender, inputs: list[torch.Tensor]) -> float:
+    """What a batch pays once: building its Packing, and what the first layer's passes derive from it."""
+    if problem.device.type == "cpu":  # the difference below would drown in the noise of the attention itself
+        return timing.wall_ms(functools.partial(ours.build_packing, problem), problem.device)
+
+    def fresh(*inputs: torch.Tensor) -> torch.Tensor:
+        return ours.packed_attention(problem, ours.build_packing(problem), *inputs)
+
+    first, later = (
+        timing.wall_ms(functools.partial(_both_passes, attend, inputs), problem.device)
+        for attend in (fresh, shared.attend)
+    )
+    return max(0.0, first - later)
+
+
+def _both_passes(attend: Any, inputs: list[torch.Tensor]) -> object:
+    out = attend(*inputs)
+    return torch.autograd.grad(out, inputs, inputs[0].detach())
