@@ -160,16 +160,18 @@ def _flex(problem: Problem) -> Contender:
     def attend(q: Tensor, k: Tensor, v: Tensor, *learned: Tensor) -> Tensor:
         def modify(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             score = softcap * torch.tanh(score / softcap) if softcap else score
-            return score + bias[head, query, key] if has_bias else score
+            return score + learned[0][head, query, key] if has_bias else score
 
-        bias = learned[0].squeeze(0) if has_bias else q
         if not has_sinks:
             return flex_attention(q, k, v, modify, blocks, enable_gqa=grouped)
         out, lse = flex_attention(q, k, v, modify, blocks, enable_gqa=grouped, return_lse=True)
         return (out * torch.sigmoid(lse - learned[0][:, None])[..., None]).to(q.dtype)
 
     torch._dynamo.config.cache_size_limit = 256  # each workload is one more compilation of the same function
-    return Contender(torch.compile(attend, fullgraph=True, dynamic=False), heads_first, heads_first)
+    compiled = torch.compile(attend, fullgraph=True, dynamic=False)
+    if has_bias:  # flex differentiates a captured tensor only if it is an input of the graph
+        return Contender(lambda q, k, v, bias: compiled(q, k, v, bias.squeeze(0)), heads_first, heads_first)
+    return Contender(compiled, heads_first, heads_first)
 
 
 OPTIONS = ("window", "softcap", "sinks", "bias", "dropout", "deterministic")
