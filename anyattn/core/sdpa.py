@@ -1,7 +1,9 @@
 """Turns the arguments of torch's `scaled_dot_product_attention` into a Call."""
 
 import math
+import operator
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,11 +12,25 @@ from torch import Tensor
 from anyattn.core.call import Call
 from anyattn.core.describe import autocast, describe
 
+# query, key, value, attn_mask, dropout_p, is_causal, scale and enable_gqa
+Arguments = tuple[Tensor, Tensor, Tensor, Any, float, bool, float | None, bool]
+
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class SdpaArgumentError(ValueError, RuntimeError):
     """A bad argument. It is a RuntimeError too, because callers of torch's function catch that."""
+
+
+def call_torch(*arguments: Any, function: Callable[..., Tensor] = torch._C._nn.scaled_dot_product_attention) -> Tensor:
+    """By default the C++ function itself, since `F.scaled_dot_product_attention` may be patched to lead here."""
+    query, key, value, mask, dropout_p, is_causal, scale, enable_gqa = arguments
+    if mask is not None and type(mask) is not Tensor and is_causal_bias(mask):
+        # It knows only the current `F.scaled_dot_product_attention`, and to any other function is garbage.
+        causal, mask = _alignment(mask, query, key, is_causal)
+        is_causal = causal == "top_left"
+        mask = arguments[3]._materialize(query.device) if causal is True else mask
+    return function(query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
 
 def is_causal_bias(mask: Any) -> bool:
@@ -24,7 +40,7 @@ def is_causal_bias(mask: Any) -> bool:
 
 
 def only_torch_serves(query: Any, key: Any, value: Any, mask: Any) -> bool:
-    """Whether there is a nested tensor, a subclass with its own meaning, or no tensor at all among the arguments."""
+    """Whether an argument is nested, empty, a subclass with its own meaning or no tensor, or TorchScript is tracing."""
     return (
         type(query) not in _PLAIN
         or type(key) not in _PLAIN
@@ -33,6 +49,10 @@ def only_torch_serves(query: Any, key: Any, value: Any, mask: Any) -> bool:
         or key.is_nested
         or value.is_nested
         or (mask is not None and (mask.is_nested if type(mask) in _PLAIN else not is_causal_bias(mask)))
+        or torch.jit.is_tracing()
+        or query.numel() == 0
+        or key.numel() == 0
+        or value.numel() == 0
     )
 
 
@@ -164,7 +184,7 @@ def _as_rank4(
         leading = (1, *leading) if grouped else (*(leading or (1,)), 1)
     query, key, value = tensors[:3]
     batch, k_heads, v_heads = leading[:-1], key.shape[-3], value.shape[-3]
-    kv_heads = k_heads if k_heads == v_heads else math.lcm(int(k_heads), int(v_heads))
+    kv_heads = k_heads if k_heads == v_heads else math.lcm(operator.index(k_heads), operator.index(v_heads))
 
     def merged(x: Tensor, heads: int) -> Tensor:
         if x.shape[-3] != 1 and x.shape[-3] != heads:

@@ -1,0 +1,95 @@
+"""cuDNN's attention through torch. Dense only: its packed call costs tens of milliseconds of host time."""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from anyattn.backends.fused.gpu import GpuBackend, aligned
+from anyattn.core.call import Attended, Call, Gradients, Traits, empty_output
+
+_MOST_ELEMENTS = 2**31
+
+
+class Cudnn(GpuBackend):
+    name = "cudnn"
+    priority = 60
+    kernel = SDPBackend.CUDNN_ATTENTION
+    capabilities = ("dense", "training", "causal", "sinks")
+    equal_sizes = False
+
+    def constraints(self, traits: Traits) -> Iterator[str]:
+        yield from super().constraints(traits)
+        if traits.causal and not (traits.square or traits.top_left):
+            yield "aligns a causal mask top-left, so here it needs as many keys as queries"
+        if min(traits.q_length, traits.k_length) < 2:
+            yield "needs at least 2 queries and 2 keys"
+        if traits.deterministic and traits.training:
+            yield "is not deterministic"
+        tokens = traits.sequences * max(traits.q_length, traits.k_length)
+        if (elements := tokens * traits.heads * max(traits.head_size, traits.value_size)) > _MOST_ELEMENTS:
+            yield f"up to {elements} elements in a tensor is above {_MOST_ELEMENTS}"
+
+    def defers(self, traits: Traits) -> str | None:
+        if torch.cuda.get_device_capability(traits.device)[0] not in (9, 10):
+            return "builds a plan for each new shape, which torch too finds worthwhile only on Hopper and Blackwell"
+        return None
+
+    def attend(self, call: Call) -> Attended:
+        q, k, v = map(_operand, call[:3])
+        out, lse, *_ = torch._scaled_dot_product_cudnn_attention(
+            q, k, v, None, True, 0.0, call.right == 0, scale=call.scale
+        )
+        return Attended(out.transpose(1, 2), lse.view(q.shape[:3]).transpose(1, 2))
+
+    def differentiate(self, call: Call, attended: Attended, grad_out: Tensor) -> Gradients:
+        q, k, v = map(_operand, call[:3])
+        # Plans are cached by the strides of q, k and v alone, so these two must always be laid out as q is.
+        out, grad_out = (_laid_out_like(q.transpose(1, 2), x).transpose(1, 2) for x in (attended.out, grad_out))
+        lse = attended.lse.transpose(1, 2).contiguous().view(*q.shape[:3], *_lse_tail())
+        unused = q.new_empty((), dtype=torch.int64)
+        gradients = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
+            *(
+                grad_out,
+                q,
+                k,
+                v,
+                out,
+                lse,
+                unused,
+                unused,
+                None,
+                None,
+                None,
+                q.shape[2],
+                k.shape[2],
+                0.0,
+                call.right == 0,
+            ),
+            scale=call.scale,
+        )
+        return Gradients(*(x.transpose(1, 2) for x in gradients))
+
+
+def _operand(x: Tensor) -> Tensor:
+    """`[B, S, H, D]` as `[B, H, S, D]`, with the batch outermost in memory."""
+    if len(x) > 1 and x.stride(0) < max(x.stride(1), x.stride(2)):
+        x = x.contiguous()
+    return aligned(x).transpose(1, 2)
+
+
+def _laid_out_like(q: Tensor, x: Tensor) -> Tensor:
+    ordered = x.transpose(1, 2) if q.stride(2) > q.stride(1) else x
+    return x if ordered.is_contiguous() and aligned(x) is x else empty_output(q, x.shape[-1]).copy_(x)
+
+
+@functools.cache
+def _lse_tail() -> tuple[int, ...]:
+    """Later releases of torch end the LSE with an axis of 1."""
+    x = torch.empty(1, 1, 2, 8, device="meta")
+    return torch._scaled_dot_product_cudnn_attention(x, x, x, None, True)[1].shape[3:]
+
+
+backend = Cudnn()

@@ -1,0 +1,1 @@
+"""What the backends on torch's own fused operators share."""

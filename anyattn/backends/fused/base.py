@@ -1,0 +1,82 @@
+"""A backend on one of torch's fused operators, with the options that can be composed around any of them."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from anyattn.backends.base import Backend
+from anyattn.core.call import Attended, Call, Gradients, Traits, sink_gradient
+
+
+class FusedBackend(Backend):
+    """Adds sinks, the LSE's gradient and any head size to `attend` and `differentiate`."""
+
+    kernel: SDPBackend  # what torch calls this operator when its own function chooses it
+    size_step = 1  # the operator's head sizes are multiples of this
+    equal_sizes = True  # and the value's is the key's
+
+    def attend(self, call: Call) -> Attended:
+        """`forward` for a call without sinks, whose head sizes the operator takes."""
+        raise NotImplementedError
+
+    def differentiate(self, call: Call, attended: Attended, grad_out: Tensor) -> Gradients:
+        """`backward` for such a call."""
+        raise NotImplementedError
+
+    def constraints(self, traits: Traits) -> Iterator[str]:
+        if not traits.positive_scale:
+            yield "needs a positive scale, since it masks scores before it scales them"
+
+    def beats_torch(self, call: Call) -> bool:
+        """Whether it serves this `sdpa` call faster than torch's function does with the same operator."""
+        return False
+
+    def padded_sizes(self, head_size: int, value_size: int) -> tuple[int, int]:
+        if self.equal_sizes:
+            head_size = value_size = max(head_size, value_size)
+        return head_size + -head_size % self.size_step, value_size + -value_size % self.size_step
+
+    def forward(self, call: Call) -> Attended:
+        value_size = call.v.shape[-1]
+        out, lse, saved = self.attend(self._operands(call, value_size))
+        if out.shape[-1] != value_size:
+            out = out[..., :value_size].clone()
+        if call.sinks is not None:
+            total = torch.logaddexp(lse, call.sinks.to(lse.dtype))
+            out, lse = out.mul_((lse - total).exp_().nan_to_num_(0)[..., None]), total
+        return Attended(out, lse, saved)
+
+    def backward(self, call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+        out, lse, saved = attended
+        dsinks = None
+        if call.sinks is not None:
+            delta = (out.to(lse.dtype) * grad_out).sum(-1)
+            dsinks = sink_gradient(call.sinks, lse, delta if grad_lse is None else delta - grad_lse)
+        if grad_lse is not None:
+            # The operator reads `out` only for `(out * grad_out).sum(-1)`, from which the LSE's gradient is to be
+            # taken. One more column, which is zero in the values, does that.
+            out = F.pad(out, (0, 1), value=-1)
+            grad_out = torch.cat([grad_out, grad_lse[..., None].to(out.dtype)], -1)
+        operands = self._operands(call, out.shape[-1])
+        out, grad_out = _widened(out, operands.v.shape[-1]), _widened(grad_out, operands.v.shape[-1])
+        dq, dk, dv, dbias, _ = self.differentiate(operands, Attended(out, lse, saved), grad_out)
+        return Gradients(_cut(dq, call.q), _cut(dk, call.k), _cut(dv, call.v), dbias, dsinks)
+
+    def _operands(self, call: Call, value_size: int) -> Call:
+        size, value_size = self.padded_sizes(call.q.shape[-1], value_size)
+        if call.sinks is None and size == call.q.shape[-1] and value_size == call.v.shape[-1]:
+            return call
+        return call._replace(
+            q=_widened(call.q, size), k=_widened(call.k, size), v=_widened(call.v, value_size), sinks=None
+        )
+
+
+def _widened(x: Tensor, size: int) -> Tensor:
+    return x if x.shape[-1] == size else F.pad(x, (0, size - x.shape[-1]))
+
+
+def _cut(gradient: Tensor, like: Tensor) -> Tensor:
+    return gradient if gradient.shape[-1] == like.shape[-1] else gradient[..., : like.shape[-1]]

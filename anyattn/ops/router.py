@@ -1,0 +1,139 @@
+"""`patch_sdpa`: sends every call of `F.scaled_dot_product_attention` here."""
+
+import operator
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from anyattn.core.call import Traits
+from anyattn.core.errors import BackendError
+from anyattn.core.sdpa import Arguments, call_torch, only_torch_serves, translate
+from anyattn.core.undo import Undo
+from anyattn.ops.sdpa import routed
+from anyattn.platforms import routing
+from anyattn.platforms.selection import current_platform, init, platform_for
+
+_lock = threading.Lock()
+_active: list["Router"] = []
+_originals: dict[Callable[..., Tensor], Callable[..., Tensor]] = {}  # what each of our functions replaced
+_initialized = ExitStack()
+
+
+class Router(Undo):
+    """A patch in force. `undo()`, or leaving its `with` block, ends it; several may be undone in any order.
+
+    Attributes:
+        routes: how many eager calls took each route while it was in force. A route is a backend's name;
+            `"torch:cudnn"` or the like, where torch's function ran that operator; `"traced"`, under a dispatch mode;
+            or `"original"`. Calls inside a compiled graph are not counted.
+    """
+
+    def __init__(self, backends: str | Iterable[str] | None) -> None:
+        super().__init__(self._remove)
+        self.routes: Counter[str] = Counter()
+        self.filter = None if backends is None else routing.use_backends(backends)
+
+    def report(self) -> str:
+        """The routes and their counts, one a line, busiest first."""
+        return "\n".join(f"{route}: {count}" for route, count in self.routes.most_common())
+
+    def _remove(self) -> None:
+        if self.filter is not None:
+            self.filter.undo()
+        with _lock:
+            _active.remove(self)
+            if not _active:
+                # If another library has wrapped ours since, ours stays inside theirs and passes calls on.
+                current = F.scaled_dot_product_attention
+                F.scaled_dot_product_attention = _originals.pop(current, current)
+                _initialized.close()
+
+
+def patch_sdpa(backends: str | Iterable[str] | None = None) -> Router:
+    """Calls `init`, then routes `F.scaled_dot_product_attention` to `sdpa`, in every thread, until undone.
+
+    `backends` is a filter for as long, as `use_backends` takes it. A call that no allowed backend serves goes to the
+    function that was replaced, as do nested tensors, subclasses such as DTensor, and other devices' tensors.
+    """
+    with ExitStack() as on_error:
+        initialized = on_error.enter_context(init())
+        router = install(backends)
+        on_error.pop_all()
+    _initialized.push(initialized)
+    return router
+
+
+def install(backends: str | Iterable[str] | None = None) -> Router:
+    """`patch_sdpa` without `init`, so it starts no device."""
+    router = Router(backends)
+    with _lock:
+        _active.append(router)
+        if (original := F.scaled_dot_product_attention) not in _originals:
+            F.scaled_dot_product_attention = _replacement(original)
+            _originals[F.scaled_dot_product_attention] = original
+            torch.jit._builtins._register_builtin(F.scaled_dot_product_attention, "aten::scaled_dot_product_attention")
+    return router
+
+
+def _replacement(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def scaled_dot_product_attention(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        *,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+        ours = bool(_active) and not only_torch_serves(query, key, value, attn_mask) and _is_ours(query)
+        if torch.compiler.is_compiling():
+            return (
+                routed(arguments)[0] if ours and _will_serve(arguments) else call_torch(*arguments, function=original)
+            )
+        out, route = None, "original"
+        if ours:
+            try:  # noqa: SIM105 (`suppress` costs a microsecond)
+                out, route = routed(arguments)
+            except BackendError:
+                pass
+        for router in _active:
+            router.routes[route] += 1
+        return call_torch(*arguments, function=original) if out is None else out
+
+    return scaled_dot_product_attention
+
+
+def _is_ours(x: Tensor) -> bool:
+    return x.is_cpu or (not x.is_meta and x.device.type == current_platform().device_type)
+
+
+def _will_serve(arguments: Arguments) -> bool:
+    """A compiled graph cannot fall back when it runs, so under a filter the choice is made while it is traced."""
+    if all(router.filter is None for router in _active):
+        return True
+    call = translate(*arguments)[0]
+    # Lengths and numbers may be symbolic, so typical ones stand in.
+    lengths = 1024, 1024 if call.q.shape[1] == call.k.shape[1] else 2048
+    q, k, v = (
+        x.new_empty(1, lengths[index > 0], *map(operator.index, x.shape[2:])) for index, x in enumerate(call[:3])
+    )
+    scale, dropout = (0.5 if number > 0 else 0.0 for number in (call.scale, call.dropout))
+    return _has_route(*call._replace(q=q, k=k, v=v, scale=scale, dropout=dropout, stateless=True).traits())
+
+
+def _has_route(*fields: Any) -> bool:
+    traits = Traits(*fields)
+    return routing.explain(platform_for(traits.device).backends, traits, None).backend is not None
+
+
+# As `torch.compiler.assume_constant_result`, which would import Dynamo.
+_has_route._dynamo_marked_constant = True  # type: ignore[attr-defined]
