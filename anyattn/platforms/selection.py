@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import torch
 
-from anyattn.core import settings
+from anyattn.core import autoload, settings
 from anyattn.core.errors import PlatformError
 from anyattn.core.undo import Undo
 from anyattn.platforms import cpu, cuda, npu, patches, rocm, routing, zluda
@@ -59,7 +59,8 @@ def launch_environment() -> dict[str, str]:
     first, *others = _possible()
     rivals = [other for other in others if other.device_type == first.device_type]
     agreed = {name: value for name, value in first.variables.items() if all(name in one.variables for one in rivals)}
-    return patches.unset(agreed)
+    # A torch-npu that cannot load would make the program's own `import torch` raise.
+    return patches.unset(agreed) | ({autoload.SWITCH: "0"} if npu.platform.load_failure() else {})
 
 
 def init_when_device_starts() -> None:

@@ -22,14 +22,19 @@ class Npu(Platform):
     visible_devices_variable = "ASCEND_RT_VISIBLE_DEVICES"
     backend_names = ("npu", "reference")
 
+    def load_failure(self) -> str | None:
+        """Why an installed torch-npu does not load."""
+        if hasattr(torch, "npu") or importlib.util.find_spec("torch_npu") is None:
+            return None
+        if torch.version.cuda or torch.version.hip:
+            return f"torch-npu does not load beside torch {torch.__version__}"
+        return import_failure("torch_npu")
+
     def missing(self) -> str | None:
+        if failure := self.load_failure():
+            return f"{failure.rstrip('. ')}. {_ADVICE}"
         if not hasattr(torch, "npu"):
-            if importlib.util.find_spec("torch_npu") is None:
-                return "torch-npu is not installed"
-            if torch.version.cuda or torch.version.hip:
-                return f"torch-npu does not load beside torch {torch.__version__}. {_ADVICE}"
-            if failure := import_failure("torch_npu"):
-                return f"{failure.rstrip('. ')}. {_ADVICE}"
+            return "torch-npu is not installed"
         if self.device_count():
             return None
         return f"torch-npu sees no NPU: check the driver and {self.visible_devices_variable}"

@@ -1,0 +1,139 @@
+"""What the backends on flash-attn 2, 3 and 4 share: the layouts, the limits, and the rows that they leave unwritten."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from anyattn.backends.fused.base import FusedBackend
+from anyattn.backends.reference import backend as reference
+from anyattn.core.call import Attended, Call, Gradients, Traits
+from anyattn.core.errors import BackendError
+
+_MAX_SEQUENCES = 32768  # a launch grid holds 65535, and Traits round up
+_MAX_ELEMENTS = 2**31
+
+
+class FlashFamily(FusedBackend):
+    """Subclasses pass everything by keyword, since positions move between releases."""
+
+    capabilities: tuple[str, ...] = ("dense", "packed", "training", "causal", "window", "softcap", "sinks", "lse_grad")
+    size_step = 8
+    blind_lse = -math.inf  # what the backward expects for a query with no key
+
+    def max_head_size(self, traits: Traits) -> int:
+        return 256
+
+    def run(self, call: Call, offsets: dict[str, Any]) -> Attended:
+        """The LSE is `[B, H, Sq]` or `[H, T]`. `offsets` is empty for a dense call."""
+        raise NotImplementedError
+
+    def run_backward(
+        self, call: Call, offsets: dict[str, Any], attended: Attended, grad_out: Tensor, into: dict[str, Tensor]
+    ) -> None:
+        """Fills `dq`, `dk` and `dv` of `into`."""
+        raise NotImplementedError
+
+    def constraints(self, traits: Traits) -> Iterator[str]:
+        yield from super().constraints(traits)
+        size = max(self.padded_sizes(traits.head_size, traits.value_size + traits.lse_grad))
+        if size > (limit := self.max_head_size(traits)):
+            yield f"head size {size}, as padded, is above {limit}"
+        if traits.top_left and not traits.square:
+            yield "aligns the diagonal bottom-right only, and queries and keys may differ in number"
+        if traits.layout != "dense" and traits.deterministic:
+            yield "a packed sequence's bits would depend on what it is packed with"
+        if traits.sequences > _MAX_SEQUENCES:
+            yield f"takes at most {_MAX_SEQUENCES} sequences"
+        rows = traits.sequences if traits.layout == "dense" else 1
+        if rows * size * max(traits.q_length, traits.k_length) * traits.heads > _MAX_ELEMENTS:
+            yield f"may index wrongly above {_MAX_ELEMENTS} elements in a tensor"
+
+    def attend(self, call: Call) -> Attended:
+        part, offsets = self._within_sequences(call)
+        if _is_trivial(part):
+            return reference.forward(call)
+        with torch.cuda.device_of(call.q):
+            out, lse, saved = self.run(part, offsets)
+        lse = lse.mT
+        if (blind := _blind_queries(part)) is not None:
+            out, lse = out.masked_fill_(blind[..., None], 0), lse.masked_fill_(blind, -math.inf)
+        return Attended(_extended(out, call.q, 0), _extended(lse, call.q, -math.inf), saved)
+
+    def differentiate(self, call: Call, attended: Attended, grad_out: Tensor) -> Gradients:
+        part, offsets = self._within_sequences(call)
+        if _is_trivial(part):
+            return reference.backward(call, attended, grad_out, None)
+        out, lse, grad_out = (x[: len(part.q)] for x in (attended.out, attended.lse, grad_out))
+        if self.blind_lse > 0:
+            lse = lse.nan_to_num(math.nan, math.inf, self.blind_lse)
+        attended = Attended(_aligned(out), lse.mT.contiguous(), attended.saved)
+        # The kernels may leave unwritten the tokens that see nothing, or that nothing sees.
+        all_written = _is_square(call) and part.q.shape == call.q.shape and part.k.shape == call.k.shape
+        dq, dk, dv = ((x.new_empty if all_written else x.new_zeros)(x.shape) for x in (call.q, call.k, call.v))
+        into = {"dq": dq[: len(part.q)], "dk": dk[: len(part.k)], "dv": dv[: len(part.v)]}
+        with torch.cuda.device_of(call.q):
+            self.run_backward(part, offsets, attended, _aligned(grad_out), into)
+        return Gradients(dq, dk, dv)
+
+    def _within_sequences(self, call: Call) -> tuple[Call, dict[str, Any]]:
+        """The call without the tokens past its last sequence, and the keywords that describe its sequences."""
+        q, k, v, packing, kv_packing = call.q, call.k, call.v, call.packing, call.kv_packing
+        offsets = {}
+        if packing is not None and kv_packing is not None:
+            if q.is_cuda and torch.cuda.is_current_stream_capturing():
+                raise BackendError(f"{self.name} reads a packing's lengths on the host, so no CUDA graph can hold it")
+            q_total, k_total = packing.host_offsets[-1], kv_packing.host_offsets[-1]
+            q, k, v = q[:q_total], k[:k_total], v[:k_total]
+            offsets = {
+                "cu_seqlens_q": packing.cu_seqlens,
+                "cu_seqlens_k": kv_packing.cu_seqlens,
+                # At 1, flash-attn 2 takes a path that assumes exactly one query in every sequence.
+                "max_seqlen_q": max(packing.max_length, 2),
+                "max_seqlen_k": kv_packing.max_length,
+            }
+        return call._replace(q=_aligned(q), k=_aligned(k), v=_aligned(v)), offsets
+
+
+def band(call: Call, unbounded: int | None) -> dict[str, Any]:
+    return {
+        "window_size_left": unbounded if call.left is None else call.left,
+        "window_size_right": unbounded if call.right is None else call.right,
+    }
+
+
+def _is_trivial(call: Call) -> bool:
+    return call.q.numel() == 0 or call.k.numel() == 0 or call.dropout == 1
+
+
+def _is_square(call: Call) -> bool:
+    return call.packing is call.kv_packing and (call.packing is not None or call.q.shape[1] == call.k.shape[1])
+
+
+def _blind_queries(call: Call) -> Tensor | None:
+    """bool `[tokens, 1]`: the queries that see no key, whose LSE each build fills differently."""
+    packing, kv_packing, right = call.packing, call.kv_packing, call.right
+    if _is_square(call):
+        return None
+    if packing is None or kv_packing is None:
+        count = 0 if right is None else call.q.shape[1] - call.k.shape[1] - right
+        return torch.arange(call.q.shape[1], device=call.q.device)[:, None] < count if count > 0 else None
+    queries, keys, total = packing.lengths.long(), kv_packing.lengths.long(), len(call.q)
+    counts = torch.where(keys == 0, queries, 0 if right is None else queries - keys - right)
+    return (packing.positions(total) < counts.repeat_interleave(queries, output_size=total))[:, None]
+
+
+def _extended(x: Tensor, like: Tensor, value: float) -> Tensor:
+    missing = len(like) - len(x)
+    return F.pad(x, (0, 0) * (x.dim() - 1) + (0, missing), value=value) if missing else x
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """The kernels read rows 16 bytes at a time."""
+    *outer, inner = x.stride()
+    if inner == 1 and x.data_ptr() % 16 == 0 and all(stride > 0 and stride % 8 == 0 for stride in outer):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
