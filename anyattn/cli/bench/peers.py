@@ -169,7 +169,7 @@ def _flex(problem: Problem) -> Contender:
 
     torch._dynamo.config.cache_size_limit = 256  # each workload is one more compilation of the same function
     compiled = torch.compile(attend, fullgraph=True, dynamic=False)
-    if has_bias:  # flex differentiates a captured tensor only if it is an input of the graph
+    if has_bias:
         return Contender(lambda q, k, v, bias: compiled(q, k, v, bias.squeeze(0)), heads_first, heads_first)
     return Contender(compiled, heads_first, heads_first)
 
