@@ -1,5 +1,6 @@
 """Without a GPU, the real kernels run in Triton's interpreter. ANYATTN_TEST_BACKENDS names those that must run."""
 
+import importlib.util
 import os
 
 import pytest
@@ -9,6 +10,28 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+
+def _patch_the_language_once_a_launch():
+    """The interpreter rewrites triton.language at every nested call, which is most of its time on our kernels."""
+    from triton.runtime import interpreter
+
+    patch, launch, done = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in done:
+            done[function.__module__] = patch(function)
+        return done[function.__module__]
+
+    def launch_afresh(*arguments, **options):
+        done.clear()
+        return launch(*arguments, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
+if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
+    _patch_the_language_once_a_launch()
 
 
 def pytest_runtest_setup(item):

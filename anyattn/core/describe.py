@@ -60,9 +60,11 @@ def describe(
     if bias is not None:
         bias = _floating("bias", _score_shaped("bias", bias, q, k))
     if block_mask is not None:
-        block_mask = _checked_blocks(block_mask, q, k)
+        block_mask = _checked_blocks(block_mask, q, k, (left, right, top_left))
     if alibi_slopes is not None:
         alibi_slopes = _per_head("alibi_slopes", alibi_slopes, q, sequences)
+        if packing is not None and packing.groups is not None and alibi_slopes.shape[0] > 1:
+            raise ValueError("alibi_slopes must be [H] with a packing from from_groups, whose sequences share keys")
     if sinks is not None:
         sinks = _per_head("sinks", sinks, q, None)
     if softcap is not None and (softcap := _number("softcap", softcap)) <= 0:
@@ -206,8 +208,8 @@ def _score_shaped(name: str, value: Any, q: Tensor, k: Tensor) -> Tensor:
     return value if value.dim() == 4 else value[(None,) * (4 - value.dim())]
 
 
-def _checked_blocks(block_mask: Any, q: Tensor, k: Tensor) -> BlockMask:
-    blocks = as_block_mask(block_mask, q.shape[1], k.shape[1])
+def _checked_blocks(block_mask: Any, q: Tensor, k: Tensor, band: tuple[int | None, int | None, bool]) -> BlockMask:
+    blocks = as_block_mask(block_mask, q.shape[1], k.shape[1], q.shape[0], q.shape[2], band)
     shape, (rows, keys) = _beside("block_mask", blocks.grid, q).shape, blocks.block_size
     need = (q.shape[0], q.shape[2], -(-q.shape[1] // rows), -(-k.shape[1] // keys))
     if any(shape[axis] != need[axis] and (axis > 1 or shape[axis] != 1) for axis in range(4)):

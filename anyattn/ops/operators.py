@@ -14,12 +14,13 @@ from anyattn.core.call import Attended, Call, empty_lse, empty_output
 from anyattn.core.dropout import draw_noise
 from anyattn.core.neighborhood import Neighborhood
 from anyattn.core.packing import Packing
+from anyattn.ops import flops
 from anyattn.platforms.selection import platform_for
 
 _TENSORS = "bias sinks mask grid alibi_slopes noise cu_q cu_k groups starts block_table"
 _ARGUMENTS = (
     f"Tensor q, Tensor k, Tensor v, {', '.join(f'Tensor? {name}' for name in _TENSORS.split())}, "
-    "float scale, SymInt? left, SymInt? right, bool top_left, int[]? block_size, int[]? neighborhood, "
+    "float scale, SymInt? left, SymInt? right, bool top_left, int[]? block_size, SymInt[]? neighborhood, "
     "float? softcap, float dropout, bool deterministic, bool training, bool bias_grad, bool return_lse, str? backend"
 )
 _TENSOR_COUNT = 3 + len(_TENSORS.split())
@@ -45,6 +46,8 @@ def is_traced(x: Tensor) -> bool:
 
 
 def attend(call: Call, backend: str | None) -> tuple[Tensor, Tensor]:
+    if not torch.compiler.is_compiling():
+        flops.register(unflatten)
     return torch.ops.anyattn.attention(*flatten(call, backend))
 
 
@@ -100,6 +103,11 @@ def _empty_results(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor,
     return empty_output(q, v.shape[-1]), empty_lse(q, torch.promote_types(q.dtype, torch.float32))
 
 
+def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    flops.register(unflatten)
+    return _empty_results(*arguments)
+
+
 def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     """An input that gets no gradient has an empty tensor in its place."""
     q, k, v, bias, sinks = arguments[4:9]
@@ -153,6 +161,6 @@ def _differentiate(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor
 
 _library.impl("attention", _forward, "CompositeExplicitAutograd")
 _library.impl("attention_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake("anyattn::attention", _empty_results, lib=_library)
+torch.library.register_fake("anyattn::attention", _fake_forward, lib=_library)
 torch.library.register_fake("anyattn::attention_backward", _empty_gradients, lib=_library)
 torch.library.register_autograd("anyattn::attention", _differentiate, setup_context=_save, lib=_library)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from anyattn.backends.reference.blocks import Block, blocks
-from anyattn.backends.reference.formula import _given_mask, broadcast_part
+from anyattn.backends.reference.formula import given_mask, broadcast_part
 from anyattn.core.call import Call
 
 ALL = slice(None)
@@ -118,7 +118,7 @@ def _strips(call: Call, dtype: torch.dtype) -> Iterator[Piece]:
     # Blocks are sized for scores of every head. Only masks are stored here, and most are shared between heads.
     heads = -(-call.q.shape[-2] // 8) if per_head else 1
     for block in blocks(call._replace(q=call.q[..., :heads, :])):
-        mask = _given_mask(call, block)
+        mask = given_mask(call, block)
         if mask is None:
             yield Piece(block.queries, block.keys, mask=_additive(call, block, block.visible, dtype))
         elif mask.is_cpu and mask.shape[3] > 1 and _scores(call, block) >= _WORTH_CROPPING:

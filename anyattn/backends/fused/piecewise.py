@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anyattn.backends.fused.base import FusedBackend
 from anyattn.backends.fused.pieces import EVERYTHING, Piece, pieces
-from anyattn.backends.reference import _accumulate
+from anyattn.backends.reference import accumulate
 from anyattn.backends.reference import backend as reference
 from anyattn.backends.reference.blocks import Block
 from anyattn.backends.reference.formula import broadcast_part, by_group, rank4
@@ -87,7 +87,7 @@ class PiecewiseBackend(FusedBackend):
                 if piece.own_keys:
                     _put(total, piece.keys, part.transpose(1, 2))
                 else:
-                    _accumulate(total, piece.keys, part.to(total.dtype))
+                    accumulate(total, piece.keys, part.to(total.dtype))
         totals = totals or layout.blank_gradients()
         dq, dk, dv = (total.to(dtype).view(x.shape) for total, x in zip(totals, call))
         return Gradients(dq, dk, dv, None if dbias is None or call.bias is None else dbias.to(call.bias.dtype))

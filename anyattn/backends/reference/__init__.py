@@ -50,7 +50,7 @@ class Reference(Backend):
             if call.bias is not None:
                 weights /= torch.where((lse < FAINT_LSE) & (lse > -math.inf), weights.sum(-1, keepdim=True), 1)
             do = by_group(do, kv_heads)
-            _accumulate(dv, block.keys, by_group(weights if kept is None else weights * kept, kv_heads).mT @ do)
+            accumulate(dv, block.keys, by_group(weights if kept is None else weights * kept, kv_heads).mT @ do)
             ds = by_head(do @ v.mT, heads)
             ds = (ds if kept is None else ds.mul_(kept)).sub_(delta).mul_(weights)
             if dbias is not None:
@@ -58,7 +58,7 @@ class Reference(Backend):
                 part += ds.sum_to_size(part.shape)
             ds = by_group(ds if tanh is None else ds.addcmul_(ds * tanh, tanh, value=-1), kv_heads)
             rank4(dq)[block.queries] = by_head(ds @ k, heads).mul_(call.scale).transpose(1, 2).to(dq.dtype)
-            _accumulate(dk, block.keys, ds.mT @ q)
+            accumulate(dk, block.keys, ds.mT @ q)
         return Gradients(
             dq,
             dk.to(dq.dtype),
@@ -72,7 +72,7 @@ class Reference(Backend):
 _NOTHING = Block((slice(0, 0), slice(0, 0)), (slice(0, 0), slice(0, 0)), slice(0, 0))
 
 
-def _accumulate(total: Tensor, index: tuple[Any, Any], part: Tensor) -> None:
+def accumulate(total: Tensor, index: tuple[Any, Any], part: Tensor) -> None:
     total, part = rank4(total), part.transpose(1, 2)
     if isinstance(index[0], Tensor):
         total.index_put_(index, part, accumulate=True)

@@ -114,7 +114,7 @@ def _neighborhood(call: Call) -> Iterator[Block]:
         rows, keys = own[cells.tokens[own] >= 0], slots[listed[: full + partial]].flatten()
         code = cells.code[keys]
         fields = (code + cells.lower[rows, None]) & (cells.upper[rows, None] - code)
-        visible = (fields & cells.guard == cells.guard) & (cells.tokens[keys] >= 0)
+        visible = fields & cells.guard == cells.guard
         seen = visible.any(0)
         queries, keys = (cells.tokens[at].to(device, torch.int64) for at in (rows, keys[seen]))
         visible = visible[:, seen].to(device)

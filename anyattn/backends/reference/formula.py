@@ -47,7 +47,7 @@ def broadcast_part(x: Tensor, block: Block) -> Tensor:
     return x[tuple(slice(None) if size == 1 else span for size, span in zip(x.shape, spans))]
 
 
-def _given_mask(call: Call, block: Block) -> Tensor | None:
+def given_mask(call: Call, block: Block) -> Tensor | None:
     mask = None if call.mask is None else broadcast_part(call.mask, block)
     if call.block_mask is not None:
         grid = call.block_mask.grid
@@ -73,7 +73,7 @@ def score(call: Call, block: Block) -> Scored:
     q = by_group(take(call.q, block.queries, dtype) * call.scale, kv_heads)
     k, v = take(call.k, block.keys, dtype), take(call.v, block.keys, dtype)
     visible = block.visible
-    if (mask := _given_mask(call, block)) is not None:
+    if (mask := given_mask(call, block)) is not None:
         seen = (mask if mask.shape[1] == 1 else by_group(mask, kv_heads)).any(2)[..., None]
         k, v = torch.where(seen, k, 0), torch.where(seen, v, 0)  # a hidden key's NaN would survive a weight of 0
         visible = mask if visible is None else mask & visible

@@ -1,0 +1,188 @@
+"""What the attention kernels are given. UPPER_CASE fields are compile-time constants, and None switches a part off."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from anyattn.core import dropout
+from anyattn.core.call import Call
+
+
+class Spec(NamedTuple):
+    """What one compiled kernel is specialised to."""
+
+    HEADS: int
+    GROUP: int  # query heads per key head
+    FOLD: int  # query heads that share a query tile: a token is this many rows; in a key tile, that share a loop
+    M: int  # query rows in a block
+    N: int  # keys in a block
+    CELL: int  # tokens on each side of a listed cell, or 0 without lists
+    LEFT: bool  # the band is bounded on this side
+    RIGHT: bool
+    TOP_LEFT: bool
+    PROMPTS: bool
+    POSITIVE: bool  # the scale's sign
+    SPLIT: bool  # blocks that need no mask get a loop of their own
+    CLEAR_BIAS: bool  # those blocks still have a bias to add
+    HEADS_FIRST: int
+    PRECISION: str | None
+    FAST_TANH: bool
+
+
+class Scalars(NamedTuple):
+    scale: float
+    softcap: float | None
+    left: int
+    right: int
+    q_len: int  # of a dense call
+    k_len: int
+
+
+class Rows(NamedTuple):
+    """A `[batch, token, head, SIZE]` tensor whose last axis is contiguous."""
+
+    data: Tensor
+    batch_stride: int
+    head_stride: int
+    STEP: int  # between tokens: it does not change with length, and as a constant it saves registers
+    SIZE: int
+    ALIGN: int  # divides every stride
+    MAIN: int  # the head is covered by two power-of-two parts; REST is 0 if the first is enough
+    REST: int
+
+
+class Stats(NamedTuple):
+    """A float32 `[batch, head, token]` tensor whose last axis is contiguous."""
+
+    data: Tensor
+    batch_stride: int
+    head_stride: int
+
+
+class Scores(NamedTuple):
+    """A tensor that broadcasts to `[B, H, Sq, Sk]`, each of whose elements covers `ROWS` queries by `KEYS` keys."""
+
+    data: Tensor
+    batch_stride: int
+    head_stride: int
+    row_stride: int
+    key_stride: int
+    ROWS: int  # 0 if it is broadcast along the axis
+    KEYS: int
+    HEADED: bool
+    CONTIGUOUS: bool
+    ALIGN: int  # divides Sk and every other stride
+
+
+class Slopes(NamedTuple):
+    data: Tensor
+    batch_stride: int
+    head_stride: int
+
+
+class Dropout(NamedTuple):
+    queries: Tensor
+    keys: Tensor
+    heads: Tensor
+    q_batch_stride: int
+    k_batch_stride: int
+    threshold: int
+    scale: float
+
+
+class Pages(NamedTuple):
+    table: Tensor
+    stride: int
+    SIZE: int
+
+
+class Lists(NamedTuple):
+    """int32 `[batch, head, cell]` rows of (full, partial, cells...), as `core.neighborhood.Cells` describes them."""
+
+    data: Tensor
+    batch_stride: int
+    head_stride: int
+    cell_stride: int
+
+
+class Neighbors(NamedTuple):
+    tokens: Tensor
+    code: Tensor
+    lower: Tensor
+    upper: Tensor
+    guard: int
+
+
+class Features(NamedTuple):
+    mask: Scores | None = None
+    grid: Scores | None = None
+    bias: Scores | None = None
+    live: Scores | None = None  # per key head, the keys that some query sees
+    slopes: Slopes | None = None
+    dropout: Dropout | None = None
+    pages: Pages | None = None
+    positions: Tensor | None = None  # of the queries, where shared prompts make them jump
+    neighbors: Neighbors | None = None
+
+
+NO_FEATURES = Features()
+
+
+def head_parts(size: int) -> tuple[int, int]:
+    """Two powers of two that cover a head with little waste: 80 is 64 + 16. Products need at least 16."""
+    whole = max(16, 1 << (size - 1).bit_length())
+    rest = max(16, 1 << (size - whole // 2 - 1).bit_length())
+    return (whole // 2, rest) if whole > 64 and rest < whole // 2 else (whole, 0)
+
+
+_PARTS = [head_parts(size) for size in range(513)]
+
+
+def rows(x: Tensor) -> Rows:
+    """x: `[B, S, H, D]` or `[T, H, D]`. It is copied only if its last axis is not contiguous."""
+    strides, size = x.stride(), x.shape[-1]
+    if strides[-1] != 1 and size > 1:
+        return rows(x.contiguous())
+    batch = strides[0] if len(strides) == 4 else 0
+    align = 1 if (batch | strides[-3] | strides[-2]) % 8 else 8
+    return Rows(x, batch, strides[-2], strides[-3], size, align, *_PARTS[size])
+
+
+def stats(x: Tensor) -> Stats:
+    """x: `[B, S, H]` or `[T, H]`. It is copied unless its tokens are contiguous."""
+    strides = x.stride()
+    if strides[-2] != 1 and x.shape[-2] > 1:
+        return stats(x.mT.contiguous().mT)
+    return Stats(x, strides[0] if len(strides) == 3 else 0, strides[-1])
+
+
+def scores(x: Tensor, block: tuple[int, int] = (1, 1)) -> Scores:
+    strides = [0 if size == 1 else stride for size, stride in zip(x.shape, x.stride())]
+    batch, head, row, key = strides
+    aligned = key == 1 and (batch | head | row | x.shape[3]) % 16 == 0 and block == (1, 1)
+    rows, keys = block[0] if row else 0, block[1] if key else 0
+    return Scores(x, batch, head, row, key, rows, keys, head != 0, key == 1, 16 if aligned else 1)
+
+
+def features(call: Call) -> Features:
+    """All but the parts that come with cell lists."""
+    given: dict[str, Any] = {}
+    if call.mask is not None:
+        given["mask"] = scores(call.mask)
+    if call.block_mask is not None:
+        given["grid"] = scores(call.block_mask.grid, call.block_mask.block_size)
+    if call.bias is not None:
+        given["bias"] = scores(call.bias)
+    if (slopes := call.alibi_slopes) is not None:
+        given["slopes"] = Slopes(slopes, slopes.stride(0) if len(slopes) > 1 else 0, slopes.stride(1))
+    if call.noise is not None:
+        queries, keys, heads = dropout.split_noise(call.noise, call.q, call.k)
+        strides = (x.stride(0) if x.dim() == 2 else 0 for x in (queries, keys))
+        odds = dropout.threshold(call.dropout), dropout.kept_scale(call.dropout)
+        given["dropout"] = Dropout._make((queries, keys, heads, *strides, *odds))
+    if (packing := call.kv_packing) is not None:
+        if packing.block_table is not None:
+            given["pages"] = Pages(packing.block_table, packing.block_table.stride(0), call.k.shape[1])
+        if packing.groups is not None and (call.left is not None or slopes is not None):
+            given["positions"] = packing.positions(len(call.q))
+    return Features(**given) if given else NO_FEATURES

@@ -1,0 +1,176 @@
+"""The backward kernels that own a tile of keys and walk its queries."""
+
+import triton
+import triton.language as tl
+
+from anyattn.kernels.attention import memory, scores, walk
+from anyattn.kernels.attention.arguments import Features, Lists, Rows, Scalars, Spec, Stats
+from anyattn.kernels.attention.query_tiles import DELTA, GAIN, LSE
+from anyattn.kernels.attention.scores import INFINITY, Pairs
+from anyattn.kernels.tiles import Work, work
+
+
+@triton.jit
+def _key_tile(table: tl.tensor, scalars: Scalars, features: Features, spec: Spec) -> tl.tuple:
+    q_len, k_len = scalars.q_len.to(tl.int32), scalars.k_len.to(tl.int32)
+    count, ticket = tl.cdiv(k_len, spec.N), tl.program_id(0)
+    return work(table, q_len, k_len, count, ticket, spec.HEADS // spec.GROUP, spec.N, False, spec.HEADS_FIRST)
+
+
+@triton.jit
+def pairs(tile: Work, head: tl.tensor, row: tl.tensor, features: Features, spec: Spec, KEY_ROWS: tl.constexpr) -> Pairs:
+    """A tile of keys with the queries from `row`."""
+    if KEY_ROWS:
+        rows, keys = tl.arange(0, spec.M)[None, :], tl.arange(0, spec.N)[:, None]
+    else:
+        rows, keys = tl.arange(0, spec.M)[:, None], tl.arange(0, spec.N)[None, :]
+    shift = -tile.prompt_len if features.positions is not None else walk.diagonal_shift(tile, spec)
+    return Pairs(
+        tile.sequence, head, tile.q_start, tile.q_len, row, rows, tile.k_start, tile.k_len, tile.first, keys, shift
+    )
+
+
+@triton.jit
+def key_gradients(
+    q: Rows,
+    k: Rows,
+    v: Rows,
+    grad_out: Rows,
+    q_descriptor: tl.tensor,
+    grad_descriptor: tl.tensor,
+    grad_k: Rows,
+    grad_v: Rows,
+    scratch: Stats,
+    table: tl.tensor,
+    lists: Lists,
+    scalars: Scalars,
+    features: Features,
+    plane_size: tl.int64,
+    part_size: tl.int64,
+    spec: Spec,
+    PARTS: tl.constexpr,
+) -> None:
+    """Either gradient may be None. The last queries go first, so that neighbouring tiles meet in L2.
+
+    With `PARTS`, the grid's second axis shares out the queries, and each share goes `part_size` heads further on.
+    """
+    tile = _key_tile(table, scalars, features, spec)
+    if tile.k_len == 0:
+        return
+    tokens = memory.locate(features, tile.sequence, tile.k_start, tile.k_len, tile.first, tl.arange(0, spec.N), True)
+    seen = walk.live_only(tokens, tile.head, features)
+    keys, values = memory.load(k, seen, tile.head, True), memory.load(v, seen, tile.head, True)
+    total_k, total_v = memory.zeros(k, spec.N), memory.zeros(v, spec.N)
+    # Heads that share a list share a loop.
+    for lead in range(spec.GROUP // spec.FOLD):
+        first_head = tile.head * spec.GROUP + lead
+        blocks = walk.over_queries(tile, first_head, lists, scalars, features, spec)
+        for edge in tl.static_range(0 if spec.CELL else 1, 2):
+            count = blocks.edge if edge else blocks.clear
+            first, end = 0, count * spec.FOLD
+            if PARTS:
+                first, end = walk.share(end)
+            for step in range(first, end):
+                row = walk.position(blocks, count - 1 - step // spec.FOLD, spec.M, spec.CELL, edge == 1)
+                head, offset = first_head + step % spec.FOLD, tl.arange(0, spec.M)
+                readers = memory.locate(features, tile.sequence, tile.q_start, tile.q_len, row, offset, False)
+                queries = memory.stream(q, q_descriptor, readers, head, tile.q_start + tile.q_len, True)
+                upstream = memory.stream(grad_out, grad_descriptor, readers, head, tile.q_start + tile.q_len, True)
+                slots = memory.Tokens(tile.sequence, tile.q_start + row, offset, offset < tile.q_len - row)
+                kept_at = memory.stats_at(scratch, slots, head)
+                level = tl.load(kept_at + LSE * plane_size, slots.exists, INFINITY)
+                delta = tl.load(kept_at + DELTA * plane_size, slots.exists, 0.0)
+                weights, kept, grad_weights, slope = scores.recompute(
+                    memory.inner(keys, queries, spec.PRECISION),
+                    memory.inner(values, upstream, spec.PRECISION),
+                    level[None, :],
+                    pairs(tile, head, row, features, spec, True),
+                    scalars,
+                    features,
+                    spec,
+                    edge == 1,
+                    edge == 1 or spec.CLEAR_BIAS,
+                    True,
+                )
+                if features.bias is not None:
+                    gain = tl.load(kept_at + GAIN * plane_size, slots.exists, 0.0)[None, :]
+                    weights, kept = weights * gain, kept * gain
+                if grad_v is not None:
+                    total_v = memory.add_product(total_v, kept, upstream, spec.PRECISION)
+                if grad_k is not None:
+                    grad_products = weights * slope * (grad_weights - delta[None, :])
+                    total_k = memory.add_product(total_k, grad_products, queries, spec.PRECISION)
+    shift = tl.program_id(1) * part_size if PARTS else 0
+    if grad_k is not None:
+        memory.store(grad_k, total_k, scalars.scale, tokens, tile.head, shift * k.SIZE)
+    if grad_v is not None:
+        memory.store(grad_v, total_v, scores.kept_scale(features), tokens, tile.head, shift * v.SIZE)
+
+
+@triton.jit
+def all_gradients(
+    q: Rows,
+    k: Rows,
+    v: Rows,
+    grad_out: Rows,
+    q_descriptor: tl.tensor,
+    grad_descriptor: tl.tensor,
+    out: Rows,
+    grad_q: Rows,
+    grad_k: Rows,
+    grad_v: Rows,
+    lse: Stats,
+    table: tl.tensor,
+    scalars: Scalars,
+    features: Features,
+    part_size: tl.int64,
+    spec: Spec,
+    PARTS: tl.constexpr,
+) -> None:
+    """The whole backward of a sequence whose keys fit one tile, and whose heads have one part.
+
+    If these are all the keys that the LSE covers, `out` is None: it is not needed, and so not read.
+    """
+    tile = _key_tile(table, scalars, features, spec)
+    if tile.k_len == 0:
+        return
+    tokens = memory.locate(features, tile.sequence, tile.k_start, tile.k_len, tile.first, tl.arange(0, spec.N), True)
+    keys, values = memory.load(k, tokens, tile.head, True), memory.load(v, tokens, tile.head, True)
+    total_k, total_v = memory.zeros(k, spec.N), memory.zeros(v, spec.N)
+    KEY_ROWS: tl.constexpr = spec.M < 64  # Hopper's products need 64 rows
+    KEY_AXIS: tl.constexpr = 0 if KEY_ROWS else 1
+    first, end = 0, tl.cdiv(tile.q_len, spec.M) * spec.GROUP
+    if PARTS:
+        first, end = walk.share(end)
+    for step in range(first, end):
+        row, head = step // spec.GROUP * spec.M, tile.head * spec.GROUP + step % spec.GROUP
+        readers = memory.locate(features, tile.sequence, tile.q_start, tile.q_len, row, tl.arange(0, spec.M), False)
+        queries = memory.stream(q, q_descriptor, readers, head, tile.q_start + tile.q_len, True)
+        upstream = memory.stream(grad_out, grad_descriptor, readers, head, tile.q_start + tile.q_len, True)
+        level = scores.in_units(tl.load(memory.stats_at(lse, readers, head), readers.exists, -INFINITY), features)
+        if KEY_ROWS:
+            products = memory.inner(keys, queries, spec.PRECISION)
+            grad_weights = memory.inner(values, upstream, spec.PRECISION)
+        else:
+            products = memory.inner(queries, keys, spec.PRECISION)
+            grad_weights = memory.inner(upstream, values, spec.PRECISION)
+        at = pairs(tile, head, row, features, spec, KEY_ROWS)
+        weights, kept, grad_weights, slope = scores.recompute(
+            products, grad_weights, tl.expand_dims(level, KEY_AXIS), at, scalars, features, spec, True, True, False
+        )
+        if out is None:
+            delta = tl.sum(weights * grad_weights, KEY_AXIS)
+        else:
+            delta = memory.row_products(memory.load(out, readers, head, True), upstream)
+        grad_products = (weights * slope * (grad_weights - tl.expand_dims(delta, KEY_AXIS))).to(keys[0].dtype)
+        kept = kept.to(keys[0].dtype)
+        total_v = memory.add_product(total_v, kept if KEY_ROWS else kept.T, upstream, spec.PRECISION)
+        total_k = memory.add_product(total_k, grad_products if KEY_ROWS else grad_products.T, queries, spec.PRECISION)
+        if KEY_ROWS:
+            total_q = tl.dot(keys[0].T, grad_products, input_precision=spec.PRECISION).T
+        else:
+            total_q = tl.dot(grad_products, keys[0], input_precision=spec.PRECISION)
+        memory.store(grad_q, (total_q, total_q), scalars.scale, readers, head, 0)
+    shift = tl.program_id(1) * part_size if PARTS else 0
+    memory.store(grad_k, total_k, scalars.scale, tokens, tile.head, shift * k.SIZE)
+    memory.store(grad_v, total_v, scores.kept_scale(features), tokens, tile.head, shift * v.SIZE)

@@ -1,0 +1,145 @@
+"""Turns a table's tiles and a call's options into what each kernel is compiled with."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from anyattn.core.call import Call
+from anyattn.kernels.attention import tables
+from anyattn.kernels.attention.arguments import Spec
+from anyattn.kernels.attention.cells import scans_bias
+from anyattn.kernels.attention.tables import Tile
+from anyattn.kernels.launch import TRITON_VERSION, target
+
+CELL = 64
+
+
+class Kind(NamedTuple):
+    """All that the choice of tiles depends on. No length is among it."""
+
+    device: torch.device
+    dtype: torch.dtype
+    heads: int
+    kv_heads: int
+    size: int  # the larger head size
+    left: bool
+    right: bool
+    top_left: bool
+    prompts: bool
+    positive: bool
+    listed: bool  # cell lists choose the blocks
+    headed: bool  # and differ between heads
+    bias: bool
+    clear_bias: bool
+    extras: bool  # some option needs registers of its own
+
+
+class Pass(NamedTuple):
+    spec: Spec
+    tile: Tile
+    constants: dict[str, Any]  # for `launch`
+
+
+class Passes(NamedTuple):
+    forward: Pass
+    query: Pass
+    keys: tuple[Pass, ...]
+    bias: Pass
+    short: Pass | None
+    few_keys: Pass | None
+    processors: int
+
+
+def passes(call: Call) -> Passes:
+    q, mask, bias, blocks = call.q, call.mask, call.bias, call.block_mask
+    scanned = []
+    if mask is not None or bias is not None or blocks is not None:
+        given = mask, bias if scans_bias(call) else None, blocks and blocks.grid
+        scanned = [x for x in given if x is not None]
+    return _passes(
+        q.device,
+        q.dtype,
+        q.shape[-2],
+        call.k.shape[-2],
+        max(q.shape[-1], call.v.shape[-1]),
+        call.left is not None,
+        call.right is not None,
+        call.top_left,
+        call.packing is not None and call.packing.groups is not None,
+        call.scale > 0,
+        bool(scanned) or call.neighborhood is not None,
+        bool(scanned) and any(x.shape[1] > 1 and x.stride(1) > 0 for x in scanned),
+        bias is not None,
+        call.bias_grad,
+        call.alibi_slopes is not None or call.noise is not None or call.softcap is not None,
+    )
+
+
+@functools.cache
+def _passes(*fields: Any) -> Passes:
+    kind = Kind(*fields)
+    found = target(kind.device)
+    return build(kind, tables.table(found)[tables.head_bytes(kind.size, kind.dtype)])
+
+
+def build(kind: Kind, plan: tables.Plan) -> Passes:
+    fused = not (kind.listed or kind.bias or kind.prompts or kind.dtype == torch.float32)
+    return Passes(
+        _pass(kind, plan.forward, "q"),
+        _pass(kind, plan.query, "q"),
+        tuple(_pass(kind, tile, "k") for tile in plan.keys),
+        _pass(kind._replace(listed=False), plan.bias, "bias"),
+        *(_pass(kind, tile, "k") if tile and fused else None for tile in (plan.short, plan.few_keys)),
+        target(kind.device).processors,
+    )
+
+
+def _pass(kind: Kind, tile: Tile, axis: str) -> Pass:
+    found, group = target(kind.device), kind.heads // kind.kv_heads
+    nvidia, half = found.backend == "cuda", kind.dtype != torch.float32
+    fold = 1 if kind.headed else group
+    if kind.listed and axis == "q":
+        fold = min(fold & -fold, 16)  # so that tiles divide cells
+    tile = _adapted(kind, tile, axis, fold)
+    spec = Spec(
+        HEADS=kind.heads,
+        GROUP=group,
+        FOLD=fold,
+        M=tile.m,
+        N=tile.n,
+        CELL=CELL if kind.listed else 0,
+        LEFT=kind.left,
+        RIGHT=kind.right,
+        TOP_LEFT=kind.top_left,
+        PROMPTS=kind.prompts,
+        POSITIVE=kind.positive,
+        SPLIT=tile.split,
+        CLEAR_BIAS=kind.clear_bias,
+        HEADS_FIRST=2**30 if kind.left and tile.heads_first else tile.heads_first,
+        PRECISION=None if half else "tf32x3" if nvidia else "ieee",
+        FAST_TANH=nvidia and half,
+    )
+    constants: dict[str, Any] = {"spec": spec, "num_warps": tile.warps, "num_stages": tile.stages}
+    if tile.registers and nvidia:
+        constants["maxnreg"] = tile.registers
+    return Pass(spec, tile, constants)
+
+
+def _adapted(kind: Kind, tile: Tile, axis: str, fold: int) -> Tile:
+    """A table's tile, cut down to make room for what the call adds."""
+    half, wide = kind.dtype != torch.float32, tables.head_bytes(kind.size, kind.dtype)
+    if kind.listed:
+        m, n = min(tile.m, CELL * fold if axis == "q" else CELL), min(tile.n, CELL)  # a tile lies within one cell
+        if (m, n) != tile[:2] and wide <= 256:
+            m, n = (m, min(n, 32)) if axis == "q" else (min(m, 32), n)
+            tile = tile._replace(warps=4)
+        tile = tile._replace(m=m, n=n, split=True)
+    if not half:
+        # Three products stand for one, and need room for their operands.
+        tile = tile._replace(m=max(16, tile.m // 2), n=max(16, tile.n // 2), stages=min(tile.stages, 2))
+    if kind.bias and wide > 128:
+        tile = tile._replace(stages=max(1, tile.stages - 1))
+    if kind.listed or kind.bias or kind.extras or kind.prompts or not half or (kind.left and axis == "k"):
+        tile = tile._replace(registers=None)
+    return tile if half and TRITON_VERSION >= (3, 6) else tile._replace(descriptors=False)

@@ -1,0 +1,158 @@
+"""The kernels that own a tile of queries and walk its keys: the forward, and the queries' gradient."""
+
+import triton
+import triton.language as tl
+
+from anyattn.core.call import FAINT_LSE
+from anyattn.kernels.attention import memory, scores, walk
+from anyattn.kernels.attention.arguments import Features, Lists, Rows, Scalars, Spec, Stats
+from anyattn.kernels.attention.scores import INFINITY, LOG2E, LOWEST
+from anyattn.kernels.tiles import Work, work
+
+_FAINT_LSE = tl.constexpr(FAINT_LSE)
+
+# The planes of the backward's scratch, each [batch, head, query].
+LSE, DELTA, GAIN, SINK = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
+
+
+@triton.jit
+def _query_tile(table: tl.tensor, scalars: Scalars, spec: Spec) -> Work:
+    q_len, k_len = scalars.q_len.to(tl.int32), scalars.k_len.to(tl.int32)
+    count = tl.cdiv(q_len * spec.FOLD, spec.M)
+    return work(table, q_len, k_len, count, tl.program_id(0), spec.HEADS // spec.FOLD, spec.M, True, spec.HEADS_FIRST)
+
+
+@triton.jit
+def forward(
+    q: Rows,
+    k: Rows,
+    v: Rows,
+    k_descriptor: tl.tensor,
+    v_descriptor: tl.tensor,
+    out: Rows,
+    lse: Stats,
+    sinks: tl.tensor,
+    table: tl.tensor,
+    lists: Lists,
+    scalars: Scalars,
+    features: Features,
+    part_size: tl.int64,
+    spec: Spec,
+    PARTS: tl.constexpr,
+) -> None:
+    """With `PARTS`, the grid's second axis shares out the keys, and each share's LSE is `part_size` further on."""
+    tile = _query_tile(table, scalars, spec)
+    if tile.q_len == 0:
+        return
+    tokens, offset, head, kv_head = walk.query_rows(tile, features, spec)
+    queries = memory.load(q, tokens, head, True)
+    top, mass = tl.full([spec.M], LOWEST, tl.float32), tl.zeros([spec.M], tl.float32)
+    if sinks is not None:
+        sink = tl.where(tl.program_id(1) == 0, tl.load(sinks + head).to(tl.float32) * scores.unit(features), -INFINITY)
+        top = tl.maximum(top, sink)
+        mass = scores.power(sink - top, features)
+    total = memory.zeros(v, spec.M)
+    for own in tl.static_range(0 if spec.PROMPTS else 1, 2):
+        keys = walk.key_run(tile, spec, own == 1)
+        blocks = walk.over_keys(tile, keys, lists, scalars, features, spec)
+        for edge in tl.static_range(0 if spec.SPLIT else 1, 2):
+            first, end = 0, blocks.edge if edge else blocks.clear
+            if PARTS:
+                first, end = walk.share(end)
+            for step in range(first, end):
+                key = walk.position(blocks, step, spec.N, spec.CELL, edge == 1)
+                seen, at = walk.key_block(tile, keys, key, offset, head, kv_head, features, spec, edge == 1)
+                block = walk.load_keys(k, k_descriptor, seen, kv_head, keys, features, edge == 1)
+                products = memory.inner(queries, block, spec.PRECISION)
+                x, factor, _ = scores.logits(products, at, scalars, features, spec, edge == 1 or spec.CLEAR_BIAS, False)
+                if edge:
+                    x = tl.where(scores.is_visible(at, scalars, features, spec, False), x, -INFINITY)
+                new_top = tl.maximum(top, tl.max(x, 1) * factor)
+                weights = scores.power(x * factor - new_top[:, None], features)
+                shrink = scores.power(top - new_top, features)
+                top, mass = new_top, mass * shrink + tl.sum(weights, 1)
+                if features.dropout is not None:
+                    weights = tl.where(scores.is_kept(at, features), weights, 0.0)
+                values = walk.load_keys(v, v_descriptor, seen, kv_head, keys, features, edge == 1)
+                total = memory.add_product(memory.scaled(total, shrink[:, None]), weights, values, spec.PRECISION)
+    shift = tl.program_id(1) * part_size if PARTS else 0
+    empty = mass == 0
+    mass = tl.where(empty, 1.0, mass)
+    memory.store(out, total, (scores.kept_scale(features) / mass)[:, None], tokens, head, shift * out.SIZE)
+    natural = top * (1.0 / scores.unit(features)) + tl.log2(mass) * (1.0 / LOG2E)
+    tl.store(memory.stats_at(lse, tokens, head) + shift, tl.where(empty, -INFINITY, natural), tokens.exists)
+
+
+@triton.jit
+def query_gradient(
+    q: Rows,
+    k: Rows,
+    v: Rows,
+    k_descriptor: tl.tensor,
+    v_descriptor: tl.tensor,
+    out: Rows,
+    grad_out: Rows,
+    grad_q: Rows,
+    lse: Stats,
+    grad_lse: Stats,
+    sinks: tl.tensor,
+    scratch: Stats,
+    table: tl.tensor,
+    lists: Lists,
+    scalars: Scalars,
+    features: Features,
+    plane_size: tl.int64,
+    spec: Spec,
+) -> None:
+    """Also fills `scratch` for the kernels that follow."""
+    tile = _query_tile(table, scalars, spec)
+    if tile.q_len == 0:
+        return
+    tokens, offset, head, kv_head = walk.query_rows(tile, features, spec)
+    queries, upstream = memory.load(q, tokens, head, True), memory.load(grad_out, tokens, head, True)
+    natural = tl.load(memory.stats_at(lse, tokens, head), tokens.exists, -INFINITY)
+    level = scores.in_units(natural, features)
+    delta = memory.row_products(memory.load(out, tokens, head, True), upstream)
+    delta = tl.where(tile.k_len + tile.prompt_len > 0, delta, 0.0)  # a token outside every sequence may hold NaN
+    if grad_lse is not None:
+        delta -= tl.load(memory.stats_at(grad_lse, tokens, head), tokens.exists, 0.0)
+    inside = offset < tile.q_len - tile.first // spec.FOLD
+    slots = memory.Tokens(tile.sequence, tile.q_start + tile.first // spec.FOLD, offset, inside)
+    kept_at = memory.stats_at(scratch, slots, head)
+    tl.store(kept_at + LSE * plane_size, level, inside)
+    tl.store(kept_at + DELTA * plane_size, delta, inside)
+    if sinks is not None:
+        sink = tl.load(sinks + head).to(tl.float32) * scores.unit(features)
+        tl.store(kept_at + SINK * plane_size, -scores.power(sink - level, features) * delta, inside)
+    total, mass = memory.zeros(q, spec.M), tl.zeros([spec.M], tl.float32)
+    for own in tl.static_range(0 if spec.PROMPTS else 1, 2):
+        keys = walk.key_run(tile, spec, own == 1)
+        blocks = walk.over_keys(tile, keys, lists, scalars, features, spec)
+        for edge in tl.static_range(0 if spec.SPLIT else 1, 2):
+            for step in range(blocks.edge if edge else blocks.clear):
+                key = walk.position(blocks, step, spec.N, spec.CELL, edge == 1)
+                seen, at = walk.key_block(tile, keys, key, offset, head, kv_head, features, spec, edge == 1)
+                block = walk.load_keys(k, k_descriptor, seen, kv_head, keys, features, edge == 1)
+                values = walk.load_keys(v, v_descriptor, seen, kv_head, keys, features, edge == 1)
+                weights, _, grad_weights, slope = scores.recompute(
+                    memory.inner(queries, block, spec.PRECISION),
+                    memory.inner(upstream, values, spec.PRECISION),
+                    level[:, None],
+                    at,
+                    scalars,
+                    features,
+                    spec,
+                    edge == 1,
+                    edge == 1 or spec.CLEAR_BIAS,
+                    False,
+                )
+                if features.bias is not None:
+                    mass += tl.sum(weights, 1)
+                grad_products = weights * slope * (grad_weights - delta[:, None])
+                total = memory.add_product(total, grad_products, block, spec.PRECISION)
+    factor = scalars.scale
+    if features.bias is not None:
+        gain = 1.0 / tl.where((level < _FAINT_LSE) & (mass > 0), mass, 1.0)
+        tl.store(kept_at + GAIN * plane_size, gain, inside)
+        factor = gain[:, None] * scalars.scale
+    memory.store(grad_q, total, factor, tokens, head, 0)

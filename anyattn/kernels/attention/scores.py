@@ -1,0 +1,205 @@
+"""From `q.k` to weights, and from `grad_out.v` to the scores' gradient. Every option is written here, once.
+
+The same functions serve blocks of `[queries, keys]` and of `[keys, queries]`: `Pairs` holds both positions, each
+shaped to broadcast along the other's axis.
+
+Logits are in base 2, except with a bias, where a mask of `finfo.min` would overflow on the way.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from anyattn.kernels.attention.arguments import Features, Scalars, Scores, Spec
+
+LOG2E = tl.constexpr(1.4426950408889634)
+LOWEST = tl.constexpr(-3.4028234663852886e38)
+INFINITY = tl.constexpr(float("inf"))
+
+
+class Pairs(NamedTuple):
+    sequence: tl.tensor
+    head: tl.tensor  # a scalar, or shaped like `rows`
+    q_start: tl.tensor
+    q_len: tl.tensor
+    row: tl.tensor  # query positions are `row + rows`: a scalar, and a part that stays the same throughout a loop
+    rows: tl.tensor
+    k_start: tl.tensor
+    k_len: tl.tensor
+    key: tl.tensor
+    keys: tl.tensor
+    shift: tl.tensor  # query i has its diagonal at key i + shift
+
+
+@triton.jit
+def unit(features: Features) -> tl.tensor:
+    """A natural logit times this is in the kernel's units."""
+    return 1.0 if features.bias is not None else LOG2E
+
+
+@triton.jit
+def power(x: tl.tensor, features: Features) -> tl.tensor:
+    return tl.exp2(x * LOG2E if features.bias is not None else x)
+
+
+@triton.jit
+def offsets(x: Scores, at: Pairs) -> tl.tuple:
+    """Where each pair's element is, and whether it exists."""
+    base, exists = at.sequence.to(tl.int64) * x.batch_stride, tl.zeros([1, 1], tl.int32) == 0
+    if x.HEADED:
+        base += at.head.to(tl.int64) * x.head_stride
+    if x.ROWS > 0:
+        base += ((at.row + at.rows) // x.ROWS).to(tl.int64) * x.row_stride
+        exists &= at.rows < at.q_len - at.row
+    base = base // x.ALIGN * x.ALIGN + tl.zeros([1, 1], tl.int64)
+    if x.KEYS > 0:
+        # Where there is a mask or a bias, the walks start their blocks on multiples of 16.
+        key = at.key // x.ALIGN * x.ALIGN
+        column = key + at.keys if x.KEYS == 1 else (key + at.keys) // x.KEYS
+        base += column if x.CONTIGUOUS else column.to(tl.int64) * x.key_stride
+        exists &= key + at.keys < at.k_len // x.ALIGN * x.ALIGN
+    return base, exists
+
+
+@triton.jit
+def element(x: Scores, at: Pairs) -> tl.tensor:
+    base, exists = offsets(x, at)
+    return tl.load(x.data + base, exists, 0)
+
+
+@triton.jit
+def _distance(at: Pairs, features: Features, KEY_TILE: tl.constexpr) -> tl.tensor:
+    """A key's position less the query's diagonal."""
+    if KEY_TILE and features.positions is not None:
+        position = tl.load(features.positions + at.q_start + at.row + at.rows, at.rows < at.q_len - at.row, 0)
+        distance = at.key + at.keys - at.shift - position.to(tl.int32)
+    elif KEY_TILE:
+        distance = (at.key + at.keys - at.shift - at.row) - at.rows
+    else:
+        distance = at.keys - (at.row + at.rows + at.shift - at.key)
+    return distance
+
+
+@triton.jit
+def in_band(at: Pairs, scalars: Scalars, features: Features, spec: Spec, KEY_TILE: tl.constexpr) -> tl.tensor:
+    """Costs one comparison a pair for each bounded side. In a key tile, keys past the end may pass."""
+    left, right = scalars.left.to(tl.int32), scalars.right.to(tl.int32)
+    if KEY_TILE and features.positions is not None:
+        distance = _distance(at, features, True)
+        visible = (distance <= 0) & (distance >= -left)
+    elif KEY_TILE:
+        diagonal = at.key + at.keys - at.shift - at.row
+        visible = tl.zeros([1, 1], tl.int32) == 0
+        if spec.RIGHT:
+            visible &= at.rows >= diagonal - right
+        if spec.LEFT:
+            visible &= at.rows <= diagonal + left
+    else:
+        diagonal, last = at.row + at.rows + at.shift - at.key, at.k_len - 1 - at.key
+        visible = at.keys <= (tl.minimum(diagonal + right, last) if spec.RIGHT else last)
+        if spec.LEFT:
+            visible &= at.keys >= diagonal - left
+    return visible
+
+
+@triton.jit
+def is_visible(at: Pairs, scalars: Scalars, features: Features, spec: Spec, KEY_TILE: tl.constexpr) -> tl.tensor:
+    if features.neighbors is not None:
+        near, row, key = features.neighbors, at.row + at.rows, at.key + at.keys
+        code, guard = tl.load(near.code + key), near.guard.to(tl.int32)
+        fields = (code + tl.load(near.lower + row)) & (tl.load(near.upper + row) - code)
+        visible = fields & guard == guard
+    else:
+        visible = in_band(at, scalars, features, spec, KEY_TILE)
+        if features.mask is not None:
+            visible &= element(features.mask, at) != 0
+        if features.grid is not None:
+            visible &= element(features.grid, at) != 0
+    return visible
+
+
+@triton.jit
+def _tanh(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    if FAST:
+        y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        square = x * x
+        series = x + x * square * (square * (2.0 / 15.0 - square * (17.0 / 315.0)) - 1.0 / 3.0)
+        y = tl.where(square < 0.04, series, 1.0 - 2.0 / (tl.exp2(tl.minimum(x, 20.0) * (2.0 * LOG2E)) + 1.0))
+    return y
+
+
+@triton.jit
+def logits(
+    products: tl.tensor,
+    at: Pairs,
+    scalars: Scalars,
+    features: Features,
+    spec: Spec,
+    BIASED: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+) -> tl.tuple:
+    """(x, factor, slope): the logits are `x * factor` with a positive factor, and `slope` is the cap's derivative."""
+    x, factor, slope = products, scalars.scale, 1.0
+    if scalars.softcap is not None:
+        x = _tanh(products * (scalars.scale / scalars.softcap), spec.FAST_TANH)
+        factor, slope = scalars.softcap, 1.0 - x * x
+    if (features.bias is not None or features.slopes is not None) or not spec.POSITIVE:
+        x, factor = x * factor, 1.0
+    if BIASED and features.bias is not None:
+        x += element(features.bias, at).to(tl.float32)
+    if features.slopes is not None:
+        slopes = features.slopes
+        steepness = tl.load(slopes.data + at.sequence * slopes.batch_stride + at.head * slopes.head_stride)
+        x -= steepness.to(tl.float32) * tl.abs(_distance(at, features, KEY_TILE)).to(tl.float32)
+    return x, factor * unit(features), slope
+
+
+@triton.jit
+def is_kept(at: Pairs, features: Features) -> tl.tensor:
+    """Dropout, as `core.dropout` defines it."""
+    noise = features.dropout
+    queries = noise.queries + at.sequence * noise.q_batch_stride + (at.q_start + at.row)
+    keys = noise.keys + at.sequence * noise.k_batch_stride + (at.k_start + at.key)
+    rows = (tl.load(queries + at.rows, at.rows < at.q_len - at.row, 0) | 1) * (tl.load(noise.heads + at.head) | 1)
+    return rows * (tl.load(keys + at.keys, at.keys < at.k_len - at.key, 0) | 1) >= noise.threshold.to(tl.int32)
+
+
+@triton.jit
+def recompute(
+    products: tl.tensor,
+    grad_weights: tl.tensor,
+    lse: tl.tensor,
+    at: Pairs,
+    scalars: Scalars,
+    features: Features,
+    spec: Spec,
+    MASKED: tl.constexpr,
+    BIASED: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+) -> tl.tuple:
+    """The weights, those that dropout kept (not yet scaled up), the weights' gradient, and the cap's derivative."""
+    x, factor, slope = logits(products, at, scalars, features, spec, BIASED, KEY_TILE)
+    weights = power(x * factor - lse, features)
+    if MASKED:
+        weights = tl.where(is_visible(at, scalars, features, spec, KEY_TILE), weights, 0.0)
+    kept = weights
+    if features.dropout is not None:
+        keep = is_kept(at, features)
+        kept, grad_weights = tl.where(keep, weights, 0.0), tl.where(keep, grad_weights * features.dropout.scale, 0.0)
+    return weights, kept, grad_weights, slope
+
+
+@triton.jit
+def kept_scale(features: Features) -> tl.tensor:
+    scale = 1.0
+    if features.dropout is not None:
+        scale = features.dropout.scale
+    return scale
+
+
+@triton.jit
+def in_units(lse: tl.tensor, features: Features) -> tl.tensor:
+    """A saved LSE in the kernel's units. A row with no key gets +inf, which makes its weights 0."""
+    return tl.where(lse == -INFINITY, INFINITY, lse * unit(features))

@@ -1,0 +1,53 @@
+"""Joins the results of programs that shared out one query's keys."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from anyattn.core.call import empty_lse
+from anyattn.kernels.attention.scores import INFINITY, LOWEST
+from anyattn.kernels.launch import launch
+
+MOST_SHARES = 128
+_MOST = tl.constexpr(MOST_SHARES)
+
+
+def empty_shares(q: Tensor, size: int, shares: int) -> tuple[Tensor, Tensor]:
+    """Float32 outputs and LSEs, one of each per share."""
+    lses = q.new_empty((shares, *q.shape[:-3], q.shape[-2], q.shape[-3]), dtype=torch.float32).mT
+    return q.new_empty((shares, *q.shape[:-1], size), dtype=torch.float32), lses
+
+
+def join(q: Tensor, outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    shares, *_, tokens, heads, size = outs.shape
+    out, lse = q.new_empty(outs.shape[1:]), empty_lse(q, torch.float32)
+    width = 1 << (size - 1).bit_length()
+    launch(_join, q.device, (lse.numel(),), outs, lses, out, lse, shares, tokens, heads, SIZE=size, WIDTH=width)
+    return out, lse
+
+
+@triton.jit
+def _join(
+    outs: tl.tensor,
+    lses: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    shares: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    row, rows = tl.program_id(0), tl.num_programs(0).to(tl.int64)
+    place = (row // (heads * tokens) * heads + row % heads) * tokens + row // heads % tokens
+    every = tl.load(lses + tl.arange(0, _MOST) * rows + place, tl.arange(0, _MOST) < shares, -INFINITY)
+    top = tl.maximum(tl.max(every, 0), LOWEST)
+    mass = tl.sum(tl.exp(every - top), 0)
+    column, total = tl.arange(0, WIDTH), tl.zeros([16, WIDTH], tl.float32)
+    for first in range(0, shares, 16):
+        share = first + tl.arange(0, 16)[:, None]
+        weight = tl.exp(tl.load(lses + share * rows + place, share < shares, -INFINITY) - top)
+        total += weight * tl.load(outs + (share * rows + row) * SIZE + column, (share < shares) & (column < SIZE), 0.0)
+    tl.store(out + row.to(tl.int64) * SIZE + column, tl.sum(total, 0) / tl.maximum(mass, 1.0), column < SIZE)
+    tl.store(lse + place, tl.where(mass == 0, -INFINITY, top + tl.log(tl.maximum(mass, 1.0))))

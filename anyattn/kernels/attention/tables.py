@@ -1,0 +1,126 @@
+"""Tile sizes for each target. The kernels are the same everywhere; a new GPU costs a few rows here.
+
+The `hopper` rows are measured. The others are chosen to fit each target's shared memory without heavy spills.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from anyattn.kernels.launch import TRITON_VERSION, Target, target
+
+
+class Tile(NamedTuple):
+    m: int  # query rows
+    n: int  # keys
+    warps: int = 4
+    stages: int = 3
+    split: bool = False  # give the blocks that need no mask a loop of their own
+    registers: int | None = None  # a cap, which lets more programs share a multiprocessor
+    descriptors: bool = False  # stream large calls through the copy engine
+    heads_first: int = 0  # up to this many rows, neighbouring programs take the same tile of different heads
+
+
+class Plan(NamedTuple):
+    forward: Tile
+    query: Tile
+    keys: tuple[Tile, ...]  # one kernel for both gradients, or one for the keys' and one for the values'
+    bias: Tile
+    short: Tile | None = None  # the whole backward of packed sequences whose keys fit it
+    few_keys: Tile | None = None  # likewise for a dense call
+
+
+def _uniform(m: int, n: int, warps: int, stages: int, apart: bool = False) -> Plan:
+    """A key tile is the query tile on its side."""
+    back, keys = Tile(m, min(n, 32), warps, stages), Tile(min(n, 32), m, warps, stages)
+    return Plan(
+        Tile(m, n, warps, stages, split=True), back, (keys, keys) if apart else (keys,), back._replace(stages=1)
+    )
+
+
+_NEAR = 2048
+
+# Rows are keyed on the bytes in a head, rounded up to a power of two: 128 is 64 half-precision elements.
+TABLES: dict[str, dict[int, Plan]] = {
+    "hopper": {
+        128: Plan(
+            Tile(64, 32, registers=80, heads_first=_NEAR),
+            Tile(64, 32, heads_first=_NEAR),
+            (Tile(32, 64, registers=128, heads_first=_NEAR),),
+            Tile(64, 64, stages=2),
+            short=Tile(16, 64, registers=128),
+            few_keys=Tile(128, 128, 8),
+        ),
+        256: Plan(Tile(64, 64, split=True), Tile(128, 64, 8, split=True), (Tile(64, 128, 8),), Tile(64, 64, stages=2)),
+        512: Plan(Tile(128, 64, 8, 2), Tile(128, 32, 8), (Tile(32, 128, 8), Tile(64, 128, 8, 2)), Tile(64, 32, 4, 1)),
+        1024: _uniform(32, 32, 8, 2, apart=True),
+        2048: _uniform(16, 16, 8, 1, apart=True),
+    },
+    "large": {  # 160 KiB or more
+        128: _uniform(128, 64, 4, 3),
+        256: _uniform(64, 64, 4, 2),
+        512: _uniform(64, 32, 8, 2, apart=True),
+        1024: _uniform(32, 16, 8, 1, apart=True),
+        2048: _uniform(16, 16, 8, 1, apart=True),
+    },
+    "small": {  # 99 KiB
+        128: _uniform(64, 64, 4, 2),
+        256: _uniform(64, 32, 4, 2),
+        512: _uniform(32, 32, 4, 1, apart=True),
+        1024: _uniform(16, 16, 4, 1, apart=True),
+    },
+    "cdna": {
+        128: _uniform(128, 64, 4, 1),
+        256: _uniform(64, 32, 4, 1),
+        512: _uniform(32, 32, 4, 1, apart=True),
+        1024: _uniform(16, 16, 4, 1, apart=True),
+    },
+    "rdna": {
+        128: _uniform(64, 32, 4, 1),
+        256: _uniform(32, 32, 4, 1),
+        512: _uniform(16, 16, 4, 1, apart=True),
+        1024: _uniform(16, 16, 8, 1, apart=True),
+    },
+}
+
+# Each target's table and its limit on shared memory, in bytes.
+TARGETS: dict[str, tuple[str, int]] = {
+    "sm80": ("large", 166_912),
+    "sm86": ("small", 101_376),
+    "sm89": ("small", 101_376),
+    "sm90": ("hopper", 232_448),
+    "sm100": ("large", 232_448),
+    "sm120": ("small", 101_376),
+    "gfx90a": ("cdna", 65_536),
+    "gfx942": ("cdna", 65_536),
+    "gfx950": ("cdna", 163_840),
+    "gfx1030": ("rdna", 65_536),
+    "gfx1100": ("rdna", 65_536),
+    "gfx1151": ("rdna", 65_536),
+    "gfx1201": ("rdna", 65_536),
+}
+
+
+def table(found: Target) -> dict[int, Plan]:
+    """A chip that is not listed gets its vendor's most cautious table."""
+    if found.arch in TARGETS:
+        return TABLES[TARGETS[found.arch][0]]
+    return TABLES["small" if found.backend == "cuda" else "cdna" if found.arch.startswith("gfx9") else "rdna"]
+
+
+def head_bytes(size: int, dtype: torch.dtype) -> int:
+    return max(128, (1 << (size - 1).bit_length()) * dtype.itemsize)
+
+
+def unsupported(device: torch.device, size: int = 1, dtype: torch.dtype = torch.float16) -> str | None:
+    """Why the kernels cannot run heads of this size on the device."""
+    found = target(device)
+    if TRITON_VERSION < (3, 3):
+        return f"needs Triton 3.3 or later, got {'.'.join(map(str, TRITON_VERSION))}"
+    if found.backend not in ("cuda", "hip", "interpreter"):
+        return f"has no kernels for Triton's {found.backend} target"
+    if found.backend == "cuda" and int(found.arch[2:]) < 80:
+        return f"needs compute capability 8.0 or later, got {found.arch}"
+    if head_bytes(size, dtype) not in table(found):
+        return f"{dtype} heads of {size} do not fit the shared memory of {found.arch}"
+    return None

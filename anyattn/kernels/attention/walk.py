@@ -1,0 +1,181 @@
+"""Which blocks a tile visits: first those that need no mask ("clear"), then the rest ("edge")."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from anyattn.kernels.attention.arguments import Features, Lists, Rows, Scalars, Spec
+from anyattn.kernels.attention.memory import Tokens, locate, stream
+from anyattn.kernels.attention.scores import Pairs
+from anyattn.kernels.tiles import Work
+
+
+class Walk(NamedTuple):
+    """`clear` blocks follow the first `lead` edge blocks from position `first`, or else `cells` lists them."""
+
+    clear: tl.tensor
+    edge: tl.tensor
+    first: tl.tensor
+    lead: tl.tensor
+    cells: tl.tensor
+
+
+class Keys(NamedTuple):
+    """A run of keys that a query tile visits: its own sequence's, or its shared prompt's."""
+
+    start: tl.tensor
+    length: tl.tensor
+    shift: tl.tensor
+
+
+@triton.jit
+def listed(lists: Lists, sequence: tl.tensor, head: tl.tensor, cell: tl.tensor, BLOCKS: tl.constexpr) -> Walk:
+    """A cell is `BLOCKS` blocks."""
+    row = lists.data + sequence.to(tl.int64) * lists.batch_stride + head.to(tl.int64) * lists.head_stride
+    row += cell.to(tl.int64) * lists.cell_stride
+    return Walk(tl.load(row) * BLOCKS, tl.load(row + 1) * BLOCKS, cell * 0, cell * 0, row + 2)
+
+
+@triton.jit
+def position(walk: Walk, step: tl.tensor, BLOCK: tl.constexpr, CELL: tl.constexpr, EDGE: tl.constexpr) -> tl.tensor:
+    """Where a step's block starts. `CELL` is 0 for a walk without a list."""
+    if CELL > 0:
+        index = (step + (walk.clear if EDGE else walk.first)).to(tl.uint32)
+        at = tl.load(walk.cells + index // (CELL // BLOCK)) * CELL + (index % (CELL // BLOCK)).to(tl.int32) * BLOCK
+    elif EDGE:
+        at = walk.first + tl.where(step < walk.lead, step, step + walk.clear) * BLOCK
+    else:
+        at = walk.first + (walk.lead + step) * BLOCK
+    return at
+
+
+@triton.jit
+def share(count: tl.tensor) -> tl.tuple:
+    """This program's part of `count` steps, which the grid's second axis shares out."""
+    size = tl.cdiv(count, tl.num_programs(1))
+    return tl.program_id(1) * size, tl.minimum((tl.program_id(1) + 1) * size, count)
+
+
+@triton.jit
+def diagonal_shift(tile: Work, spec: Spec) -> tl.tensor:
+    return tile.k_len * 0 if spec.TOP_LEFT else tile.k_len - tile.q_len
+
+
+@triton.jit
+def query_rows(tile: Work, features: Features, spec: Spec) -> tl.tuple:
+    """A query tile's tokens, the head of each row, and their key head."""
+    row, head = tile.first + tl.arange(0, spec.M), tile.head
+    if spec.FOLD > 1:
+        head = tile.head * spec.FOLD + row % spec.FOLD
+    first = tile.first // spec.FOLD
+    offset = tl.arange(0, spec.M) // spec.FOLD if spec.M % spec.FOLD == 0 else row // spec.FOLD - first
+    tokens = locate(features, tile.sequence, tile.q_start, tile.q_len, first, offset, False)
+    return tokens, offset, head, tile.head * spec.FOLD // spec.GROUP
+
+
+@triton.jit
+def key_run(tile: Work, spec: Spec, OWN: tl.constexpr) -> Keys:
+    if OWN:
+        keys = Keys(tile.k_start, tile.k_len, diagonal_shift(tile, spec))
+    else:
+        keys = Keys(tile.prompt_start, tile.prompt_len, tile.prompt_len)
+    return keys
+
+
+@triton.jit
+def over_keys(tile: Work, keys: Keys, lists: Lists, scalars: Scalars, features: Features, spec: Spec) -> Walk:
+    if lists is not None:
+        walk = listed(lists, tile.sequence, tile.head, tile.first // spec.FOLD // spec.CELL, spec.CELL // spec.N)
+    else:
+        top = tile.first // spec.FOLD + keys.shift
+        bottom = tl.minimum((tile.first + spec.M - 1) // spec.FOLD, tile.q_len - 1) + keys.shift
+        first, end, clear_end = top * 0, keys.length, keys.length
+        lead, clear = first, first
+        if spec.LEFT:
+            first = tl.maximum(top - scalars.left.to(tl.int32), 0)
+            if features.bias is not None:
+                first = first // 16 * 16
+        if spec.RIGHT:
+            end = tl.minimum(bottom + scalars.right.to(tl.int32) + 1, end)
+            clear_end = tl.minimum(top + scalars.right.to(tl.int32) + 1, end)
+        blocks = tl.cdiv(tl.maximum(end - first, 0), spec.N)
+        if spec.SPLIT:
+            if spec.LEFT:
+                lead = tl.cdiv(tl.maximum(bottom - scalars.left.to(tl.int32) - first, 0), spec.N)
+            clear = tl.maximum(tl.maximum(clear_end - first, 0) // spec.N - lead, 0)
+        walk = Walk(clear, blocks - clear, first, lead, first)
+    return walk
+
+
+@triton.jit
+def over_queries(tile: Work, head: tl.tensor, lists: Lists, scalars: Scalars, features: Features, spec: Spec) -> Walk:
+    """Without a list every block is an edge: a second loop would cost a key tile more registers than it saves time."""
+    if lists is not None:
+        walk = listed(lists, tile.sequence, head, tile.first // spec.CELL, spec.CELL // spec.M)
+    else:
+        diagonal = tile.first - diagonal_shift(tile, spec)
+        first, end = diagonal * 0, tile.q_len
+        if spec.RIGHT:
+            first = tl.maximum(diagonal - scalars.right.to(tl.int32), 0)
+        if spec.LEFT and not spec.PROMPTS:
+            end = tl.minimum(diagonal + spec.N + scalars.left.to(tl.int32), end)
+        walk = Walk(first * 0, tl.cdiv(tl.maximum(end - first, 0), spec.M), first, first * 0, first)
+    return walk
+
+
+@triton.jit
+def live_only(tokens: Tokens, kv_head: tl.tensor, features: Features) -> Tokens:
+    """Leaves out the keys that a mask hides from every query: their NaN would survive a weight of 0."""
+    if features.live is not None:
+        live = features.live
+        row = live.data + tokens.batch.to(tl.int64) * live.batch_stride + kv_head.to(tl.int64) * live.head_stride
+        seen = tl.load(row + tokens.start + tokens.offset) != 0
+        tokens = Tokens(tokens.batch, tokens.start, tokens.offset, seen)
+    return tokens
+
+
+@triton.jit
+def key_block(
+    tile: Work,
+    keys: Keys,
+    key: tl.tensor,
+    offset: tl.tensor,
+    head: tl.tensor,
+    kv_head: tl.tensor,
+    features: Features,
+    spec: Spec,
+    EDGE: tl.constexpr,
+) -> tl.tuple:
+    """A query tile's block of keys from position `key`, and the pairs that they make."""
+    column = tl.arange(0, spec.N)
+    tokens = locate(features, tile.sequence, keys.start, keys.length, key, column, True)
+    if EDGE:
+        tokens = live_only(tokens, kv_head, features)
+    if spec.FOLD > 1:
+        head = head[:, None]
+    row = tile.first // spec.FOLD
+    return tokens, Pairs(
+        tile.sequence,
+        head,
+        tile.q_start,
+        tile.q_len,
+        row,
+        offset[:, None],
+        keys.start,
+        keys.length,
+        key,
+        column[None, :],
+        keys.shift,
+    )
+
+
+@triton.jit
+def load_keys(
+    x: Rows, descriptor: tl.tensor, tokens: Tokens, head: tl.tensor, keys: Keys, features: Features, EDGE: tl.constexpr
+) -> tl.tuple:
+    if EDGE and features.live is not None:
+        block = stream(x, None, tokens, head, keys.start + keys.length, True)
+    else:
+        block = stream(x, descriptor, tokens, head, keys.start + keys.length, EDGE)
+    return block

@@ -1,0 +1,199 @@
+"""The work list: every tile belongs to one sequence and is aligned to that sequence's start.
+
+Packed calls have a table, built on the device with no sync and cached on the Packing. Dense calls need none.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from anyattn.core.call import Call
+from anyattn.kernels.launch import cdiv, launch
+
+_WIDTH = tl.constexpr(12)
+_SHORT_QUERIES = tl.constexpr(256)
+_SORTED_SEQUENCES = 2**14  # ordering costs their square, and past this no one sequence holds up the end
+
+
+class Tiles(NamedTuple):
+    """`table` has rows (q_start, q_len, k_start, k_len, sequence, place, count, prompt_start, prompt_len).
+
+    `count` is the number of tiles in the sequence, and `place` this one's among them. Rows of zeros end the table.
+    """
+
+    table: Tensor | None
+    size: int  # the number of tiles or, with a table, an upper bound on it that leaves at least one row of zeros
+
+
+class Work(NamedTuple):
+    """One tile. Its tokens are at `sequence * batch stride + start * token stride`; a packed batch stride is 0."""
+
+    q_start: tl.tensor
+    q_len: tl.tensor  # for the key tiles of a shared prompt, the responses count too
+    k_start: tl.tensor
+    k_len: tl.tensor
+    sequence: tl.tensor
+    prompt_start: tl.tensor  # of the shared prompt whose keys come before this sequence's own
+    prompt_len: tl.tensor
+    first: tl.tensor  # the tile's first row, or first key, in its sequence
+    head: tl.tensor
+
+
+def tile_list(call: Call, axis: str, block: int, fold: int = 1, short: int = 0) -> Tiles:
+    """Tiles of `block` rows along `axis`, longest sequence first; a token is `fold` rows.
+
+    `axis` is "q", "k", or "whole": one tile for each sequence of 1 to `short` keys and few queries. The other two
+    leave those sequences out. Tokens past the last offset form a sequence with no keys, and one with no queries.
+    """
+    packing, keys = call.packing, call.kv_packing
+    q_total, k_total = call.q.shape[-3], call.k.shape[-3]
+    if keys is None:
+        per_sequence = 1 if axis == "whole" else cdiv((q_total if axis == "q" else k_total) * fold, block)
+        return Tiles(None, call.q.shape[0] * per_sequence)
+
+    def build() -> Tiles:
+        count, cache = keys.count, keys.starts is not None
+        if axis == "whole":
+            size = count
+        elif (packing is None) if axis == "q" else cache:
+            size = count * cdiv((q_total if axis == "q" else k_total) * fold, block) + 1
+        else:
+            total = q_total if axis == "q" else k_total
+            sequences = min(count, total // (short + 1) if packing is keys else total)
+            size = total * fold // block + sequences + 1
+        table = torch.zeros((size + 1, _WIDTH.value), dtype=torch.int32, device=call.q.device)
+        offsets = _Offsets(None if packing is None else packing.cu_seqlens, keys.cu_seqlens, keys.starts, keys.groups)
+        launch(
+            _fill_table,
+            table.device,
+            (cdiv(count + 2, 16),),
+            *(table, offsets, count, q_total, k_total, block, fold, short, int(count <= _SORTED_SEQUENCES)),
+            AXIS=("q", "k", "whole").index(axis),
+        )
+        return Tiles(table, size + 1)
+
+    key = axis, block, fold, short, q_total, k_total
+    if packing is None or packing is keys:
+        return keys.cached((packing is None, key), build)
+    # The entry depends on both packings, so it lives on one and is named by a token that the other renews.
+    return keys.cached((packing.cached("token", object), key), build)
+
+
+class _Offsets(NamedTuple):
+    q: Tensor | None  # None when the queries are dense
+    k: Tensor
+    starts: Tensor | None
+    groups: Tensor | None
+
+
+@triton.jit
+def _measure(
+    offsets: _Offsets,
+    index: tl.tensor,
+    count: tl.tensor,
+    q_total: tl.tensor,
+    k_total: tl.tensor,
+    block: tl.tensor,
+    fold: tl.tensor,
+    short: tl.tensor,
+    AXIS: tl.constexpr,
+) -> tl.tuple:
+    """Sequence `count` is the queries past the last offset, and `count + 1` the keys."""
+    real, at = index < count, tl.minimum(index, count)
+    if offsets.q is None:
+        q_start, q_len = index * 0, tl.where(real, q_total, 0)
+    else:
+        q_start = tl.load(offsets.q + at)
+        q_len = tl.where(index > count, 0, tl.load(offsets.q + at + 1, real, q_total) - q_start)
+    k_start = tl.load(offsets.k + at)
+    k_len = tl.where(real | (index == count + 1), tl.load(offsets.k + at + 1, real, k_total) - k_start, 0)
+    if offsets.starts is not None:
+        k_start, k_len = tl.load(offsets.starts + at, real, 0), tl.where(real, k_len, 0)
+    if offsets.groups is not None and AXIS == 1:
+        q_len = tl.load(offsets.groups + 3 * at + 2, real, 0)
+    is_short = (k_len > 0) & (k_len <= short) & (q_len > 0) & (q_len <= _SHORT_QUERIES)
+    if AXIS == 2:
+        tiles = is_short.to(tl.int32)
+    else:
+        tiles = tl.where(is_short, 0, tl.cdiv((q_len if AXIS == 0 else k_len) * fold, block))
+    return q_start, q_len, k_start, k_len, tiles
+
+
+@triton.jit
+def _fill_table(
+    table: tl.tensor,
+    offsets: _Offsets,
+    count: tl.tensor,
+    q_total: tl.tensor,
+    k_total: tl.tensor,
+    block: tl.tensor,
+    fold: tl.tensor,
+    short: tl.tensor,
+    ordered: tl.tensor,
+    AXIS: tl.constexpr,
+) -> None:
+    """Each program adds up the tiles that come before its 16 sequences, which needs no sort and no second launch."""
+    own = tl.program_id(0) * 16
+    index = own + tl.arange(0, 16)
+    q_start, q_len, k_start, k_len, tiles = _measure(offsets, index, count, q_total, k_total, block, fold, short, AXIS)
+    before = tl.zeros([16, 256], tl.int32)
+    for first in range(0, tl.where(ordered != 0, count + 2, own + 16), 256):
+        other = first + tl.arange(0, 256)
+        _, _, _, other_len, other_tiles = _measure(offsets, other, count, q_total, k_total, block, fold, short, AXIS)
+        longer = (other_len[None, :] - k_len[:, None]) * ordered
+        before += tl.where((longer > 0) | (longer == 0) & (other[None, :] < index[:, None]), other_tiles[None, :], 0)
+    start = tl.sum(before, 1)
+    prompt_start, prompt_len = index * 0, index * 0
+    if offsets.groups is not None:
+        prompt_start = tl.maximum(tl.load(offsets.groups + 3 * index, index < count, 0), 0)
+        prompt_len = tl.load(offsets.groups + 3 * index + 1, index < count, 0)
+    sequence = tl.minimum(index, tl.maximum(count - 1, 0))
+    for first in range(0, tl.max(tiles, 0), 32):
+        place = first + tl.arange(0, 32)[None, :]
+        row, exists = table + (start[:, None] + place).to(tl.int64) * _WIDTH, place < tiles[:, None]
+        tl.store(row, q_start[:, None], exists)
+        tl.store(row + 1, q_len[:, None], exists)
+        tl.store(row + 2, k_start[:, None], exists)
+        tl.store(row + 3, k_len[:, None], exists)
+        tl.store(row + 4, sequence[:, None], exists)
+        tl.store(row + 5, place, exists)
+        tl.store(row + 6, tiles[:, None], exists)
+        tl.store(row + 7, prompt_start[:, None], exists)
+        tl.store(row + 8, prompt_len[:, None], exists)
+
+
+@triton.jit
+def work(
+    table: tl.tensor,
+    q_len: tl.tensor,
+    k_len: tl.tensor,
+    count: tl.tensor,
+    ticket: tl.tensor,
+    HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    REVERSE: tl.constexpr,
+    HEADS_FIRST: tl.constexpr,
+) -> Work:
+    """The tile of a ticket in `[0, size * HEADS)`; past the last tile, both lengths are 0.
+
+    `q_len`, `k_len` and `count` (tiles per sequence) describe a dense call, whose `table` is None. Tickets run through
+    a sequence head by head, so that neighbours share keys in L2; up to `HEADS_FIRST` rows they run tile by tile.
+    Query tiles take `REVERSE`, which puts the causally heavy ones first.
+    """
+    tile, head = ticket // HEADS, ticket % HEADS
+    if table is None:
+        sequence, place = tile // count, tile % count
+        q_start, k_start, prompt_start, prompt_len = tile * 0, tile * 0, tile * 0, tile * 0
+    else:
+        row = table + tile.to(tl.int64) * _WIDTH
+        q_start, q_len, k_start, k_len = tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
+        sequence, place, count = tl.load(row + 4), tl.load(row + 5), tl.maximum(tl.load(row + 6), 1)
+        prompt_start, prompt_len = tl.load(row + 7), tl.load(row + 8)
+    if count > HEADS_FIRST // BLOCK:
+        local = place * HEADS + head
+        place, head = local % count, local // count
+    first = (count - 1 - place if REVERSE else place) * BLOCK
+    return Work(q_start, q_len, k_start, k_len, sequence, prompt_start, prompt_len, first, head)
