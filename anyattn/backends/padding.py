@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyattn.backends.rows import gather
+from anyattn.backends.rows import gather, kernels, runs_kernels
 from anyattn.core.packing import Packing
 
 
@@ -12,19 +12,29 @@ def pad(x: Tensor, packing: Packing) -> Tensor:
     """`[T, ...]` -> `[B, S, ...]`."""
     indices, slots = _beside(x, packing, 1, "[T, ...]").padded_maps()
     spare = x.shape[0] - indices.shape[0]
-    if known(spare < 0):
+    if not holds(spare >= 0):
         raise ValueError(f"x must have at least packing's {indices.shape[0]} tokens, got shape {tuple(x.shape)}")
     if packing.groups is not None:
         return gather(x, 1, slots, None)
-    return gather(x, 1, slots, indices if known(spare == 0) else F.pad(indices, (0, spare), value=-1))
+    return gather(
+        x, 1, slots, F.pad(indices, (0, spare), value=-1) if torch.compiler.is_compiling() or spare else indices
+    )
 
 
 def unpad(x: Tensor, packing: Packing) -> Tensor:
     """`[B, S, ...]` -> `[T, ...]`."""
     indices, slots = _beside(x, packing, 2, "[B, S, ...]").padded_maps(x.shape[1])
-    if known(x.shape[0] != slots.shape[0]) or known(x.shape[1] != slots.shape[1]):
+    if not (holds(x.shape[0] == slots.shape[0]) and holds(x.shape[1] == slots.shape[1])):
         raise ValueError(f"x must start with packing's padded shape {tuple(slots.shape)}, got shape {tuple(x.shape)}")
     return gather(x, 2, indices, slots if packing.groups is None else None)
+
+
+def mask_maps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
+    """mask: `[B, S]` -> the two `Packing.padded_maps`, offsets, the longest length and lengths. It syncs once."""
+    if runs_kernels(mask) and kernels("rows").suits(mask):
+        return kernels("rows").mask_maps(mask)
+    packing = Packing.from_mask(mask)
+    return *packing.padded_maps(), packing.cu_seqlens, packing.max_length, packing.lengths
 
 
 def check_rank(name: str, x: Tensor, rank: int, layout: str) -> None:
@@ -43,10 +53,9 @@ def _beside(x: Tensor, packing: Packing, rank: int, layout: str) -> Packing:
     return packing.to(x.device)
 
 
-def known(condition: bool) -> bool:
-    """In a compiled graph a size may depend on data; a condition on it then counts as false."""
+def holds(condition: bool) -> bool:
+    """A condition on sizes. In a compiled graph they may depend on data, so the graph checks it when it runs."""
     if not torch.compiler.is_compiling():
         return condition
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-    return statically_known_true(condition)
+    torch._check(condition)
+    return True

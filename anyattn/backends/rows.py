@@ -1,13 +1,16 @@
-"""One differentiable gather of rows, in which index -1 means zeros. Padding, unpadding and their gradients are all it."""
+"""One differentiable gather of rows, in which index -1 means zeros. It pads and unpads, and gives both gradients."""
 
+import functools
+import importlib
 import math
+from types import ModuleType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyattn.backends.autograd import is_batched
+from anyattn.backends import host_rows, triton
 
 
 def gather(x: Tensor, axes: int, index: Tensor, inverse: Tensor | None) -> Tensor:
@@ -16,20 +19,37 @@ def gather(x: Tensor, axes: int, index: Tensor, inverse: Tensor | None) -> Tenso
     `index` is int64, contiguous and in range. `inverse`, shaped `rows`, names where each row went, or -1; it makes the
     gradient a gather too. Without it a row may be read many times, and its gradients add up.
     """
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+    if is_transformed():
         return _formula(x, axes, index)
     if x.requires_grad and torch.is_grad_enabled():
         return _Gather.apply(x, axes, index, inverse)
-    return _move(x, axes, index)
+    return _move(x, axes, index, inverse)
+
+
+def is_transformed() -> bool:
+    """Whether vmap, `torch.func` or forward mode is active, which only plain torch operations follow."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def is_plain(x: Tensor) -> bool:
-    """Whether x has memory of its own to read, and nothing is watching the operations on it."""
+    """Whether x's memory holds its values, and nothing is watching the operations on it."""
     return (
         not torch.compiler.is_compiling()
         and type(x) in (Tensor, torch.nn.Parameter)
-        and not (x.is_meta or torch._C._len_torch_dispatch_stack() or is_batched(x))
+        and torch._C._has_storage(x)
+        and not (x.is_conj() or x.is_neg() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+        and not torch._C._are_functorch_transforms_active()
     )
+
+
+def runs_kernels(x: Tensor) -> bool:
+    return is_plain(x) and triton.backend.serves(x.device)
+
+
+@functools.cache
+def kernels(name: str) -> ModuleType:
+    """A module of kernels, imported on first need since that imports Triton."""
+    return importlib.import_module(f"anyattn.kernels.{name}")
 
 
 def _formula(x: Tensor, axes: int, index: Tensor) -> Tensor:
@@ -37,8 +57,15 @@ def _formula(x: Tensor, axes: int, index: Tensor) -> Tensor:
     return F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, 1))[index]
 
 
-def _move(x: Tensor, axes: int, index: Tensor) -> Tensor:
-    return _formula(x, axes, index)
+def _move(x: Tensor, axes: int, index: Tensor, inverse: Tensor | None) -> Tensor:
+    if not is_plain(x) or x.numel() == 0 or index.numel() == 0:
+        return _formula(x, axes, index)
+    if triton.backend.serves(x.device):
+        return kernels("rows").gather_rows(x, axes, index)
+    if x.is_cpu:
+        return host_rows.gather_rows(x, axes, index, inverse)
+    out = x.flatten(0, axes - 1)[index.clamp(min=0)]
+    return out.masked_fill_((index < 0)[(..., *[None] * (x.dim() - axes))], 0)
 
 
 def _add_up(grad: Tensor, index: Tensor, shape: torch.Size) -> Tensor:
@@ -56,9 +83,9 @@ def _add_up(grad: Tensor, index: Tensor, shape: torch.Size) -> Tensor:
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, axes: int, index: Tensor, inverse: Tensor | None) -> Tensor:
-        ctx.save_for_backward(_savable(index), _savable(inverse))
+        ctx.save_for_backward(savable(index), None if inverse is None else savable(inverse))
         ctx.rows = x.shape[:axes]
-        return _move(x, axes, index)
+        return _move(x, axes, index, inverse)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -68,6 +95,6 @@ class _Gather(torch.autograd.Function):
         return gather(grad, index.dim(), inverse, index), None, None, None
 
 
-def _savable(index: Tensor | None) -> Tensor | None:
+def savable(index: Tensor) -> Tensor:
     """Trainers score a batch under inference mode, then train on it with the same maps."""
-    return index.clone() if index is not None and not torch.compiler.is_compiling() and index.is_inference() else index
+    return index.clone() if not torch.compiler.is_compiling() and index.is_inference() else index

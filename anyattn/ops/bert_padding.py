@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn.backends.padding import check_rank, known
-from anyattn.backends.rows import gather
+from anyattn.backends.padding import check_rank, holds, mask_maps
+from anyattn.backends.rows import gather, savable
 from anyattn.core.integers import as_int, as_integers, on_host, require
 from anyattn.core.memo import TensorMemo
-from anyattn.core.packing import Packing
 
 # For the indices that `unpad_input` returned: the token at each padded position, `[B, S]`.
 _slots: TensorMemo[Tensor] = TensorMemo()
@@ -27,20 +26,14 @@ def unpad_input(
     check_rank("hidden_states", hidden_states, 2, "[B, S, ...]")
     mask = _mask("attention_mask", attention_mask, hidden_states)
     kept = mask if unused_mask is None else mask.logical_or(_mask("unused_mask", unused_mask, hidden_states))
-    packing = Packing.from_mask(kept)
-    (indices, slots), offsets, longest, lengths = (
-        packing.padded_maps(),
-        packing.cu_seqlens,
-        packing.max_length,
-        packing.lengths,
-    )
+    indices, slots, offsets, longest, lengths = mask_maps(kept)
     _slots.put(indices, slots)
     used = lengths if unused_mask is None else mask.bool().sum(1, dtype=torch.int32)
     return gather(hidden_states, 2, indices, slots), indices, offsets, longest, used
 
 
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
-    """hidden_states: `[T, ...]` -> `[batch, seqlen, ...]`: token `t` at flat place `indices[t]`, and zeros elsewhere."""
+    """hidden_states: `[T, ...]` -> `[batch, seqlen, ...]`: token `t` at flat place `indices[t]`, zeros elsewhere."""
     return put_rows("hidden_states", hidden_states, indices, (as_int("batch", batch), as_int("seqlen", seqlen)))
 
 
@@ -65,7 +58,7 @@ def put_rows(name: str, values: Tensor, indices: Tensor, shape: tuple[int, ...])
     slots = _known_slots(indices, shape, values)
     if slots is None:
         indices = _checked(indices, math.prod(shape), values)
-    if known(indices.shape[0] != values.shape[0]):
+    if not holds(indices.shape[0] == values.shape[0]):
         raise ValueError(
             f"{name} must have a row for each of the {len(indices)} indices, got shape {tuple(values.shape)}"
         )
@@ -87,13 +80,13 @@ def _checked(indices: Tensor, rows: int, x: Tensor) -> Tensor:
     indices = as_integers("indices", indices)
     if on_host(indices) and not torch._C._are_functorch_transforms_active():
         require((indices >= 0) & (indices < rows), f"indices must be at least 0 and below {rows}", indices)
-    return indices.to(x.device, torch.int64).contiguous()
+    return savable(indices.to(x.device, torch.int64).contiguous())
 
 
 def _mask(name: str, mask: Tensor, hidden_states: Tensor) -> Tensor:
     mask = mask if isinstance(mask, Tensor) else torch.as_tensor(mask)
     if mask.shape != hidden_states.shape[:2]:
         raise ValueError(
-            f"{name} must be [B, S] = {tuple(hidden_states.shape[:2])}, as hidden_states is, got shape {tuple(mask.shape)}"
+            f"{name} must be hidden_states' [B, S] = {tuple(hidden_states.shape[:2])}, got shape {tuple(mask.shape)}"
         )
     return mask if mask.device == hidden_states.device else mask.to(hidden_states.device)

@@ -1,0 +1,53 @@
+"""The gather of rows on the CPU, where the cost is first page faults and then torch's loop over elements."""
+
+import ctypes
+import functools
+import math
+import mmap
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_HUGE_FROM = 4 * 2**20  # bytes
+_WORDS = (torch.complex128, torch.int64, torch.int32, torch.int16, torch.int8)
+
+
+def gather_rows(x: Tensor, axes: int, index: Tensor, inverse: Tensor | None) -> Tensor:
+    """As `rows.gather`, for an x and an index that are not empty."""
+    out = _empty(x, index.shape + x.shape[axes:])
+    width = math.prod(x.shape[axes:])
+    source, target = _as_words(x.reshape(-1, width), out.view(-1, width))
+    index = index.view(-1)
+    if inverse is not None and inverse.numel() < index.shape[0] and inverse.min().item() >= 0:
+        target.zero_().index_copy_(0, inverse.view(-1), source)
+    elif index.min().item() >= 0:
+        torch.index_select(source, 0, index, out=target)
+    else:
+        torch.index_select(source, 0, index.clamp(min=0), out=target).index_fill_(0, (index < 0).nonzero()[:, 0], 0)
+    return out
+
+
+def _as_words(source: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Both as the widest elements that divide their rows; every indexing operator takes these types."""
+    size = source.element_size()
+    if source.stride(1) == 1:
+        size = math.gcd(
+            *(n * size for n in (source.shape[1], source.stride(0), source.storage_offset())), source.data_ptr()
+        )
+    word = next(word for word in _WORDS if size % word.itemsize == 0)
+    return source.view(word), target.view(word)
+
+
+def _empty(like: Tensor, shape: torch.Size) -> Tensor:
+    """Asks for huge pages where the system has them, as NumPy does: faulting in small ones outlasts the copy."""
+    out = like.new_empty(shape)
+    if out.nbytes >= _HUGE_FROM and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -out.data_ptr() % mmap.PAGESIZE
+        _madvise()(ctypes.c_void_p(out.data_ptr() + skipped), ctypes.c_size_t(out.nbytes - skipped), mmap.MADV_HUGEPAGE)
+    return out
+
+
+@functools.cache
+def _madvise() -> Any:
+    return ctypes.CDLL(None).madvise

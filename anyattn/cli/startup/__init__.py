@@ -1,0 +1,1 @@
+"""The folder that `anyattn run` puts on PYTHONPATH."""

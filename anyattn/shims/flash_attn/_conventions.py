@@ -1,0 +1,94 @@
+"""Translates between flash_attn's conventions and anyattn's."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from anyattn.core.call import Call
+from anyattn.core.describe import Window, describe
+from anyattn.core.integers import MAX_TOKENS, as_int, on_host
+from anyattn.core.memo import TensorMemo
+from anyattn.core.packing import Packing
+
+_packings: TensorMemo[Packing] = TensorMemo()
+
+
+def packing_of(cu_seqlens: Tensor) -> Packing:
+    """The same Packing for as long as layers pass the same tensor, so that they share its tile list."""
+    if not isinstance(cu_seqlens, Tensor):
+        return Packing.from_cu_seqlens(cu_seqlens)
+    packing = _packings.get(cu_seqlens)
+    # NumPy can rewrite host offsets without torch noticing.
+    if packing is None or (on_host(cu_seqlens) and packing.host_offsets != cu_seqlens.tolist()):
+        packing = Packing.from_cu_seqlens(cu_seqlens.detach())
+        _packings.put(cu_seqlens, packing)
+    return packing
+
+
+def packings_of(
+    cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, block_table: Tensor | None = None
+) -> tuple[Packing, Packing]:
+    packing = packing_of(cu_seqlens_q)
+    keys = packing if cu_seqlens_k is cu_seqlens_q else packing_of(cu_seqlens_k)
+    return packing, keys if block_table is None else Packing.from_cache(keys.lengths, block_table=block_table)
+
+
+def window_of(window_size: Any) -> Window | None:
+    if window_size is None:
+        return None
+    if not hasattr(window_size, "__len__") or len(window_size) != 2:
+        raise TypeError(f"window_size must be (left, right), with -1 for unbounded, got {window_size!r}")
+    left, right = (
+        -1 if side is None else as_int("each side of window_size", side, -MAX_TOKENS) for side in window_size
+    )
+    return None if left < 0 and right < 0 else (None if left < 0 else left, None if right < 0 else right)
+
+
+def call_of(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    packings: tuple[Packing | None, Packing | None],
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: Any,
+    softcap: float | None,
+    alibi_slopes: Tensor | None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+) -> Call:
+    return describe(
+        q,
+        k,
+        v,
+        packing=packings[0],
+        kv_packing=packings[1],
+        causal=causal,
+        window=window_of(window_size),
+        scale=softmax_scale,
+        alibi_slopes=alibi_slopes,
+        softcap=softcap or None,
+        dropout=dropout_p,
+        deterministic=deterministic,
+        return_lse=return_lse,
+    )
+
+
+def to_flash_lse(lse: Tensor) -> Tensor:
+    """`[..., S, H]` -> `[..., H, S]`, with `+inf` for a query that sees no key."""
+    return lse.masked_fill(lse == -math.inf, math.inf).mT.contiguous()
+
+
+def from_flash_lse(lse: Tensor) -> Tensor:
+    return lse.masked_fill(lse == math.inf, -math.inf).mT
+
+
+def check_stack(name: str, x: Tensor, rank: int, count: int) -> Tensor:
+    """x must be `count` tensors stacked before the head axis."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+    if x.dim() != rank or x.shape[-3] != count:
+        raise ValueError(f"{name} must be [{'B, S' if rank == 5 else 'T'}, {count}, H, D], got shape {tuple(x.shape)}")
+    return x

@@ -1,0 +1,1 @@
+"""Loss modules of `flash_attn`."""

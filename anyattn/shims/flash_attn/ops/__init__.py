@@ -1,0 +1,1 @@
+"""Operators of `flash_attn`."""

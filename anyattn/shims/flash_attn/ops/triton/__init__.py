@@ -1,0 +1,1 @@
+"""Named as in `flash_attn`; these also run without Triton."""
