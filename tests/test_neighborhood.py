@@ -107,7 +107,8 @@ def test_cells_of_random_packed_samples():
     for _ in range(100):
         axes = rng.randint(1, 3)
         windows = [rng.choice([None, *range(1, (24, 7, 4)[axes - 1])]) for _ in range(axes)]
-        rules = [(w, rng.randint(1, w or 5), rng.choice([1, 1, 2, 3][: 5 - axes]), rng.random() < 0.3) for w in windows]
+        steps = [1, 1, 2, 3][: 5 - axes]
+        rules = [(w, rng.randint(1, w or 5), rng.choice(steps) if w else 1, rng.random() < 0.3) for w in windows]
         grids = tuple(
             tuple(1 if rng.random() < 0.1 else (w or 1) * d + rng.randint(0, 24 // axes**2) for w, _, d, _ in rules)
             for _ in range(rng.randint(1, 3))
@@ -226,6 +227,7 @@ def test_any_kind_of_integer_gives_the_same_result():
     [
         ((1, 6, 7), {"window": 7}, ValueError, r"7 \* 1 on token axis 0 of \(6, 7\)"),
         ((1, 6, 7), {"dilation": (2, 3)}, ValueError, r"3 \* 3 on token axis 1"),
+        ((1, 6, 7), {"window": None, "dilation": 2}, ValueError, "whole axis needs dilation 1"),
         ((1, 6, 7), {"window": 0}, ValueError, "window .* at least 1, got 0"),
         ((1, 6, 7), {"window": 2.5}, TypeError, "window .* must be an integer"),
         ((1, 6, 7), {"window": (3, 3, 3)}, ValueError, "each of the 2 token axes"),

@@ -89,6 +89,8 @@ def describe_neighborhood(
     for axis, (keys, step) in enumerate(zip(windows, dilations)):
         if strides[axis] > keys:
             raise ValueError(f"stride must not exceed window, got {strides[axis]} and {keys} on token axis {axis}")
+        if keys == WHOLE_AXIS and step > 1:
+            raise ValueError(f"a window over the whole axis needs dilation 1, got {step} on token axis {axis}")
         for grid in grids:
             if keys != WHOLE_AXIS and 1 < grid[axis] < keys * step:
                 raise ValueError(
