@@ -56,8 +56,8 @@ def test_random_calls(seed):
 
 @on_both_paths
 def test_banned_classes_and_nan_in_ignored_rows():
-    logits, labels, grad = problem(3, 4104)
-    logits[:, :4100], labels[::2] = -torch.inf, 4101
+    logits, labels, grad = problem(3, 8200)
+    logits[:, :8195], labels[::2] = -torch.inf, 8197
     wanted = definition(logits, labels, grad)
     logits[1], grad[1] = torch.nan, torch.nan
     torch.testing.assert_close(results(logits, labels, grad), wanted)

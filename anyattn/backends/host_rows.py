@@ -28,6 +28,15 @@ def gather_rows(x: Tensor, axes: int, index: Tensor, inverse: Tensor | None) -> 
     return out
 
 
+def mask_maps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
+    """As `padding.mask_maps`, in the few operations that suffice when reading values costs nothing."""
+    keep = mask.bool().contiguous()
+    indices, lengths = keep.view(-1).nonzero().view(-1), keep.sum(1, dtype=torch.int32)
+    slots = indices.new_full(mask.shape, -1).put_(indices, torch.arange(indices.shape[0], device="cpu"))
+    offsets = torch.constant_pad_nd(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+    return indices, slots, offsets, max(lengths.tolist(), default=0), lengths
+
+
 def _as_words(source: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """Both as the widest elements that divide their rows; every indexing operator takes these types."""
     size = source.element_size()

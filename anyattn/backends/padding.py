@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyattn.backends.rows import gather, kernels, runs_kernels
+from anyattn.backends import host_rows
+from anyattn.backends.rows import gather, is_plain, kernels, runs_kernels
 from anyattn.core.packing import Packing
 
 
@@ -33,6 +34,8 @@ def mask_maps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
     """mask: `[B, S]` -> the two `Packing.padded_maps`, offsets, the longest length and lengths. It syncs once."""
     if runs_kernels(mask) and kernels("rows").suits(mask):
         return kernels("rows").mask_maps(mask)
+    if is_plain(mask) and mask.is_cpu and not mask.is_floating_point():
+        return host_rows.mask_maps(mask)
     packing = Packing.from_mask(mask)
     return *packing.padded_maps(), packing.cu_seqlens, packing.max_length, packing.lengths
 

@@ -28,6 +28,7 @@ def _statistics(
     first_class: tl.int64,
     VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
+    SMOOTHED: tl.constexpr,
 ) -> None:
     """`classes` and the row stride count vectors."""
     row = tl.program_id(0).to(tl.int64)
@@ -39,17 +40,17 @@ def _statistics(
     lse, mass, target = 0.0, 0.0, 0.0
     if label != ignore_index:
         if given_lse is None:
-            top, total, summed = -3e38, 0.0, tl.zeros((BLOCK,), tl.float32)  # finite, as a whole block may be -inf
+            top, total, summed = -3e38, 0.0, 0.0  # finite, as a whole block may be -inf
             for first in range(0, classes, BLOCK):
                 at = first + tl.arange(0, BLOCK)
                 z = tl.load(logits + at * column_stride, at < classes, -float("inf")).to(tl.float32) * scale
-                summed += tl.where(at < classes, z, 0.0)
+                if SMOOTHED:
+                    summed += tl.sum(tl.where(at < classes, z, 0.0))
                 new_top = tl.maximum(top, tl.max(z))
                 total = total * tl.exp(top - new_top) + tl.sum(tl.exp(z - new_top))
                 top = new_top
             lse = top + tl.log(total)
-            if on_each > 0:
-                mass, target = classes * on_each, tl.sum(summed) * on_each
+            mass, target = classes * on_each, summed * on_each
         else:
             lse = tl.load(given_lse + row).to(tl.float32)
         column = label - first_class
@@ -110,7 +111,7 @@ def statistics(logits: Tensor, labels: Tensor, lse: Tensor | None, how: _Labelli
     launch(
         _statistics, logits.device, (rows,), out, logits, labels.contiguous(),
         None if lse is None else lse.contiguous(), classes // vector, logits.stride(0) // vector, logits.stride(1),
-        *how, VECTOR=vector, BLOCK=_BLOCK, num_warps=4,
+        *how, VECTOR=vector, BLOCK=2 * _BLOCK, SMOOTHED=how[2] > 0, num_warps=8,
     )  # fmt: skip
     return out
 
