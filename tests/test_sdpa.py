@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+import torch._dynamo
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
@@ -248,8 +249,8 @@ def test_platform_method():
 
 
 @pytest.mark.parametrize("kind", ["causal", "grouped_mask", "broadcast_bias"])
-def test_compiles_once_for_every_length(kind, monkeypatch):
-    monkeypatch.setattr("torch._dynamo.config.error_on_recompile", True)
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_compiles_once_for_every_length(kind):
     torch._dynamo.reset()
     compiled = torch.compile(aa.sdpa, fullgraph=True, dynamic=True, backend="aot_eager")
     for length in (9, 17, 30):

@@ -91,7 +91,7 @@ def _torch_kernels(platform: "Platform", call: Call, arguments: Arguments) -> di
     kernels = {
         int(backend.kernel): f"torch:{backend.name}"
         for backend in platform.backends
-        if isinstance(backend, FusedBackend) and not allowed.excludes(backend.name)
+        if isinstance(backend, FusedBackend) and backend.kernel is not None and not allowed.excludes(backend.name)
         if _is_exact(backend.kernel, call, arguments)
     }
     small = call.q.shape[:3].numel() * call.k.shape[1] <= _MATH_SCORES[call.q.device.type]
@@ -102,7 +102,7 @@ def _torch_kernels(platform: "Platform", call: Call, arguments: Arguments) -> di
 
 
 def _torch_keeps_up(ours: Backend, call: Call) -> bool:
-    if isinstance(ours, FusedBackend):
+    if isinstance(ours, FusedBackend) and ours.kernel is not None:
         return not ours.beats_torch(call)
     if ours is reference:
         return True

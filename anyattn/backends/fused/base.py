@@ -1,4 +1,4 @@
-"""A backend on one of torch's fused operators, with the options that can be composed around any of them."""
+"""A backend on a fused operator, with the options that can be composed around any of them."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,7 @@ from anyattn.core.call import Attended, Call, Gradients, Traits, sink_gradient
 class FusedBackend(Backend):
     """Adds sinks, the LSE's gradient and any head size to `attend` and `differentiate`."""
 
-    kernel: SDPBackend  # what torch calls this operator when its own function chooses it
+    kernel: SDPBackend | None = None  # what torch calls this operator, if its own function can choose it
     size_step = 1  # the operator's head sizes are multiples of this
     equal_sizes = True  # and the value's is the key's
 

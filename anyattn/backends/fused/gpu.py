@@ -35,6 +35,7 @@ _switching = threading.Lock()
 
 
 class GpuBackend(FusedBackend):
+    kernel: SDPBackend
     size_step = 8
 
     def unavailable(self) -> str | None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from anyattn.backends.reference.blocks import Block, blocks
-from anyattn.backends.reference.formula import given_mask, broadcast_part
+from anyattn.backends.reference.formula import broadcast_part, given_mask
 from anyattn.core.call import Call
 
 ALL = slice(None)
