@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 _HUGE_FROM = 4 * 2**20  # bytes
+_CACHED_BYTES = 2**21
+_WIDE = 128
 _WORDS = (torch.complex128, torch.int64, torch.int32, torch.int16, torch.int8)
 
 
@@ -18,23 +20,34 @@ def gather_rows(x: Tensor, axes: int, index: Tensor, inverse: Tensor | None) -> 
     out = _empty(x, index.shape + x.shape[axes:])
     width = math.prod(x.shape[axes:])
     source, target = _as_words(x.reshape(-1, width), out.view(-1, width))
-    index = index.view(-1)
-    if inverse is not None and inverse.numel() < index.shape[0] and inverse.min().item() >= 0:
+    index, one_word = index.view(-1), target.shape[1] == 1
+    if one_word:  # torch has tighter loops for vectors
+        source, target = source[:, 0], target[:, 0]
+    if inverse is None or source.shape[0] >= index.shape[0] or inverse.min().item() < 0:
+        if index.min().item() >= 0:
+            torch.index_select(source, 0, index, out=target)
+        else:
+            torch.index_select(source, 0, index.clamp(min=0), out=target).index_fill_(0, _holes(index), 0)
+    elif one_word:
+        target.zero_().scatter_(0, inverse.view(-1), source)
+    elif out.nbytes < _CACHED_BYTES or width < _WIDE:  # zeroing everything costs less than finding the holes
         target.zero_().index_copy_(0, inverse.view(-1), source)
-    elif index.min().item() >= 0:
-        torch.index_select(source, 0, index, out=target)
     else:
-        torch.index_select(source, 0, index.clamp(min=0), out=target).index_fill_(0, (index < 0).nonzero()[:, 0], 0)
+        target.index_copy_(0, inverse.view(-1), source).index_fill_(0, _holes(index), 0)
     return out
 
 
 def mask_maps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
     """As `padding.mask_maps`, in the few operations that suffice when reading values costs nothing."""
     keep = mask.bool().contiguous()
-    indices, lengths = keep.view(-1).nonzero().view(-1), keep.sum(1, dtype=torch.int32)
-    slots = indices.new_full(mask.shape, -1).put_(indices, torch.arange(indices.shape[0], device="cpu"))
+    indices, lengths = keep.view(-1).nonzero().squeeze(1), keep.sum(1, dtype=torch.int32)
+    slots = indices.new_full((mask.numel(),), -1).scatter_(0, indices, torch.arange(indices.shape[0], device="cpu"))
     offsets = torch.constant_pad_nd(lengths.cumsum(0, dtype=torch.int32), (1, 0))
-    return indices, slots, offsets, max(lengths.tolist(), default=0), lengths
+    return indices, slots.view(mask.shape), offsets, max(lengths.tolist(), default=0), lengths
+
+
+def _holes(index: Tensor) -> Tensor:
+    return (index < 0).nonzero().view(-1)
 
 
 def _as_words(source: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
