@@ -5,6 +5,7 @@ Each world is started once, and every test sends it a function of this module to
 
 import copy
 import datetime
+import functools
 import math
 import multiprocessing.connection
 import os
@@ -203,6 +204,23 @@ def run_ulysses_only():
 
 def test_what_only_ulysses_takes(world):
     world.run(run_ulysses_only)
+
+
+def run_second_derivatives():
+    def second(attend, q, k, v):
+        (first,) = torch.autograd.grad(attend(q, k.requires_grad_(), v).square().sum(), k, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), k)[0]
+
+    wholes = harness.inputs("cpu", (1, 8), size=4, dtype=torch.float64)
+    shards = [cp.shard(x, 1, group=None) for x in wholes]
+    ours = second(functools.partial(cp.attention, group=None, strategy="ulysses"), *shards)
+    torch.testing.assert_close(ours, cp.shard(second(aa.attention, *wholes), 1, group=None))
+    with pytest.raises(RuntimeError, match="'ring' has no second derivatives"):
+        second(functools.partial(cp.attention, group=None, strategy="ring"), *shards)
+
+
+def test_second_derivatives(world):
+    world.run(run_second_derivatives)
 
 
 def run_on_backend(backend):

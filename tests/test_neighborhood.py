@@ -203,6 +203,20 @@ def test_compiles_whole(grids):
         harness.compare(compiled, expected, harness.inputs(DEVICE, shape, heads=2, kv_heads=1), lse_grad=True)
 
 
+def test_a_new_image_size_does_not_recompile():
+    graphs = []
+    attend = torch.compile(
+        lambda *tensors: aa.neighborhood_attention(*tensors, (3, 5)),
+        backend=lambda graph, _: graphs.append(graph) or graph,
+        fullgraph=True,
+        dynamic=True,
+    )
+    for shape in (7, 9, 6), (2, 5, 7), (3, 6, 11):
+        tensors = harness.inputs("cpu", shape, size=8, dtype=torch.float64)
+        torch.testing.assert_close(attend(*tensors), definition(*tensors, (3, 5))[0])
+    assert len(graphs) == 1
+
+
 def test_second_derivatives_and_forward_mode():
     tensors = [x.requires_grad_() for x in harness.inputs("cpu", (1, 3, 3), heads=1, kv_heads=1, size=2)]
     tensors = [x.double() for x in tensors]

@@ -164,12 +164,17 @@ def _build(grids: tuple[Grid, ...], axes: tuple[Axis, ...], size: int, device: t
         return Cells(slots, slots, slots, slots, 0, lists, lists)
     widths = tuple(field_widths(grids, [axis.dilation for axis in axes]))
     samples = [_sample(grid, axes, size, widths) for grid in grids]
-    tokens, code, lower, upper, guards, key_lists, query_lists = zip(*samples)
     starts = itertools.accumulate(map(math.prod, grids), initial=0)
-    tokens = tuple(torch.where(own < 0, own, own + start) for own, start in zip(tokens, starts))
-    tokens, code, lower, upper = (torch.cat(parts).to(device) for parts in (tokens, code, lower, upper))
-    key_lists, query_lists = (_joined_lists(parts).to(device) for parts in (key_lists, query_lists))
-    return Cells(tokens, code, lower, upper, guards[0], key_lists, query_lists)
+    tokens = [torch.where(one.tokens < 0, -1, one.tokens + start) for one, start in zip(samples, starts)]
+    return Cells(
+        torch.cat(tokens).to(device),
+        torch.cat([one.code for one in samples]).to(device),
+        torch.cat([one.lower for one in samples]).to(device),
+        torch.cat([one.upper for one in samples]).to(device),
+        samples[0].guard,
+        _joined_lists([one.key_lists for one in samples]).to(device),
+        _joined_lists([one.query_lists for one in samples]).to(device),
+    )
 
 
 @functools.lru_cache(32)

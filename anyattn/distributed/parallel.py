@@ -112,4 +112,4 @@ def _summary(packing: Packing | None) -> str | None:
         offsets, groups = packing.host_offsets, None if packing.groups is None else packing.groups.tolist()
         return f"{packing.count} sequences of {offsets[-1]} tokens in all (digest {digest((offsets, groups)):x})"
 
-    return packing and packing.cached("summary", build)
+    return None if packing is None else packing.cached("summary", build)

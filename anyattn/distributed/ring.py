@@ -177,8 +177,9 @@ class _RingAttention(torch.autograd.Function):
         return out, lse
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("strategy 'ring' has no second derivatives (create_graph=True); 'ulysses' has")
         q, k, v, sinks, out, lse = ctx.saved_tensors
         ring: Ring = ctx.ring
         gradients = ring.backward(q, k, v, Attended(out, lse), grad_out, grad_lse if ring.whole.return_lse else None)

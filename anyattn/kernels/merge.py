@@ -103,7 +103,7 @@ def _backward(
         x = tl.load(_x(parts[n], batch, token, head, column, VECTOR), inside, 0).to(tl.float32)
         dot = tl.where(empty, 0.0, tl.sum(x * grad, 1))
         shared -= weight * dot
-        dots += (dot,)
+        dots += (dot,)  # type: ignore[assignment]
         dx = tl.where(empty[:, None], 0.0, grad * weight[:, None])
         tl.store(_x(results[n], batch, token, head, column, VECTOR), dx, inside)
     for n in tl.static_range(COUNT):
