@@ -18,6 +18,9 @@ class Flash3(FlashFamily):
     def unavailable(self) -> str | None:
         return import_failure("flash_attn_3._C")
 
+    def beats_torch(self, call: Call) -> bool:
+        return True
+
     def max_head_size(self, traits: Traits) -> int:
         return 192 if traits.deterministic and traits.training else 256
 

@@ -28,6 +28,9 @@ class Flash4(FlashFamily):
             return "flash_attn.cute is an early copy, such as flash-attn 2.8 bundles: install flash-attn-4"
         return None
 
+    def beats_torch(self, call: Call) -> bool:
+        return True
+
     def max_head_size(self, traits: Traits) -> int:
         return 256 if torch.cuda.get_device_capability(traits.device)[0] == 9 else 128
 

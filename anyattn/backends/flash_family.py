@@ -7,13 +7,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from anyattn.backends.fused.base import FusedBackend
+from anyattn.backends.fused.gpu import GRID_LIMIT, aligned
 from anyattn.backends.reference import backend as reference
 from anyattn.core.call import Attended, Call, Gradients, Traits
-from anyattn.core.errors import BackendError
 
-_MAX_SEQUENCES = 32768  # a launch grid holds 65535, and Traits round up
 _MAX_ELEMENTS = 2**31
 
 
@@ -21,6 +21,7 @@ class FlashFamily(FusedBackend):
     """Subclasses pass everything by keyword, since positions move between releases."""
 
     capabilities: tuple[str, ...] = ("dense", "packed", "training", "causal", "window", "softcap", "sinks", "lse_grad")
+    kernel = SDPBackend.OVERRIDEABLE  # not one of torch's own
     size_step = 8
     blind_lse = -math.inf  # what the backward expects for a query with no key
 
@@ -46,8 +47,8 @@ class FlashFamily(FusedBackend):
             yield "aligns the diagonal bottom-right only, and queries and keys may differ in number"
         if traits.layout != "dense" and traits.deterministic:
             yield "a packed sequence's bits would depend on what it is packed with"
-        if traits.sequences > _MAX_SEQUENCES:
-            yield f"takes at most {_MAX_SEQUENCES} sequences"
+        if traits.sequences > GRID_LIMIT:
+            yield f"up to {traits.sequences} sequences may exceed a grid's {GRID_LIMIT}"
         rows = traits.sequences if traits.layout == "dense" else 1
         if rows * size * max(traits.q_length, traits.k_length) * traits.heads > _MAX_ELEMENTS:
             yield f"may index wrongly above {_MAX_ELEMENTS} elements in a tensor"
@@ -70,13 +71,17 @@ class FlashFamily(FusedBackend):
         out, lse, grad_out = (x[: len(part.q)] for x in (attended.out, attended.lse, grad_out))
         if self.blind_lse > 0:
             lse = lse.nan_to_num(math.nan, math.inf, self.blind_lse)
-        attended = Attended(_aligned(out), lse.mT.contiguous(), attended.saved)
+        attended = Attended(aligned(out), lse.mT.contiguous(), attended.saved)
         # The kernels may leave unwritten the tokens that see nothing, or that nothing sees.
         all_written = _is_square(call) and part.q.shape == call.q.shape and part.k.shape == call.k.shape
         dq, dk, dv = ((x.new_empty if all_written else x.new_zeros)(x.shape) for x in (call.q, call.k, call.v))
         into = {"dq": dq[: len(part.q)], "dk": dk[: len(part.k)], "dv": dv[: len(part.v)]}
         with torch.cuda.device_of(call.q):
-            self.run_backward(part, offsets, attended, _aligned(grad_out), into)
+            self.run_backward(part, offsets, attended, aligned(grad_out), into)
+        if _is_captured(call) and call.packing is not None and call.kv_packing is not None:
+            for gradient, packing in ((dq, call.packing), (dk, call.kv_packing), (dv, call.kv_packing)):
+                outside = torch.arange(len(gradient), device=gradient.device) >= packing.cu_seqlens[-1]
+                gradient.masked_fill_(outside[:, None, None], 0)
         return Gradients(dq, dk, dv)
 
     def _within_sequences(self, call: Call) -> tuple[Call, dict[str, Any]]:
@@ -84,18 +89,19 @@ class FlashFamily(FusedBackend):
         q, k, v, packing, kv_packing = call.q, call.k, call.v, call.packing, call.kv_packing
         offsets = {}
         if packing is not None and kv_packing is not None:
-            if q.is_cuda and torch.cuda.is_current_stream_capturing():
-                raise BackendError(f"{self.name} reads a packing's lengths on the host, so no CUDA graph can hold it")
-            q_total, k_total = packing.host_offsets[-1], kv_packing.host_offsets[-1]
-            q, k, v = q[:q_total], k[:k_total], v[:k_total]
+            q_longest, k_longest = len(q), len(k)
+            if not _is_captured(call):
+                q_total, k_total = packing.host_offsets[-1], kv_packing.host_offsets[-1]
+                q, k, v = q[:q_total], k[:k_total], v[:k_total]
+                q_longest, k_longest = packing.max_length, kv_packing.max_length
             offsets = {
                 "cu_seqlens_q": packing.cu_seqlens,
                 "cu_seqlens_k": kv_packing.cu_seqlens,
                 # At 1, flash-attn 2 takes a path that assumes exactly one query in every sequence.
-                "max_seqlen_q": max(packing.max_length, 2),
-                "max_seqlen_k": kv_packing.max_length,
+                "max_seqlen_q": max(q_longest, 2),
+                "max_seqlen_k": k_longest,
             }
-        return call._replace(q=_aligned(q), k=_aligned(k), v=_aligned(v)), offsets
+        return call._replace(q=aligned(q), k=aligned(k), v=aligned(v)), offsets
 
 
 def band(call: Call, unbounded: int | None) -> dict[str, Any]:
@@ -109,6 +115,11 @@ def _is_trivial(call: Call) -> bool:
     return call.q.numel() == 0 or call.k.numel() == 0 or call.dropout == 1
 
 
+def _is_captured(call: Call) -> bool:
+    """A CUDA graph is replayed with other offsets, so a packed call in one may use no length from the host."""
+    return call.packing is not None and call.q.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def _is_square(call: Call) -> bool:
     return call.packing is call.kv_packing and (call.packing is not None or call.q.shape[1] == call.k.shape[1])
 
@@ -116,24 +127,18 @@ def _is_square(call: Call) -> bool:
 def _blind_queries(call: Call) -> Tensor | None:
     """bool `[tokens, 1]`: the queries that see no key, whose LSE each build fills differently."""
     packing, kv_packing, right = call.packing, call.kv_packing, call.right
-    if _is_square(call):
+    if _is_square(call) and not _is_captured(call):
         return None
     if packing is None or kv_packing is None:
         count = 0 if right is None else call.q.shape[1] - call.k.shape[1] - right
         return torch.arange(call.q.shape[1], device=call.q.device)[:, None] < count if count > 0 else None
-    queries, keys, total = packing.lengths.long(), kv_packing.lengths.long(), len(call.q)
-    counts = torch.where(keys == 0, queries, 0 if right is None else queries - keys - right)
-    return (packing.positions(total) < counts.repeat_interleave(queries, output_size=total))[:, None]
+    tokens = torch.arange(len(call.q), dtype=torch.int32, device=call.q.device)
+    keys, starts, ends = kv_packing.lengths, packing.cu_seqlens[:-1], packing.cu_seqlens[1:]
+    first_seeing = torch.where(keys == 0, ends, starts if right is None else ends.long() - keys - right)
+    sequence = torch.searchsorted(ends, tokens, right=True)
+    return (tokens < F.pad(first_seeing, (0, 1), value=len(tokens))[sequence])[:, None]
 
 
 def _extended(x: Tensor, like: Tensor, value: float) -> Tensor:
     missing = len(like) - len(x)
     return F.pad(x, (0, 0) * (x.dim() - 1) + (0, missing), value=value) if missing else x
-
-
-def _aligned(x: Tensor) -> Tensor:
-    """The kernels read rows 16 bytes at a time."""
-    *outer, inner = x.stride()
-    if inner == 1 and x.data_ptr() % 16 == 0 and all(stride > 0 and stride % 8 == 0 for stride in outer):
-        return x
-    return x.clone(memory_format=torch.contiguous_format)

@@ -6,11 +6,11 @@ from types import MappingProxyType
 
 from torch import Tensor
 
-from anyattn.backends import autograd, registry
+from anyattn.backends import autograd, padding, registry
 from anyattn.backends.base import Backend
 from anyattn.core.call import Call
 from anyattn.core.packing import Packing
-from anyattn.platforms import routing
+from anyattn.platforms import routing, sdpa
 from anyattn.platforms.devices import Devices
 from anyattn.platforms.patches import Patch
 
@@ -56,14 +56,10 @@ class Platform(Devices):
 
     def pad(self, x: Tensor, packing: Packing) -> Tensor:
         """`anyattn.pad`: `[T, ...]` -> `[B, S, ...]`."""
-        from anyattn.backends import padding
-
         return padding.pad(x, packing)
 
     def unpad(self, x: Tensor, packing: Packing) -> Tensor:
         """`anyattn.unpad`: `[B, S, ...]` -> `[T, ...]`."""
-        from anyattn.backends import padding
-
         return padding.unpad(x, packing)
 
     def sdpa(
@@ -79,8 +75,6 @@ class Platform(Devices):
         enable_gqa: bool = False,
     ) -> Tensor:
         """`anyattn.sdpa`: `[..., H, Sq, D]`, `[..., Hk, Sk, D]` and `[..., Hk, Sk, Dv]` -> `[..., H, Sq, Dv]`."""
-        from anyattn.platforms import sdpa
-
         return sdpa.run(self, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
     def __repr__(self) -> str:

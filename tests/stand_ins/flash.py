@@ -109,7 +109,9 @@ def flash2(ignores_softcap=False):
     }
 
 
-_FLASH2_KEYWORDS = set(["dropout_p", "softmax_scale", "causal", "window_size_left", "window_size_right", "softcap", "alibi_slopes"])
+_FLASH2_KEYWORDS = {
+    *("dropout_p", "softmax_scale", "causal", "window_size_left", "window_size_right", "softcap", "alibi_slopes")
+}
 _OFFSETS = "Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, int? max_seqlen_q=None, int? max_seqlen_k=None"
 _SCORES = (
     "float? softmax_scale=None, bool is_causal=False, int window_size_left=-1, int window_size_right=-1, "
@@ -155,7 +157,8 @@ def flash4():
         return out, lse if return_lse else None, None, None, None
 
     def backward(q, k, v, out, dout, lse, *, softmax_scale, causal, softcap, window_size_left, window_size_right, dq,
-                 dk, dv, deterministic, cu_seqlens_q=None, cu_seqlens_k=None, max_seqlen_q=None, max_seqlen_k=None):  # fmt: skip
+                 dk, dv, deterministic, cu_seqlens_q=None, cu_seqlens_k=None,
+                 max_seqlen_q=None, max_seqlen_k=None):  # fmt: skip
         _backward(4, q, k, v, out, dout, lse, dq, dk, dv, _options(**locals()))
         return dq, dk, dv
 

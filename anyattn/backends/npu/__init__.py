@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from anyattn.backends.base import import_failure
 from anyattn.backends.fused.base import FusedBackend
-from anyattn.backends.npu.pieces import MAX_TOKENS, Piece, pieces
+from anyattn.backends.npu.cutting import MAX_TOKENS, Piece, pieces
 from anyattn.backends.reference import backend as reference
 from anyattn.core.call import Attended, Call, Gradients, Traits
 
@@ -26,6 +27,7 @@ class Npu(FusedBackend):
 
     name = "npu"
     priority = 60
+    kernel = SDPBackend.OVERRIDEABLE  # not one of torch's own
     capabilities = ("dense", "packed", "training", "causal", "window", "mask", "sinks", "dropout", "lse_grad")
     dtypes = (torch.float16, torch.bfloat16, torch.float32)
     own_dropout = True

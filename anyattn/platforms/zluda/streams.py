@@ -3,7 +3,7 @@
 import ctypes
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -37,16 +37,12 @@ def _translator() -> Callable[[int], int] | None:
     return translate
 
 
-def _holders() -> list[tuple[Any, str, Callable[[Any], Any]]]:
+def _holders() -> Iterator[tuple[Any, str, Callable[[Any], Any]]]:
     """Each name that was bound to torch's function at import, and how its value is wrapped."""
-    holders = [(torch._C, "_cuda_getCurrentRawStream", lambda function: function)]
+    yield torch._C, "_cuda_getCurrentRawStream", lambda function: function
     if interface := sys.modules.get("torch._dynamo.device_interface"):
-        return [
-            *holders,
-            (interface, "get_cuda_stream", lambda function: function),
-            (interface.CudaInterface, "get_raw_stream", staticmethod),
-        ]
-    return [*holders]
+        yield interface, "get_cuda_stream", lambda function: function
+        yield interface.CudaInterface, "get_raw_stream", staticmethod
 
 
 def _translate_streams(undo: ExitStack) -> None:
