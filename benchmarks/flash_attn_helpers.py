@@ -80,7 +80,11 @@ def main() -> None:
     theirs.__path__ = [str(Path(sys.argv[1], "flash_attn"))]
     rows: list[tuple[Any, ...]] = [(padding, *case) for case in PADDED[DEVICE.type]]
     if DEVICE.type == "cuda":
-        rows += [(rotary, False, (4, 4096, 32, 128)), (rotary, True, (4, 4096, 32, 128)), (rotary, False, (2, 256, 32, 128))]
+        rows += [
+            (rotary, False, (4, 4096, 32, 128)),
+            (rotary, True, (4, 4096, 32, 128)),
+            (rotary, False, (2, 256, 32, 128)),
+        ]
         rows += [(cross_entropy, (8192, 151936)), (cross_entropy, (4096, 50257))]
     for steps, *case in rows:
         print(steps.__name__, *case)

@@ -261,6 +261,17 @@ def test_kvcache_without_new_keys(length):
     agrees(out, lambda *qkv: oracle.attention(*qkv, causal=True)[0], q, k[:, :length], v[:, :length])
 
 
+def test_kvcache_compiles():
+    q, k, v = inputs(DEVICE, (2, 3))
+    caches, (cos, sin) = inputs(DEVICE, (2, 32))[1:], tables(32, 32)
+    copies = [cache.clone() for cache in caches]
+    torch._dynamo.reset()
+    compiled = torch.compile(flash_attn.flash_attn_with_kvcache, fullgraph=True, backend="aot_eager")
+    ours = compiled(q, *caches, k, v, cos, sin, ints([4, 9]), causal=True)
+    eager = flash_attn.flash_attn_with_kvcache(q, *copies, k, v, cos, sin, ints([4, 9]), causal=True)
+    torch.testing.assert_close((ours, caches), (eager, copies))
+
+
 def test_varlen_reads_pages():
     q, k, v = inputs(DEVICE, (9,), (2, 32))
     table = ints([[2, 0], [3, 1]])
@@ -322,3 +333,14 @@ def test_kvcache_neither_copies_the_cache_nor_syncs_and_can_be_captured(chosen):
     lengths += 3
     graph.replay()
     torch.testing.assert_close(out, step())
+
+
+@pytest.mark.gpu
+def test_device_offsets_rewritten_behind_torchs_back_are_an_error(monkeypatch):
+    checks = []
+    monkeypatch.setattr(torch, "_assert_async", lambda condition, message: checks.append(condition.item()))
+    cu_seqlens = offsets([3, 5])
+    packing_of(cu_seqlens), packing_of(cu_seqlens)
+    cu_seqlens.data[1] = 1
+    packing_of(cu_seqlens)
+    assert checks == [True, False]

@@ -10,7 +10,7 @@ _Value = TypeVar("_Value")
 
 
 class TensorMemo(Generic[_Value]):
-    """A value must not refer to its tensor, or neither is ever freed; `tensor.detach()` is safe.
+    """A value must not refer to its tensor, or neither is ever freed.
 
     Nothing is kept where an edit could go unseen: for inference tensors, and in traced or captured graphs.
     """

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from anyattn.core.call import Call
 from anyattn.core.describe import Window, describe
-from anyattn.core.integers import MAX_TOKENS, as_int, on_host
+from anyattn.core.integers import MAX_TOKENS, as_int, on_host, require
 from anyattn.core.memo import TensorMemo
 from anyattn.core.packing import Packing
 
@@ -19,10 +19,14 @@ def packing_of(cu_seqlens: Tensor) -> Packing:
     if not isinstance(cu_seqlens, Tensor):
         return Packing.from_cu_seqlens(cu_seqlens)
     packing = _packings.get(cu_seqlens)
-    # NumPy can rewrite host offsets without torch noticing.
+    # A collective, a custom kernel or NumPy can rewrite the offsets without torch noticing.
     if packing is None or (on_host(cu_seqlens) and packing.host_offsets != cu_seqlens.tolist()):
-        packing = Packing.from_cu_seqlens(cu_seqlens.detach())
+        packing = Packing.from_cu_seqlens(cu_seqlens.clone())
         _packings.put(cu_seqlens, packing)
+    elif not cu_seqlens.is_cpu:
+        require(
+            packing.cu_seqlens == cu_seqlens, "cu_seqlens was rewritten outside torch since its last use: pass a clone"
+        )
     return packing
 
 
