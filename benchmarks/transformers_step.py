@@ -1,0 +1,125 @@
+"""Times a training step of a transformers Llama (1.04B parameters, random weights) on three attention implementations.
+
+    python benchmarks/transformers_step.py            # needs an 80 GB GPU
+    python benchmarks/transformers_step.py --tiny     # checks the script anywhere
+
+Each variant has a process of its own. They compile their kernels side by side on a one-layer model, wait for each
+other, and then take turns on the device.
+"""
+
+import argparse
+import gc
+import multiprocessing
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+IMPLEMENTATIONS = ("anyattn", "sdpa", "flex_attention")
+LENGTHS = {
+    "padded": (4096, 3584, 3072, 2560, 2048, 1536),
+    "packed": (3100, 410, 1250, 4096, 220, 2300, 760, 1540, 130, 1890, 688),
+}
+VOCABULARY = 32000
+
+
+def make_batch(kind: str, shrink: int, device: Any) -> dict[str, Any]:
+    import torch
+
+    lengths = [length // shrink for length in LENGTHS[kind]]
+    shape = (len(lengths), max(lengths)) if kind == "padded" else (1, sum(lengths))
+    ids = torch.randint(VOCABULARY, shape, generator=torch.Generator().manual_seed(0))
+    if kind == "padded":
+        scored = torch.arange(shape[1]) < torch.tensor(lengths)[:, None]
+        batch = {"attention_mask": scored.long()}
+    else:
+        batch = {"position_ids": torch.cat([torch.arange(length) for length in lengths])[None]}
+        scored = batch["position_ids"] > 0
+    batch |= {"input_ids": ids, "labels": ids.masked_fill(~scored, -100)}
+    return {name: x.to(device) for name, x in batch.items()}
+
+
+def train(implementation: str, kind: str, layers: int, steps: int, tiny: bool) -> tuple[list[float], float, float]:
+    """Each step's seconds, the first step's loss, and the peak memory in GiB."""
+    import torch
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    import anyattn as aa
+    from anyattn.shims.transformers import register
+
+    register()
+    device, shrink = aa.current_platform().device, 64 if tiny else 1
+    config = LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=2048 // shrink,
+        intermediate_size=8192 // shrink,
+        num_hidden_layers=layers,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        head_dim=64,
+        tie_word_embeddings=True,
+        use_cache=False,  # with a cache, sdpa and flex_attention would let packed documents see each other
+    )
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config, attn_implementation=implementation, dtype=torch.bfloat16)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    batch, seconds, losses = make_batch(kind, shrink, device), [], []
+    module = torch.get_device_module(device)
+    for _ in range(steps):
+        module.synchronize()
+        start = time.perf_counter()
+        loss = model(**batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        module.synchronize()
+        seconds.append(time.perf_counter() - start)
+        losses.append(loss.item())
+    return seconds, losses[0], module.max_memory_allocated() / 2**30 if device.type != "cpu" else float("nan")
+
+
+def release_memory() -> None:
+    import torch
+
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def measure(implementation: str, kind: str, steps: int, tiny: bool, all_warm: Any, turn: Any) -> None:
+    try:
+        train(implementation, kind, 1, 1, tiny)
+    finally:
+        release_memory()
+        all_warm.wait()
+    with turn:
+        try:
+            seconds, loss, memory = train(implementation, kind, 1 if tiny else 16, 1 + steps, tiny)
+        finally:
+            release_memory()
+        timed = [1000 * x for x in seconds[1:]]
+        print(
+            f"{kind}  {implementation:<14}  {statistics.median(timed):7.1f} ms  ({min(timed):.1f} to {max(timed):.1f})"
+            f"  peak {memory:.1f} GiB  first loss {loss:.4f}",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--steps", type=int, default=5, help="timed steps, after one that is not")
+    parser.add_argument("--implementations", nargs="+", choices=IMPLEMENTATIONS, default=IMPLEMENTATIONS)
+    parser.add_argument("--tiny", action="store_true", help="a small model and batch")
+    args = parser.parse_args()
+    if args.steps < 1:
+        parser.error(f"--steps must be at least 1, got {args.steps}")
+    variants = [(implementation, kind) for kind in LENGTHS for implementation in args.implementations]
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(variants), context) as pool:
+        shared = args.steps, args.tiny, manager.Barrier(len(variants)), manager.Lock()
+        for future in [pool.submit(measure, *variant, *shared) for variant in variants]:
+            future.result()
+
+
+if __name__ == "__main__":
+    main()
