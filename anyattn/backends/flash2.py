@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from anyattn.backends.base import import_failure
-from anyattn.backends.flash_family import FlashFamily, band
-from anyattn.core.call import Attended, Call, Traits
+from anyattn.backends.flash_family import FlashFamily, band, new_gradients
+from anyattn.core.call import Attended, Call, Gradients, Traits
 
 _INTERFACE = "flash_attn.flash_attn_interface"
 
@@ -56,9 +56,8 @@ class Flash2(FlashFamily):
         out, lse, _, rng_state = forward(call.q, call.k, call.v, **offsets, **_options(call), return_softmax=False)
         return Attended(out, lse, rng_state)
 
-    def run_backward(
-        self, call: Call, offsets: dict[str, Any], attended: Attended, grad_out: Tensor, into: dict[str, Tensor]
-    ) -> None:
+    def run_backward(self, call: Call, offsets: dict[str, Any], attended: Attended, grad_out: Tensor) -> Gradients:
+        into = new_gradients(call)
         interface = sys.modules[_INTERFACE]
         backward = interface._flash_attn_varlen_backward if offsets else interface._flash_attn_backward
         backward(
@@ -69,6 +68,7 @@ class Flash2(FlashFamily):
             deterministic=call.deterministic,
             rng_state=attended.saved if call.dropout else None,
         )
+        return Gradients(*into.values())
 
 
 def _options(call: Call) -> dict[str, Any]:

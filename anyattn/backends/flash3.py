@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from anyattn.backends.base import import_failure
-from anyattn.backends.flash_family import FlashFamily, band
-from anyattn.core.call import Attended, Call, Traits
+from anyattn.backends.flash_family import FlashFamily, band, new_gradients
+from anyattn.core.call import Attended, Call, Gradients, Traits
 
 
 class Flash3(FlashFamily):
@@ -33,9 +33,8 @@ class Flash3(FlashFamily):
         out, lse, *_ = torch.ops.flash_attn_3.fwd(call.q, call.k, call.v, **offsets, **_options(call), num_splits=1)
         return Attended(out, lse)
 
-    def run_backward(
-        self, call: Call, offsets: dict[str, Any], attended: Attended, grad_out: Tensor, into: dict[str, Tensor]
-    ) -> None:
+    def run_backward(self, call: Call, offsets: dict[str, Any], attended: Attended, grad_out: Tensor) -> Gradients:
+        into = new_gradients(call)
         torch.ops.flash_attn_3.bwd(
             *(grad_out, call.q, call.k, call.v, attended.out, attended.lse),
             **into,
@@ -43,6 +42,7 @@ class Flash3(FlashFamily):
             **_options(call),
             deterministic=call.deterministic,
         )
+        return Gradients(*into.values())
 
 
 def _options(call: Call) -> dict[str, Any]:

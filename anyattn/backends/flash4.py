@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from anyattn.backends.base import import_failure
-from anyattn.backends.flash_family import FlashFamily, band
-from anyattn.core.call import Attended, Call, Traits
+from anyattn.backends.flash_family import FlashFamily, band, new_gradients
+from anyattn.core.call import Attended, Call, Gradients, Traits
 
 _INTERFACE = "flash_attn.cute.interface"
 _BACKWARD_KEYWORDS = {"window_size_left", "max_seqlen_q", "deterministic", "dq"}
@@ -47,9 +47,8 @@ class Flash4(FlashFamily):
         out, lse, *_ = forward(call.q, call.k, call.v, **offsets, **_options(call), return_lse=True)
         return Attended(out, lse)
 
-    def run_backward(
-        self, call: Call, offsets: dict[str, Any], attended: Attended, grad_out: Tensor, into: dict[str, Tensor]
-    ) -> None:
+    def run_backward(self, call: Call, offsets: dict[str, Any], attended: Attended, grad_out: Tensor) -> Gradients:
+        into = new_gradients(call)
         sys.modules[_INTERFACE]._flash_attn_bwd(
             *(call.q, call.k, call.v, attended.out, grad_out, attended.lse),
             **into,
@@ -57,6 +56,7 @@ class Flash4(FlashFamily):
             **_options(call),
             deterministic=call.deterministic,
         )
+        return Gradients(*into.values())
 
 
 def _options(call: Call) -> dict[str, Any]:

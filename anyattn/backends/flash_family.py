@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend
 
 from anyattn.backends.fused.base import FusedBackend
 from anyattn.backends.fused.gpu import GRID_LIMIT, aligned
@@ -21,7 +20,6 @@ class FlashFamily(FusedBackend):
     """Subclasses pass everything by keyword, since positions move between releases."""
 
     capabilities: tuple[str, ...] = ("dense", "packed", "training", "causal", "window", "softcap", "sinks", "lse_grad")
-    kernel = SDPBackend.OVERRIDEABLE  # not one of torch's own
     size_step = 8
     blind_lse = -math.inf  # what the backward expects for a query with no key
 
@@ -32,10 +30,7 @@ class FlashFamily(FusedBackend):
         """The LSE is `[B, H, Sq]` or `[H, T]`. `offsets` is empty for a dense call."""
         raise NotImplementedError
 
-    def run_backward(
-        self, call: Call, offsets: dict[str, Any], attended: Attended, grad_out: Tensor, into: dict[str, Tensor]
-    ) -> None:
-        """Fills `dq`, `dk` and `dv` of `into`."""
+    def run_backward(self, call: Call, offsets: dict[str, Any], attended: Attended, grad_out: Tensor) -> Gradients:
         raise NotImplementedError
 
     def constraints(self, traits: Traits) -> Iterator[str]:
@@ -72,12 +67,9 @@ class FlashFamily(FusedBackend):
         if self.blind_lse > 0:
             lse = lse.nan_to_num(math.nan, math.inf, self.blind_lse)
         attended = Attended(aligned(out), lse.mT.contiguous(), attended.saved)
-        # The kernels may leave unwritten the tokens that see nothing, or that nothing sees.
-        all_written = _is_square(call) and part.q.shape == call.q.shape and part.k.shape == call.k.shape
-        dq, dk, dv = ((x.new_empty if all_written else x.new_zeros)(x.shape) for x in (call.q, call.k, call.v))
-        into = {"dq": dq[: len(part.q)], "dk": dk[: len(part.k)], "dv": dv[: len(part.v)]}
         with torch.cuda.device_of(call.q):
-            self.run_backward(part, offsets, attended, aligned(grad_out), into)
+            gradients = self.run_backward(part, offsets, attended, aligned(grad_out))
+        dq, dk, dv = (_extended(gradient, x, 0) for gradient, x in zip(gradients, (call.q, call.k, call.v)))
         if _is_captured(call) and call.packing is not None and call.kv_packing is not None:
             for gradient, packing in ((dq, call.packing), (dk, call.kv_packing), (dv, call.kv_packing)):
                 outside = torch.arange(len(gradient), device=gradient.device) >= packing.cu_seqlens[-1]
@@ -109,6 +101,12 @@ def band(call: Call, unbounded: int | None) -> dict[str, Any]:
         "window_size_left": unbounded if call.left is None else call.left,
         "window_size_right": unbounded if call.right is None else call.right,
     }
+
+
+def new_gradients(call: Call) -> dict[str, Tensor]:
+    """For a backward that fills what it is given. It may skip the tokens that see nothing, or that nothing sees."""
+    inputs = {"dq": call.q, "dk": call.k, "dv": call.v}
+    return {name: (x.new_empty if _is_square(call) else x.new_zeros)(x.shape) for name, x in inputs.items()}
 
 
 def _is_trivial(call: Call) -> bool:

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend
 
 from anyattn.backends.flash_family import FlashFamily
 from anyattn.backends.fused.gpu import GpuBackend, is_rocm, lse_unit, scaled
-from anyattn.core.call import Attended, Call, Traits
+from anyattn.core.call import Attended, Call, Gradients, Traits
 
 
 class TorchFlash(GpuBackend, FlashFamily):
@@ -40,9 +40,7 @@ class TorchFlash(GpuBackend, FlashFamily):
         )
         return Attended(out, scaled(lse, lse_unit(lse.device, _lse)), generator if call.dropout > 0 else None)
 
-    def run_backward(
-        self, call: Call, offsets: dict[str, Any], attended: Attended, grad_out: Tensor, into: dict[str, Tensor]
-    ) -> None:
+    def run_backward(self, call: Call, offsets: dict[str, Any], attended: Attended, grad_out: Tensor) -> Gradients:
         out, lse, generator = attended
         gradients = torch.ops.aten._flash_attention_backward.default(
             *(grad_out, call.q, call.k, call.v, out, scaled(lse, 1 / lse_unit(lse.device, _lse))),
@@ -50,7 +48,7 @@ class TorchFlash(GpuBackend, FlashFamily):
             *(generator or (out.new_empty(2, dtype=torch.uint64),) * 2),
             **_options(call),
         )
-        torch._foreach_copy_([into["dq"], into["dk"], into["dv"]], gradients)
+        return Gradients(*gradients)
 
 
 def _sequences(call: Call, offsets: dict[str, Any]) -> tuple[Any, ...]:

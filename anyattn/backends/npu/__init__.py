@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend
 
 from anyattn.backends.base import import_failure
 from anyattn.backends.fused.base import FusedBackend
@@ -27,7 +26,6 @@ class Npu(FusedBackend):
 
     name = "npu"
     priority = 60
-    kernel = SDPBackend.OVERRIDEABLE  # not one of torch's own
     capabilities = ("dense", "packed", "training", "causal", "window", "mask", "sinks", "dropout", "lse_grad")
     dtypes = (torch.float16, torch.bfloat16, torch.float32)
     own_dropout = True

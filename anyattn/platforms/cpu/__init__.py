@@ -32,7 +32,7 @@ class Cpu(Platform):
     """Its work is done when a call returns, so there is nothing to order or wait for."""
 
     name = device_type = "cpu"
-    backend_names = ("triton", "cpu", "natten", "flex", "reference")
+    backend_names = ("triton", "cpu", "natten", "reference")
 
     def missing(self) -> None:
         return None
