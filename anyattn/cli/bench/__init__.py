@@ -15,8 +15,8 @@ from pathlib import Path
 import torch
 
 import anyattn as aa
-from anyattn.cli.bench import recorded, report, runner, workloads
-from anyattn.cli.bench.peers import PEERS
+from anyattn.cli.bench import interfaces, recorded, report, runner, workloads
+from anyattn.cli.bench.peers import PEERS, serving
 from anyattn.cli.bench.report import Record
 from anyattn.cli.bench.rows import OURS, Row, WorkloadRow
 from anyattn.core.settings import normalize
@@ -80,15 +80,13 @@ def _rows(options: argparse.Namespace, device: torch.device) -> list[Row]:
     rows: list[Row] = []
     for seed in map(int, seeds):
         if options.suite == "interfaces":
-            from anyattn.cli.bench import interfaces
-
             rows += interfaces.rows(seed, device, tokens)
             continue
         for workload in workloads.SWEEP if options.suite == "sweep" else workloads.HEADLINE + workloads.STRUCTURED:
             if tokens and options.suite == "sweep" and workload.seqlen > tokens:
                 continue
-            serving = [name for name, peer in PEERS.items() if name in peers and peer.serves(workload, device)]
-            rows.append(WorkloadRow(workload.shrunk(tokens) if tokens else workload, seed, (OURS, *serving)))
+            contenders = OURS, *serving(peers, workload, device)
+            rows.append(WorkloadRow(workload.shrunk(tokens) if tokens else workload, seed, contenders))
     names, patterns = list(dict.fromkeys(row.name for row in rows)), _items(options.only or []) or ["*"]
     if unknown := {pattern for pattern in patterns if not fnmatch.filter(names, pattern)}:
         raise ValueError(f"--only matches no row with {sorted(unknown)}; the rows are {', '.join(names)}")

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import importlib.metadata
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -91,9 +91,9 @@ def _flash_package(module_name: str, problem: Problem) -> Contender:
     return Contender(attend, arrange, restore)
 
 
-def _window_mask(problem: Problem, length: int) -> Tensor:
-    gap = problem.arange(length)[:, None] - problem.arange(length)
-    return (gap >= 0) & (gap < (problem.workload.window or length))
+def causal_mask(length: int, window: int, device: torch.device) -> Tensor:
+    """bool `[length, length]`: each query sees `window` keys, itself included; 0 is unlimited."""
+    return torch.ones(length, length, dtype=torch.bool, device=device).tril().triu(1 - (window or length))
 
 
 def _padded(problem: Problem) -> Contender:
@@ -115,7 +115,7 @@ def _loop(problem: Problem) -> Contender:
     workload = problem.workload
     lengths, arrange, restore = _as_sequences(problem)
     plain = workload.window or workload.softcap or workload.sinks
-    masks = {length: _window_mask(problem, length) for length in lengths if plain}
+    masks = {length: causal_mask(length, workload.window, problem.device) for length in lengths if plain}
 
     def one(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
         if plain:
@@ -195,3 +195,8 @@ PEERS = {
     "loop": Peer(_loop, ("npu", "cpu"), _RAGGED, (*_FLASH_OPTIONS, "sinks", "dropout")),
 }
 # fmt: on
+
+
+def serving(names: Collection[str], workload: Workload, device: torch.device) -> list[str]:
+    """Those of the named peers that are installed and take this workload."""
+    return [name for name, peer in PEERS.items() if name in names and peer.serves(workload, device)]

@@ -68,7 +68,7 @@ class Problem:
         if workload.ragged:
             return self._ragged_rule()
         if workload.layout == "neighborhood":
-            return _neighborhood_rule(workload.grid, workload.neighbors)
+            return neighborhood_rule(workload.grid, workload.neighbors)
         if workload.layout == "blocks":
             grid = self.block_grid
             return lambda row, query, key: grid[query // BLOCK, key // BLOCK]
@@ -106,7 +106,7 @@ class Problem:
         return rule
 
 
-def _neighborhood_rule(grid: tuple[int, ...], neighbors: tuple[int, ...]) -> Rule:
+def neighborhood_rule(grid: tuple[int, ...], neighbors: tuple[int, ...]) -> Rule:
     axes = tuple((math.prod(grid[axis + 1 :]), grid[axis], neighbors[axis]) for axis in range(len(grid)))
 
     def rule(row: Tensor, query: Tensor, key: Tensor) -> Tensor:

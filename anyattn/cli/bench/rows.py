@@ -27,8 +27,8 @@ class Row(Protocol):
     @property
     def contenders(self) -> tuple[str, ...]: ...
 
-    def check(self, contender: str, device: torch.device) -> None:
-        """Runs it, which also compiles it, and raises if the result is wrong."""
+    def check(self, contender: str, device: torch.device) -> dict[str, Any]:
+        """Runs it, which also compiles it, and raises if the result is wrong. Returns what it learned on the way."""
 
     def time(self, contender: str, device: torch.device) -> dict[str, Any]:
         """Its figures. Nothing else uses the device meanwhile."""
@@ -39,19 +39,24 @@ class WorkloadRow:
     workload: Workload
     seed: int
     contenders: tuple[str, ...]
+    label: str = ""
+    timer: timing.Timer = timing.device_ms
 
     @property
     def name(self) -> str:
-        return self.workload.name
+        return self.label or self.workload.name
 
-    def check(self, contender: str, device: torch.device) -> None:
-        check(*self._build(contender, device))
+    def check(self, contender: str, device: torch.device) -> dict[str, Any]:
+        with ours.served_by() as backends:
+            check(*self._build(contender, device))
+        # No backend is chosen when `sdpa` leaves a call to torch's own function.
+        return {"backend": "+".join(backends) or "torch"} if contender == OURS else {}
 
     def time(self, contender: str, device: torch.device) -> dict[str, Any]:
         problem, built = self._build(contender, device)
         inputs = [*map(built.arrange, (problem.q, problem.k, problem.v)), *problem.learned]
         inputs = [x.detach().requires_grad_() for x in inputs]
-        figures = timing.time_passes(built.attend, inputs, timing.device_ms)
+        figures = timing.time_passes(built.attend, inputs, self.timer)
         if contender == OURS and self.workload.ragged:
             figures["packing"] = _packing_ms(problem, built, inputs)
         return figures

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 import anyattn as aa
-from anyattn.cli.bench import ours, timing
+from anyattn.cli.bench import timing
 from anyattn.cli.bench.rows import OURS, Row
 
 Figures = dict[str, Any]
@@ -112,13 +112,11 @@ def _device(backend: str | None) -> Iterator[torch.device]:
 @functools.cache
 def _checked(row: Row, contender: str, device: torch.device) -> Figures:
     try:
-        with ours.served_by() as names:
-            row.check(contender, device)
+        return row.check(contender, device)
     except torch.OutOfMemoryError:
         raise  # and so is not remembered: other workers may have held the memory
     except Exception as error:
         return _failure(error)
-    return {"backend": "+".join(names)} if contender == OURS else {}
 
 
 def _warm(rows: list[Row], contender: str, backend: str | None) -> Figures:
