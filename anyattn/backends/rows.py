@@ -54,6 +54,8 @@ def kernels(name: str) -> ModuleType:
 
 def _formula(x: Tensor, axes: int, index: Tensor) -> Tensor:
     rows = x.reshape(math.prod(x.shape[:axes]), *x.shape[axes:])
+    if not torch.compiler.is_compiling():  # compilers fuse a pad, but torch 2.7 cannot pad empty rows
+        return torch.cat([rows, rows.new_zeros((1, *rows.shape[1:]))])[index]
     return F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, 1))[index]
 
 

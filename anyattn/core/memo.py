@@ -29,7 +29,7 @@ class TensorMemo(Generic[_Value]):
 
 
 def _state(tensor: Tensor) -> tuple[int, int] | None:
-    if type(tensor) is not Tensor or tensor.is_inference() or not torch._C._has_storage(tensor):
+    if type(tensor) is not Tensor or tensor.is_inference() or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return None
     if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
         return None
