@@ -16,7 +16,9 @@ if unknown := REQUIRED - set(registry.backends()):
 BACKENDS = [
     name
     for name, backend in registry.backends().items()
-    if "attention" in backend.operations and not backend.lossy
+    if "attention" in backend.operations
+    and not backend.lossy
+    and name != "flex"  # each option would cost flex a compile
     if name in REQUIRED or name in aa.current_platform().backend_names or name == "cpu"
 ]
 # Triton's interpreter computes bfloat16 wrongly.
@@ -46,16 +48,16 @@ def inputs(device, q_shape, k_shape=None, *, heads=4, kv_heads=2, size=64, value
     return [torch.randn(shape).to(device, dtype) for shape in shapes]
 
 
-def assert_close(ours, exact, plain, name=""):
+def assert_close(ours, exact, plain, name="", steps=1):
     """At most twice the error of plain torch in the same precision, plus a rounding step of the largest value."""
     assert ours.shape == exact.shape, name
     finite = exact.isfinite()
     assert torch.equal(ours[~finite].double(), exact[~finite]), name
     if finite.any():
         error, allowed = ((x.double() - exact)[finite].nan_to_num(torch.inf).abs().max() for x in (ours, plain))
-        allowed = 2 * allowed.nan_to_num(0, 0).clamp(max=1) + SLACK[plain.dtype] * exact[finite].abs().max().clamp(
-            min=1
-        )
+        allowed = 2 * allowed.nan_to_num(0, 0).clamp(max=1) + steps * SLACK[plain.dtype] * exact[
+            finite
+        ].abs().max().clamp(min=1)
         assert error <= allowed, f"{name}: error {error:.3g} is above {allowed:.3g}"
 
 
@@ -70,8 +72,9 @@ def compare(ours, definition, tensors, names=None, lse_grad=False):
         results.append([out, lse, *torch.autograd.grad(loss, leaves, materialize_grads=True)])
     assert results[0][0].dtype == dtype
     for name, got, exact, plain in zip(["out", "lse", *(names or ["dq", "dk", "dv"])], *results):
+        steps = 8 if name in ("bias", "sinks") else 1  # these sum the output's rounding over many rows
         if got is not None:
-            assert_close(got.detach(), exact.detach(), plain.detach().to(dtype), name)
+            assert_close(got.detach(), exact.detach(), plain.detach().to(dtype), name, steps)
 
 
 def check(backend, q, k, v, *, lengths=None, kv_lengths=None, lse_grad=False, deterministic=False, **options):

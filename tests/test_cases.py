@@ -94,7 +94,6 @@ def test_huge_logits_stay_finite(backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.xdist_group("memory")
 def test_more_than_two_billion_elements(backend):
     device, rows = device_for(backend), 2**31 // (256 * 2 * 64) + 1
     if device.type == "cpu" or backend in ("reference", "flex"):

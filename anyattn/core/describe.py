@@ -158,8 +158,9 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, kv_
 def _band(causal: Any, window: Any) -> tuple[int | None, int | None, bool]:
     top_left = False
     if isinstance(causal, str):
-        top_left = normalize(causal) == "top_left"
-        if not top_left and normalize(causal) != "bottom_right":
+        corner = normalize(causal).replace("-", "").replace("_", "")
+        top_left = corner == "topleft"
+        if not top_left and corner != "bottomright":
             raise ValueError(f"causal must be a bool, 'bottom_right' or 'top_left', got {causal!r}")
     elif causal not in (True, False, None):
         raise TypeError(f"causal must be a bool, 'bottom_right' or 'top_left', got {causal!r}")

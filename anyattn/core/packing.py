@@ -56,6 +56,7 @@ class Packing:
         self._mask_maps: tuple[Tensor, Tensor] | None = None
         self._total: int | None = None  # kept beside the cache, which a compiled graph cannot read
         self._longest: int | None = None
+        self._responses: Tensor | None = None  # on groups, the sequences that are not prompts
         self._cache: dict[Hashable, Any] = {}
         self._version = 0 if torch.compiler.is_compiling() else _version(cu_seqlens)
 
@@ -141,6 +142,7 @@ class Packing:
             start += prompt + sum(group)
         packing = cls.from_lengths(lengths)
         packing.groups = torch.tensor(groups, dtype=torch.int32, device="cpu").view(-1, 3)
+        packing._responses = (packing.groups[:, 0] >= 0).nonzero()[:, 0]
         packing._learn_sizes()
         return packing.to(prompt_lengths.device) if isinstance(prompt_lengths, Tensor) else packing
 
@@ -314,7 +316,7 @@ class Packing:
         if (cu_seqlens := move(self.cu_seqlens)) is self.cu_seqlens:
             return self
         copy = Packing(cu_seqlens, move(self.groups), move(self.starts), move(self.block_table))
-        copy._total, copy._longest = self._total, self._longest
+        copy._total, copy._longest, copy._responses = self._total, self._longest, move(self._responses)
         if self._mask_maps is not None:
             copy._mask_maps = move(self._mask_maps[0]), move(self._mask_maps[1])
         if not torch.compiler.is_compiling() and "host_offsets" in self._cache:
@@ -350,7 +352,7 @@ class Packing:
         require(ends <= width, "the padded length must be at least the longest prompt plus response", ends)
         slots = torch.where(column < prompts, prompt_starts + column, starts + column - prompts)
         row = is_response.cumsum(0) - is_response.long()
-        return row[sequence] * width + self.position_ids, torch.where(column < ends, slots, -1)[is_response]
+        return row[sequence] * width + self.position_ids, torch.where(column < ends, slots, -1)[self._responses]
 
 
 def _check_offsets(offsets: Tensor, limit: int) -> None:

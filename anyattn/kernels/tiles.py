@@ -119,7 +119,8 @@ def _measure(
         tiles = is_short.to(tl.int32)
     else:
         tiles = tl.where(is_short, 0, tl.cdiv((q_len if AXIS == 0 else k_len) * fold, block))
-    return q_start, q_len, k_start, k_len, tiles
+    cost = q_len if offsets.groups is not None and AXIS == 1 else k_len  # so a prompt precedes its responses
+    return q_start, q_len, k_start, k_len, tiles, cost
 
 
 @triton.jit
@@ -138,12 +139,16 @@ def _fill_table(
     """Each program adds up the tiles that come before its 16 sequences, which needs no sort and no second launch."""
     own = tl.program_id(0) * 16
     index = own + tl.arange(0, 16)
-    q_start, q_len, k_start, k_len, tiles = _measure(offsets, index, count, q_total, k_total, block, fold, short, AXIS)
+    q_start, q_len, k_start, k_len, tiles, cost = _measure(
+        offsets, index, count, q_total, k_total, block, fold, short, AXIS
+    )
     before = tl.zeros([16, 256], tl.int32)
     for first in range(0, tl.where(ordered != 0, count + 2, own + 16), 256):
         other = first + tl.arange(0, 256)
-        _, _, _, other_len, other_tiles = _measure(offsets, other, count, q_total, k_total, block, fold, short, AXIS)
-        longer = (other_len[None, :] - k_len[:, None]) * ordered
+        _, _, _, _, other_tiles, other_cost = _measure(
+            offsets, other, count, q_total, k_total, block, fold, short, AXIS
+        )
+        longer = (other_cost[None, :] - cost[:, None]) * ordered
         before += tl.where((longer > 0) | (longer == 0) & (other[None, :] < index[:, None]), other_tiles[None, :], 0)
     start = tl.sum(before, 1)
     prompt_start, prompt_len = index * 0, index * 0

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from anyattn.core import dropout
@@ -23,7 +24,9 @@ class Spec(NamedTuple):
     PROMPTS: bool
     POSITIVE: bool  # the scale's sign
     SPLIT: bool  # blocks that need no mask get a loop of their own
+    BRANCH: bool  # or else a branch in the one loop
     CLEAR_BIAS: bool  # those blocks still have a bias to add
+    PAD: int  # slots after each sequence in the backward's scratch
     HEADS_FIRST: int
     PRECISION: str | None
     FAST_TANH: bool
@@ -59,6 +62,15 @@ class Stats(NamedTuple):
     head_stride: int
 
 
+class Scratch(NamedTuple):
+    """What the queries' gradient leaves for the later kernels: see `scratch`."""
+
+    records: Tensor  # int64 [batch, head, slot]
+    gains: Tensor | None  # float32, likewise; with a bias
+    slots: int
+    PACKED: bool
+
+
 class Scores(NamedTuple):
     """A tensor that broadcasts to `[B, H, Sq, Sk]`, each of whose elements covers `ROWS` queries by `KEYS` keys."""
 
@@ -69,6 +81,7 @@ class Scores(NamedTuple):
     key_stride: int
     ROWS: int  # 0 if it is broadcast along the axis
     KEYS: int
+    BATCHED: bool
     HEADED: bool
     CONTIGUOUS: bool
     ALIGN: int  # divides Sk and every other stride
@@ -161,7 +174,7 @@ def scores(x: Tensor, block: tuple[int, int] = (1, 1)) -> Scores:
     batch, head, row, key = strides
     aligned = key == 1 and (batch | head | row | x.shape[3]) % 16 == 0 and block == (1, 1)
     rows, keys = block[0] if row else 0, block[1] if key else 0
-    return Scores(x, batch, head, row, key, rows, keys, head != 0, key == 1, 16 if aligned else 1)
+    return Scores(x, batch, head, row, key, rows, keys, batch != 0, head != 0, key == 1, 16 if aligned else 1)
 
 
 def features(call: Call) -> Features:
@@ -176,7 +189,9 @@ def features(call: Call) -> Features:
     if (slopes := call.alibi_slopes) is not None:
         given["slopes"] = Slopes(slopes, slopes.stride(0) if len(slopes) > 1 else 0, slopes.stride(1))
     if call.noise is not None:
-        queries, keys, heads = dropout.split_noise(call.noise, call.q, call.k)
+        # Odd, and with room behind it, so that the kernels read whole blocks of it.
+        odd = call.noise.new_empty(len(call.noise) + 256)[:-256]
+        queries, keys, heads = dropout.split_noise(torch.bitwise_or(call.noise, 1, out=odd), call.q, call.k)
         strides = (x.stride(0) if x.dim() == 2 else 0 for x in (queries, keys))
         odds = dropout.threshold(call.dropout), dropout.kept_scale(call.dropout)
         given["dropout"] = Dropout._make((queries, keys, heads, *strides, *odds))

@@ -3,11 +3,9 @@
 import triton
 import triton.language as tl
 
-from anyattn.kernels.attention import memory, scores, walk
-from anyattn.kernels.attention.arguments import Features, Rows, Scalars, Scores, Spec, Stats
+from anyattn.kernels.attention import memory, scores, scratch, walk
+from anyattn.kernels.attention.arguments import Features, Rows, Scalars, Scores, Scratch, Spec
 from anyattn.kernels.attention.key_tiles import pairs
-from anyattn.kernels.attention.query_tiles import DELTA, GAIN, LSE
-from anyattn.kernels.attention.scores import INFINITY
 from anyattn.kernels.tiles import Work
 
 
@@ -22,14 +20,12 @@ def _split(owned: tl.tensor, step: tl.tensor, size: tl.tensor, SUMMED: tl.conste
 
 
 @triton.jit
-def _block(
-    step: tl.tensor, batch: tl.tensor, scalars: Scalars, grad: Scores, spec: Spec, BATCHED: tl.constexpr
-) -> tl.tuple:
+def _block(step: tl.tensor, batch: tl.tensor, scalars: Scalars, grad: Scores, spec: Spec) -> tl.tuple:
     q_len, k_len = scalars.q_len.to(tl.int32), scalars.k_len.to(tl.int32)
     key, owned, step = _split(tl.program_id(0), step, tl.cdiv(k_len, spec.N), grad.KEYS == 0)
     row, owned, step = _split(owned, step, tl.cdiv(q_len, spec.M), grad.ROWS == 0)
     head, owned, step = _split(owned, step, spec.HEADS, not grad.HEADED)
-    sequence, owned, step = _split(owned, step, batch, not BATCHED)
+    sequence, owned, step = _split(owned, step, batch, not grad.BATCHED)
     zero = key * 0
     return Work(zero, q_len, zero, k_len, sequence, zero, zero, key * spec.N, head // spec.GROUP), row * spec.M, head
 
@@ -41,22 +37,23 @@ def bias_gradient(
     v: Rows,
     grad_out: Rows,
     grad: Scores,
-    scratch: Stats,
+    rows: Scratch,
     scalars: Scalars,
     features: Features,
     batch: tl.tensor,
     steps: tl.tensor,
-    plane_size: tl.int64,
     spec: Spec,
-    BATCHED: tl.constexpr,
 ) -> None:
-    own, own_row, own_head = _block(steps * 0, batch, scalars, grad, spec, BATCHED)
+    own, own_row, own_head = _block(steps * 0, batch, scalars, grad, spec)
     if spec.RIGHT and (grad.ROWS > 0 and grad.KEYS > 0):
         last_key = own_row + spec.M - 1 + walk.diagonal_shift(own, spec) + scalars.right.to(tl.int32)
         steps = tl.where(own.first > last_key, 0, steps)
+    # A key past the end spoils only its own column, which is not stored.
+    BANDED: tl.constexpr = spec.LEFT or spec.RIGHT
+    MASKED: tl.constexpr = (BANDED or grad.KEYS == 0) or (features.mask is not None or features.grid is not None)
     total = tl.zeros([spec.M, spec.N], tl.float32)
     for step in range(steps):
-        tile, row, head = _block(step + steps * 0, batch, scalars, grad, spec, BATCHED)
+        tile, row, head = _block(step + steps * 0, batch, scalars, grad, spec)
         readers = memory.locate(features, tile.sequence, tile.q_start, tile.q_len, row, tl.arange(0, spec.M), False)
         tokens = memory.locate(
             features, tile.sequence, tile.k_start, tile.k_len, tile.first, tl.arange(0, spec.N), True
@@ -64,23 +61,21 @@ def bias_gradient(
         seen = walk.live_only(tokens, tile.head, features)
         queries, upstream = memory.load(q, readers, head, True), memory.load(grad_out, readers, head, True)
         keys, values = memory.load(k, seen, tile.head, True), memory.load(v, seen, tile.head, True)
-        kept_at = memory.stats_at(scratch, readers, head)
-        level = tl.load(kept_at + LSE * plane_size, readers.exists, INFINITY)
-        delta = tl.load(kept_at + DELTA * plane_size, readers.exists, 0.0)
-        gain = tl.load(kept_at + GAIN * plane_size, readers.exists, 0.0)
+        level, delta, gain = scratch.read(rows, tile, row, head, spec)
         weights, _, grad_weights, _ = scores.recompute(
             memory.inner(queries, keys, spec.PRECISION),
             memory.inner(upstream, values, spec.PRECISION),
             level[:, None],
+            gain[:, None],
+            MASKED,
             pairs(tile, head, row, features, spec, False),
             scalars,
             features,
             spec,
             True,
-            True,
             False,
         )
-        total += weights * (grad_weights * gain[:, None] - (delta * gain)[:, None])
+        total += weights * (grad_weights - delta[:, None])
     if grad.ROWS == 0:
         total = tl.sum(total, 0)[None, :]
     if grad.KEYS == 0:

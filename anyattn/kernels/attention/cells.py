@@ -49,7 +49,7 @@ def scan(call: Call, scalars: Scalars, features: Features, spec: Spec) -> Scan:
             # Padded, so that the kernels read whole blocks of it.
             seen = states.new_zeros((batch, max(1, heads // spec.GROUP), (keys + 1) * cell))
             strides = seen.stride(0) if batch > 1 else 0, seen.stride(1) if heads > 1 else 0
-            live = Scores(seen, *strides, 0, 1, 0, 1, heads > 1, True, 16)
+            live = Scores(seen, *strides, 0, 1, 0, 1, batch > 1, heads > 1, True, 16)
     grid = (batch * heads * rows * cdiv(keys, run),)
     by_row = spec.LEFT or spec.RIGHT or any(x.ROWS for x in given)
     spec = spec._replace(M=cell if by_row else 1, N=run, FOLD=1, HEADS_FIRST=0)

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from anyattn.kernels.attention import memory, scores, walk
-from anyattn.kernels.attention.arguments import Features, Lists, Rows, Scalars, Spec, Stats
-from anyattn.kernels.attention.query_tiles import DELTA, GAIN, LSE
+from anyattn.kernels.attention import memory, scores, scratch, walk
+from anyattn.kernels.attention.arguments import Features, Lists, Rows, Scalars, Scratch, Spec, Stats
 from anyattn.kernels.attention.scores import INFINITY, Pairs
+from anyattn.kernels.attention.walk import ALL, CLEAR
 from anyattn.kernels.tiles import Work, work
 
 
@@ -40,12 +40,11 @@ def key_gradients(
     grad_descriptor: tl.tensor,
     grad_k: Rows,
     grad_v: Rows,
-    scratch: Stats,
+    rows: Scratch,
     table: tl.tensor,
     lists: Lists,
     scalars: Scalars,
     features: Features,
-    plane_size: tl.int64,
     part_size: tl.int64,
     spec: Spec,
     PARTS: tl.constexpr,
@@ -65,36 +64,31 @@ def key_gradients(
     for lead in range(spec.GROUP // spec.FOLD):
         first_head = tile.head * spec.GROUP + lead
         blocks = walk.over_queries(tile, first_head, lists, scalars, features, spec)
-        for edge in tl.static_range(0 if spec.CELL else 1, 2):
-            count = blocks.edge if edge else blocks.clear
+        for loop in tl.static_range(CLEAR if spec.SPLIT else ALL, ALL if spec.SPLIT else ALL + 1):
+            count = walk.steps(blocks, loop)
             first, end = 0, count * spec.FOLD
             if PARTS:
                 first, end = walk.share(end)
             for step in range(first, end):
-                row = walk.position(blocks, count - 1 - step // spec.FOLD, spec.M, spec.CELL, edge == 1)
+                row, edge = walk.visit(blocks, count - 1 - step // spec.FOLD, spec.M, spec, loop)
                 head, offset = first_head + step % spec.FOLD, tl.arange(0, spec.M)
                 readers = memory.locate(features, tile.sequence, tile.q_start, tile.q_len, row, offset, False)
                 queries = memory.stream(q, q_descriptor, readers, head, tile.q_start + tile.q_len, True)
                 upstream = memory.stream(grad_out, grad_descriptor, readers, head, tile.q_start + tile.q_len, True)
-                slots = memory.Tokens(tile.sequence, tile.q_start + row, offset, offset < tile.q_len - row)
-                kept_at = memory.stats_at(scratch, slots, head)
-                level = tl.load(kept_at + LSE * plane_size, slots.exists, INFINITY)
-                delta = tl.load(kept_at + DELTA * plane_size, slots.exists, 0.0)
+                level, delta, gain = scratch.read(rows, tile, row, head, spec)
                 weights, kept, grad_weights, slope = scores.recompute(
                     memory.inner(keys, queries, spec.PRECISION),
                     memory.inner(values, upstream, spec.PRECISION),
                     level[None, :],
+                    gain[None, :],
+                    edge if spec.BRANCH else loop != CLEAR,
                     pairs(tile, head, row, features, spec, True),
                     scalars,
                     features,
                     spec,
-                    edge == 1,
-                    edge == 1 or spec.CLEAR_BIAS,
+                    loop != CLEAR or spec.CLEAR_BIAS,
                     True,
                 )
-                if features.bias is not None:
-                    gain = tl.load(kept_at + GAIN * plane_size, slots.exists, 0.0)[None, :]
-                    weights, kept = weights * gain, kept * gain
                 if grad_v is not None:
                     total_v = memory.add_product(total_v, kept, upstream, spec.PRECISION)
                 if grad_k is not None:
@@ -147,7 +141,13 @@ def all_gradients(
         readers = memory.locate(features, tile.sequence, tile.q_start, tile.q_len, row, tl.arange(0, spec.M), False)
         queries = memory.stream(q, q_descriptor, readers, head, tile.q_start + tile.q_len, True)
         upstream = memory.stream(grad_out, grad_descriptor, readers, head, tile.q_start + tile.q_len, True)
-        level = scores.in_units(tl.load(memory.stats_at(lse, readers, head), readers.exists, -INFINITY), features)
+        # A row past the end reads the last one's LSE, which saves a mask, and is then given no weight.
+        nearest = memory.Tokens(
+            readers.batch, readers.start, tl.minimum(readers.offset, tile.q_len - 1 - row), readers.exists
+        )
+        level = tl.where(
+            readers.exists, scores.in_units(tl.load(memory.stats_at(lse, nearest, head)), features), INFINITY
+        )
         if KEY_ROWS:
             products = memory.inner(keys, queries, spec.PRECISION)
             grad_weights = memory.inner(values, upstream, spec.PRECISION)
@@ -156,7 +156,7 @@ def all_gradients(
             grad_weights = memory.inner(upstream, values, spec.PRECISION)
         at = pairs(tile, head, row, features, spec, KEY_ROWS)
         weights, kept, grad_weights, slope = scores.recompute(
-            products, grad_weights, tl.expand_dims(level, KEY_AXIS), at, scalars, features, spec, True, True, False
+            products, grad_weights, tl.expand_dims(level, KEY_AXIS), 0.0, True, at, scalars, features, spec, True, False
         )
         if out is None:
             delta = tl.sum(weights * grad_weights, KEY_AXIS)

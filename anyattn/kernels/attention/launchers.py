@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from anyattn.core.call import Attended, Call, Gradients, empty_lse, empty_output
-from anyattn.kernels.attention import arguments, bias_tiles, cells, key_tiles, plans, query_tiles
-from anyattn.kernels.attention.arguments import Features, Lists, Neighbors, Rows, Scalars, Stats, rows, stats
+from anyattn.kernels.attention import arguments, bias_tiles, cells, key_tiles, plans, query_tiles, scratch
+from anyattn.kernels.attention.arguments import Features, Lists, Neighbors, Rows, Scalars, Scratch, rows, stats
 from anyattn.kernels.attention.memory import FAR
 from anyattn.kernels.attention.plans import Pass
-from anyattn.kernels.attention.shares import MOST_SHARES, empty_shares, join
+from anyattn.kernels.attention.shares import MOST_SHARES, add_up, empty_shares, join
 from anyattn.kernels.launch import cdiv, launch
 from anyattn.kernels.tiles import Tiles, tile_list
 
@@ -142,7 +142,7 @@ class _KeyGradients:
         self.targets = [rows(x[0] if self.shares > 1 else x) for x in self.parts]
 
     def results(self) -> list[Tensor]:
-        return [x.sum(0).to(self.dtype) for x in self.parts] if self.shares > 1 else self.parts
+        return [add_up(x, self.dtype) for x in self.parts] if self.shares > 1 else self.parts
 
 
 def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
@@ -176,9 +176,8 @@ def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor 
     if only_fused:
         return Gradients(grad_q, *grad_keys.results())
 
-    planes = 4 if call.sinks is not None else 3 if call.bias is not None else 2
-    kept = q.new_empty((planes, *q.shape[:-3], q.shape[-2], job.scalars.q_len), dtype=torch.float32)
-    scratch, plane_size = Stats(kept, kept.stride(1) if q.dim() == 4 else 0, kept.stride(-2)), kept.stride(0)
+    kept = scratch.allocate(call, job.scalars.q_len, passes.query.spec)
+    sink_parts = None if call.sinks is None else empty_lse(q, torch.float32)
     step = passes.query
     tiles = job.tiles(step, "q", short)
     launch(
@@ -187,7 +186,14 @@ def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor 
         (tiles.size * (step.spec.HEADS // step.spec.FOLD),),
         *(job.q, job.k, job.v, *job.descriptors(step, step.spec.N, job.k, job.v)),
         *(rows(attended.out), upstream, rows(grad_q), lse, None if grad_lse is None else stats(grad_lse), job.sinks),
-        *(scratch, tiles.table, job.key_lists, job.scalars, job.features, plane_size),
+        *(
+            None if sink_parts is None else stats(sink_parts),
+            kept,
+            tiles.table,
+            job.key_lists,
+            job.scalars,
+            job.features,
+        ),
         **step.constants,
     )
     lists = None
@@ -203,18 +209,18 @@ def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor 
             q.device,
             (tiles.size * kv_heads, grad_keys.shares),
             *(job.q, job.k, job.v, upstream, *job.descriptors(step, step.spec.M, job.q, upstream), *pair),
-            *(scratch, tiles.table, lists, job.scalars, job.features, plane_size, parts[0]),
+            *(kept, tiles.table, lists, job.scalars, job.features, parts[0]),
             PARTS=parts[1],
             **step.constants,
         )
     grad_sinks = None
-    if call.sinks is not None:
-        grad_sinks = kept[query_tiles.SINK.value].sum((0, 2) if q.dim() == 4 else 1).to(call.sinks.dtype)
-    grad_bias = _bias_gradient(job, upstream, scratch, plane_size) if call.bias_grad else None
+    if call.sinks is not None and sink_parts is not None:
+        grad_sinks = sink_parts.sum((0, 1) if q.dim() == 4 else 0).to(call.sinks.dtype)
+    grad_bias = _bias_gradient(job, upstream, kept) if call.bias_grad else None
     return Gradients._make((grad_q, *grad_keys.results(), grad_bias, grad_sinks))
 
 
-def _bias_gradient(job: _Job, upstream: Rows, scratch: Stats, plane_size: int) -> Tensor:
+def _bias_gradient(job: _Job, upstream: Rows, kept: Scratch) -> Tensor:
     bias, step, batch = job.call.bias, job.passes.bias, len(job.call.q)
     assert bias is not None
     grad = bias.new_empty(bias.shape)
@@ -224,9 +230,8 @@ def _bias_gradient(job: _Job, upstream: Rows, scratch: Stats, plane_size: int) -
         bias_tiles.bias_gradient,
         bias.device,
         (programs,),
-        *(job.q, job.k, job.v, upstream, arguments.scores(grad), scratch, job.scalars, job.features),
-        *(batch, math.prod(sizes) // programs, plane_size),
-        BATCHED=len(bias) > 1,
+        *(job.q, job.k, job.v, upstream, arguments.scores(grad), kept, job.scalars, job.features),
+        *(batch, math.prod(sizes) // programs),
         **step.constants,
     )
     return grad

@@ -23,6 +23,12 @@ class Tokens(NamedTuple):
 
 
 @triton.jit
+def aligned(x: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    """`x`, a multiple of `ALIGN`, in a form that tells the compiler so."""
+    return x // ALIGN * ALIGN
+
+
+@triton.jit
 def locate(
     features: Features,
     sequence: tl.tensor,
@@ -47,13 +53,10 @@ def locate(
 
 @triton.jit
 def _pointers(x: Rows, tokens: Tokens, head: tl.tensor) -> tl.tensor:
-    base = tokens.batch.to(tl.int64) * x.batch_stride + tl.cast(head, tl.int64) * x.head_stride
-    base = x.data + (base // x.ALIGN * x.ALIGN + tokens.start.to(tl.int64) * x.STEP)
-    if x.STEP < 2**22:
-        pointers = base + tokens.offset * x.STEP
-    else:
-        pointers = base + tokens.offset.to(tl.int64) * x.STEP
-    return pointers[:, None]
+    base = tokens.batch.to(tl.int64) * aligned(x.batch_stride, x.ALIGN) + tokens.start.to(tl.int64) * x.STEP
+    base = x.data + base + tl.cast(head, tl.int64) * aligned(x.head_stride, x.ALIGN)
+    offset = tokens.offset if x.STEP < 2**22 else tokens.offset.to(tl.int64)
+    return (base + offset * x.STEP)[:, None]
 
 
 @triton.jit
@@ -105,7 +108,7 @@ def stream(
 @triton.jit
 def store(x: Rows, block: tl.tuple, factor: tl.tensor, tokens: Tokens, head: tl.tensor, shift: tl.tensor) -> None:
     """Stores `block * factor`, `shift` elements further on."""
-    pointers = _pointers(x, tokens, head) + shift // x.ALIGN * x.ALIGN
+    pointers = _pointers(x, tokens, head) + aligned(shift, x.ALIGN)
     column = tl.arange(0, x.MAIN)[None, :]
     tl.store(pointers + column, block[0] * factor, tokens.exists[:, None] & (column < x.SIZE))
     if x.REST > 0:

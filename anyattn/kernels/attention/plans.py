@@ -85,17 +85,18 @@ def _passes(*fields: Any) -> Passes:
 
 def build(kind: Kind, plan: tables.Plan) -> Passes:
     fused = not (kind.listed or kind.bias or kind.prompts or kind.dtype == torch.float32)
+    pad = max(tile.m for tile in (*plan.keys, plan.bias))
     return Passes(
-        _pass(kind, plan.forward, "q"),
-        _pass(kind, plan.query, "q"),
-        tuple(_pass(kind, tile, "k") for tile in plan.keys),
-        _pass(kind._replace(listed=False), plan.bias, "bias"),
-        *(_pass(kind, tile, "k") if tile and fused else None for tile in (plan.short, plan.few_keys)),
+        _pass(kind, plan.forward, "q", pad),
+        _pass(kind, plan.query, "q", pad),
+        tuple(_pass(kind, tile, "k", pad) for tile in plan.keys),
+        _pass(kind._replace(listed=False), plan.bias, "bias", pad),
+        *(_pass(kind, tile, "k", pad) if tile and fused else None for tile in (plan.short, plan.few_keys)),
         target(kind.device).processors,
     )
 
 
-def _pass(kind: Kind, tile: Tile, axis: str) -> Pass:
+def _pass(kind: Kind, tile: Tile, axis: str, pad: int) -> Pass:
     found, group = target(kind.device), kind.heads // kind.kv_heads
     nvidia, half = found.backend == "cuda", kind.dtype != torch.float32
     fold = 1 if kind.headed else group
@@ -115,6 +116,8 @@ def _pass(kind: Kind, tile: Tile, axis: str) -> Pass:
         PROMPTS=kind.prompts,
         POSITIVE=kind.positive,
         SPLIT=tile.split,
+        BRANCH=tile.branch and not tile.split,
+        PAD=pad,
         CLEAR_BIAS=kind.clear_bias,
         HEADS_FIRST=2**30 if kind.left and tile.heads_first else tile.heads_first,
         PRECISION=None if half else "tf32x3" if nvidia else "ieee",
@@ -137,7 +140,9 @@ def _adapted(kind: Kind, tile: Tile, axis: str, fold: int) -> Tile:
         tile = tile._replace(m=m, n=n, split=True)
     if not half:
         # Three products stand for one, and need room for their operands.
-        tile = tile._replace(m=max(16, tile.m // 2), n=max(16, tile.n // 2), stages=min(tile.stages, 2))
+        owned, walked = (64, 32) if wide <= 256 else (32, 32) if wide <= 512 else (16, 16)
+        m, n = (walked, owned) if axis == "k" else (owned, walked)
+        tile = tile._replace(m=min(tile.m, m), n=min(tile.n, n), warps=4, stages=min(tile.stages, 2))
     if kind.bias and wide > 128:
         tile = tile._replace(stages=max(1, tile.stages - 1))
     if kind.listed or kind.bias or kind.extras or kind.prompts or not half or (kind.left and axis == "k"):

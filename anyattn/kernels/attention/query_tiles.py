@@ -4,15 +4,13 @@ import triton
 import triton.language as tl
 
 from anyattn.core.call import FAINT_LSE
-from anyattn.kernels.attention import memory, scores, walk
-from anyattn.kernels.attention.arguments import Features, Lists, Rows, Scalars, Spec, Stats
+from anyattn.kernels.attention import memory, scores, scratch, walk
+from anyattn.kernels.attention.arguments import Features, Lists, Rows, Scalars, Scratch, Spec, Stats
 from anyattn.kernels.attention.scores import INFINITY, LOG2E, LOWEST
+from anyattn.kernels.attention.walk import ALL, CLEAR
 from anyattn.kernels.tiles import Work, work
 
 _FAINT_LSE = tl.constexpr(FAINT_LSE)
-
-# The planes of the backward's scratch, each [batch, head, query].
-LSE, DELTA, GAIN, SINK = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
 
 
 @triton.jit
@@ -55,25 +53,28 @@ def forward(
     for own in tl.static_range(0 if spec.PROMPTS else 1, 2):
         keys = walk.key_run(tile, spec, own == 1)
         blocks = walk.over_keys(tile, keys, lists, scalars, features, spec)
-        for edge in tl.static_range(0 if spec.SPLIT else 1, 2):
-            first, end = 0, blocks.edge if edge else blocks.clear
+        for loop in tl.static_range(CLEAR if spec.SPLIT else ALL, ALL if spec.SPLIT else ALL + 1):
+            first, end = 0, walk.steps(blocks, loop)
             if PARTS:
                 first, end = walk.share(end)
             for step in range(first, end):
-                key = walk.position(blocks, step, spec.N, spec.CELL, edge == 1)
-                seen, at = walk.key_block(tile, keys, key, offset, head, kv_head, features, spec, edge == 1)
-                block = walk.load_keys(k, k_descriptor, seen, kv_head, keys, features, edge == 1)
+                key, edge = walk.visit(blocks, step, spec.N, spec, loop)
+                seen, at = walk.key_block(tile, keys, key, offset, head, kv_head, features, spec, loop)
+                block = walk.load_keys(k, k_descriptor, seen, kv_head, keys, features, loop)
                 products = memory.inner(queries, block, spec.PRECISION)
-                x, factor, _ = scores.logits(products, at, scalars, features, spec, edge == 1 or spec.CLEAR_BIAS, False)
-                if edge:
-                    x = tl.where(scores.is_visible(at, scalars, features, spec, False), x, -INFINITY)
+                x, factor, _ = scores.logits(
+                    products, at, scalars, features, spec, loop != CLEAR or spec.CLEAR_BIAS, False
+                )
+                x = scores.hide(
+                    x, -INFINITY, edge if spec.BRANCH else loop != CLEAR, at, scalars, features, spec, False
+                )
                 new_top = tl.maximum(top, tl.max(x, 1) * factor)
                 weights = scores.power(x * factor - new_top[:, None], features)
                 shrink = scores.power(top - new_top, features)
                 top, mass = new_top, mass * shrink + tl.sum(weights, 1)
                 if features.dropout is not None:
-                    weights = tl.where(scores.is_kept(at, features), weights, 0.0)
-                values = walk.load_keys(v, v_descriptor, seen, kv_head, keys, features, edge == 1)
+                    weights = scores.dropped(weights, scores.is_kept(at, features), features)
+                values = walk.load_keys(v, v_descriptor, seen, kv_head, keys, features, loop)
                 total = memory.add_product(memory.scaled(total, shrink[:, None]), weights, values, spec.PRECISION)
     shift = tl.program_id(1) * part_size if PARTS else 0
     empty = mass == 0
@@ -96,15 +97,15 @@ def query_gradient(
     lse: Stats,
     grad_lse: Stats,
     sinks: tl.tensor,
-    scratch: Stats,
+    grad_sinks: Stats,
+    kept: Scratch,
     table: tl.tensor,
     lists: Lists,
     scalars: Scalars,
     features: Features,
-    plane_size: tl.int64,
     spec: Spec,
 ) -> None:
-    """Also fills `scratch` for the kernels that follow."""
+    """Also fills `kept` for the kernels that follow, and `grad_sinks` with each query's part of that gradient."""
     tile = _query_tile(table, scalars, spec)
     if tile.q_len == 0:
         return
@@ -116,43 +117,41 @@ def query_gradient(
     delta = tl.where(tile.k_len + tile.prompt_len > 0, delta, 0.0)  # a token outside every sequence may hold NaN
     if grad_lse is not None:
         delta -= tl.load(memory.stats_at(grad_lse, tokens, head), tokens.exists, 0.0)
-    inside = offset < tile.q_len - tile.first // spec.FOLD
-    slots = memory.Tokens(tile.sequence, tile.q_start + tile.first // spec.FOLD, offset, inside)
-    kept_at = memory.stats_at(scratch, slots, head)
-    tl.store(kept_at + LSE * plane_size, level, inside)
-    tl.store(kept_at + DELTA * plane_size, delta, inside)
     if sinks is not None:
         sink = tl.load(sinks + head).to(tl.float32) * scores.unit(features)
-        tl.store(kept_at + SINK * plane_size, -scores.power(sink - level, features) * delta, inside)
+        tl.store(
+            memory.stats_at(grad_sinks, tokens, head), -scores.power(sink - level, features) * delta, tokens.exists
+        )
     total, mass = memory.zeros(q, spec.M), tl.zeros([spec.M], tl.float32)
     for own in tl.static_range(0 if spec.PROMPTS else 1, 2):
         keys = walk.key_run(tile, spec, own == 1)
         blocks = walk.over_keys(tile, keys, lists, scalars, features, spec)
-        for edge in tl.static_range(0 if spec.SPLIT else 1, 2):
-            for step in range(blocks.edge if edge else blocks.clear):
-                key = walk.position(blocks, step, spec.N, spec.CELL, edge == 1)
-                seen, at = walk.key_block(tile, keys, key, offset, head, kv_head, features, spec, edge == 1)
-                block = walk.load_keys(k, k_descriptor, seen, kv_head, keys, features, edge == 1)
-                values = walk.load_keys(v, v_descriptor, seen, kv_head, keys, features, edge == 1)
+        for loop in tl.static_range(CLEAR if spec.SPLIT else ALL, ALL if spec.SPLIT else ALL + 1):
+            for step in range(walk.steps(blocks, loop)):
+                key, edge = walk.visit(blocks, step, spec.N, spec, loop)
+                seen, at = walk.key_block(tile, keys, key, offset, head, kv_head, features, spec, loop)
+                block = walk.load_keys(k, k_descriptor, seen, kv_head, keys, features, loop)
+                values = walk.load_keys(v, v_descriptor, seen, kv_head, keys, features, loop)
                 weights, _, grad_weights, slope = scores.recompute(
                     memory.inner(queries, block, spec.PRECISION),
                     memory.inner(upstream, values, spec.PRECISION),
                     level[:, None],
+                    0.0,
+                    edge if spec.BRANCH else loop != CLEAR,
                     at,
                     scalars,
                     features,
                     spec,
-                    edge == 1,
-                    edge == 1 or spec.CLEAR_BIAS,
+                    loop != CLEAR or spec.CLEAR_BIAS,
                     False,
                 )
                 if features.bias is not None:
                     mass += tl.sum(weights, 1)
                 grad_products = weights * slope * (grad_weights - delta[:, None])
                 total = memory.add_product(total, grad_products, block, spec.PRECISION)
-    factor = scalars.scale
+    factor, gain = scalars.scale, mass
     if features.bias is not None:
-        gain = 1.0 / tl.where((level < _FAINT_LSE) & (mass > 0), mass, 1.0)
-        tl.store(kept_at + GAIN * plane_size, gain, inside)
-        factor = gain[:, None] * scalars.scale
+        mass = tl.where((level < _FAINT_LSE) & (mass > 0), mass, 1.0)
+        factor, gain = (scalars.scale / mass)[:, None], -tl.log2(mass)
     memory.store(grad_q, total, factor, tokens, head, 0)
+    scratch.write(kept, tile, offset, head, level, delta, gain, spec)

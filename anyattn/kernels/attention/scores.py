@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from anyattn.kernels.attention.arguments import Features, Scalars, Scores, Spec
+from anyattn.kernels.attention.memory import aligned
 
 LOG2E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3.4028234663852886e38)
@@ -46,26 +47,39 @@ def power(x: tl.tensor, features: Features) -> tl.tensor:
 @triton.jit
 def offsets(x: Scores, at: Pairs) -> tl.tuple:
     """Where each pair's element is, and whether it exists."""
-    base, exists = at.sequence.to(tl.int64) * x.batch_stride, tl.zeros([1, 1], tl.int32) == 0
+    base, exists = tl.zeros([], tl.int64), tl.zeros([1, 1], tl.int32) == 0
+    if x.BATCHED:
+        base += at.sequence.to(tl.int64) * aligned(x.batch_stride, x.ALIGN)
     if x.HEADED:
-        base += at.head.to(tl.int64) * x.head_stride
+        base += at.head.to(tl.int64) * aligned(x.head_stride, x.ALIGN)
     if x.ROWS > 0:
-        base += ((at.row + at.rows) // x.ROWS).to(tl.int64) * x.row_stride
+        base += ((at.row + at.rows) // x.ROWS).to(tl.int64) * aligned(x.row_stride, x.ALIGN)
         exists &= at.rows < at.q_len - at.row
-    base = base // x.ALIGN * x.ALIGN + tl.zeros([1, 1], tl.int64)
+    base += tl.zeros([1, 1], tl.int64)
     if x.KEYS > 0:
         # Where there is a mask or a bias, the walks start their blocks on multiples of 16.
-        key = at.key // x.ALIGN * x.ALIGN
+        key = aligned(at.key, x.ALIGN)
         column = key + at.keys if x.KEYS == 1 else (key + at.keys) // x.KEYS
         base += column if x.CONTIGUOUS else column.to(tl.int64) * x.key_stride
-        exists &= key + at.keys < at.k_len // x.ALIGN * x.ALIGN
+        exists &= key + at.keys < aligned(at.k_len, x.ALIGN)
     return base, exists
 
 
 @triton.jit
 def element(x: Scores, at: Pairs) -> tl.tensor:
-    base, exists = offsets(x, at)
-    return tl.load(x.data + base, exists, 0)
+    """A block of `[keys, queries]` is read in the order of memory, and turned afterwards."""
+    TURNED: tl.constexpr = at.rows.shape[1] > 1 and (x.ROWS > 0 and x.KEYS > 0)
+    if TURNED:
+        rows, keys = tl.arange(0, at.rows.shape[1])[:, None], tl.arange(0, at.keys.shape[0])[None, :]
+        turned = Pairs(
+            at.sequence, at.head, at.q_start, at.q_len, at.row, rows, at.k_start, at.k_len, at.key, keys, at.shift
+        )
+        base, exists = offsets(x, turned)
+        values = tl.load(x.data + base, exists, 0).T
+    else:
+        base, exists = offsets(x, at)
+        values = tl.load(x.data + base, exists, 0)
+    return values
 
 
 @triton.jit
@@ -91,10 +105,12 @@ def in_band(at: Pairs, scalars: Scalars, features: Features, spec: Spec, KEY_TIL
     elif KEY_TILE:
         diagonal = at.key + at.keys - at.shift - at.row
         visible = tl.zeros([1, 1], tl.int32) == 0
-        if spec.RIGHT:
-            visible &= at.rows >= diagonal - right
-        if spec.LEFT:
-            visible &= at.rows <= diagonal + left
+        if spec.RIGHT and spec.LEFT:
+            visible = (at.rows - (diagonal - right)).to(tl.uint32) <= (left + right).to(tl.uint32)
+        elif spec.RIGHT:
+            visible = at.rows >= diagonal - right
+        elif spec.LEFT:
+            visible = at.rows <= diagonal + left
     else:
         diagonal, last = at.row + at.rows + at.shift - at.key, at.k_len - 1 - at.key
         visible = at.keys <= (tl.minimum(diagonal + right, last) if spec.RIGHT else last)
@@ -117,6 +133,23 @@ def is_visible(at: Pairs, scalars: Scalars, features: Features, spec: Spec, KEY_
         if features.grid is not None:
             visible &= element(features.grid, at) != 0
     return visible
+
+
+@triton.jit
+def hide(
+    x: tl.tensor,
+    fill: tl.tensor,
+    edge: tl.tensor,
+    at: Pairs,
+    scalars: Scalars,
+    features: Features,
+    spec: Spec,
+    KEY_TILE: tl.constexpr,
+) -> tl.tensor:
+    """`fill` where a pair is not visible. `edge` is False, or a false scalar, for a block where all are."""
+    if edge:
+        x = tl.where(is_visible(at, scalars, features, spec, KEY_TILE), x, fill)
+    return x
 
 
 @triton.jit
@@ -162,33 +195,46 @@ def is_kept(at: Pairs, features: Features) -> tl.tensor:
     noise = features.dropout
     queries = noise.queries + at.sequence * noise.q_batch_stride + (at.q_start + at.row)
     keys = noise.keys + at.sequence * noise.k_batch_stride + (at.k_start + at.key)
-    rows = (tl.load(queries + at.rows, at.rows < at.q_len - at.row, 0) | 1) * (tl.load(noise.heads + at.head) | 1)
-    return rows * (tl.load(keys + at.keys, at.keys < at.k_len - at.key, 0) | 1) >= noise.threshold.to(tl.int32)
+    rows = tl.load(queries + at.rows) * tl.load(noise.heads + at.head)
+    return rows * tl.load(keys + at.keys) >= noise.threshold.to(tl.int32)
+
+
+@triton.jit
+def dropped(weights: tl.tensor, keep: tl.tensor, features: Features) -> tl.tensor:
+    # Given a constant 0, the compiler selects among half-precision values instead, at three times the cost.
+    return tl.where(keep, weights, features.dropout.scale * 0.0)
 
 
 @triton.jit
 def recompute(
     products: tl.tensor,
     grad_weights: tl.tensor,
-    lse: tl.tensor,
+    level: tl.tensor,
+    gain: tl.tensor,
+    edge: tl.tensor,
     at: Pairs,
     scalars: Scalars,
     features: Features,
     spec: Spec,
-    MASKED: tl.constexpr,
     BIASED: tl.constexpr,
     KEY_TILE: tl.constexpr,
 ) -> tl.tuple:
     """The weights, those that dropout kept (not yet scaled up), the weights' gradient, and the cap's derivative."""
     x, factor, slope = logits(products, at, scalars, features, spec, BIASED, KEY_TILE)
-    weights = power(x * factor - lse, features)
-    if MASKED:
-        weights = tl.where(is_visible(at, scalars, features, spec, KEY_TILE), weights, 0.0)
+    exponent = x * factor - level
+    if features.bias is not None:
+        exponent = exponent * LOG2E + gain
+    if (spec.LEFT or spec.RIGHT) or (spec.CELL > 0 or features.bias is not None):
+        exponent = hide(exponent, -INFINITY, edge, at, scalars, features, spec, KEY_TILE)
+    elif not KEY_TILE:  # noqa: SIM102 (the first test is made when compiling)
+        if edge:  # keys past the end are zeros, so any finite weight will do for them
+            exponent = tl.minimum(exponent, 1.0)
+    weights = tl.exp2(exponent)
     kept = weights
     if features.dropout is not None:
         keep = is_kept(at, features)
-        kept, grad_weights = tl.where(keep, weights, 0.0), tl.where(keep, grad_weights * features.dropout.scale, 0.0)
-    return weights, kept, grad_weights, slope
+        kept, grad_weights = dropped(weights, keep, features), tl.where(keep, grad_weights, 0.0)
+    return weights, kept, grad_weights * kept_scale(features), slope
 
 
 @triton.jit

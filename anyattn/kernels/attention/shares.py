@@ -1,4 +1,4 @@
-"""Joins the results of programs that shared out one query's keys."""
+"""Joins the results of programs that shared out one query's keys, or one key's queries."""
 
 import torch
 import triton
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from anyattn.core.call import empty_lse
 from anyattn.kernels.attention.scores import INFINITY, LOWEST
-from anyattn.kernels.launch import launch
+from anyattn.kernels.launch import cdiv, launch
 
 MOST_SHARES = 128
 _MOST = tl.constexpr(MOST_SHARES)
@@ -25,6 +25,20 @@ def join(q: Tensor, outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     width = 1 << (size - 1).bit_length()
     launch(_join, q.device, (lse.numel(),), outs, lses, out, lse, shares, tokens, heads, SIZE=size, WIDTH=width)
     return out, lse
+
+
+def add_up(parts: Tensor, dtype: torch.dtype) -> Tensor:
+    total = parts.new_empty(parts.shape[1:], dtype=dtype)
+    launch(_add_up, parts.device, (cdiv(total.numel(), 512),), parts, total, len(parts), total.numel())
+    return total
+
+
+@triton.jit
+def _add_up(parts: tl.tensor, out: tl.tensor, shares: tl.tensor, size: tl.int64) -> None:
+    at, total = tl.program_id(0).to(tl.int64) * 512 + tl.arange(0, 512), tl.zeros([512], tl.float32)
+    for share in tl.range(shares, loop_unroll_factor=4):
+        total += tl.load(parts + share * size + at, at < size, 0.0)
+    tl.store(out + at, total, at < size)
 
 
 @triton.jit

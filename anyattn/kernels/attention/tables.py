@@ -16,6 +16,7 @@ class Tile(NamedTuple):
     warps: int = 4
     stages: int = 3
     split: bool = False  # give the blocks that need no mask a loop of their own
+    branch: bool = False  # or else let them skip the mask in the one loop
     registers: int | None = None  # a cap, which lets more programs share a multiprocessor
     descriptors: bool = False  # stream large calls through the copy engine
     heads_first: int = 0  # up to this many rows, neighbouring programs take the same tile of different heads

@@ -1,4 +1,7 @@
-"""Which blocks a tile visits: first those that need no mask ("clear"), then the rest ("edge")."""
+"""Which blocks a tile visits: those that need no mask ("clear"), and the rest ("edge").
+
+A kernel walks the two kinds in a loop each, or all of them in one.
+"""
 
 from typing import NamedTuple
 
@@ -9,6 +12,8 @@ from anyattn.kernels.attention.arguments import Features, Lists, Rows, Scalars, 
 from anyattn.kernels.attention.memory import Tokens, locate, stream
 from anyattn.kernels.attention.scores import Pairs
 from anyattn.kernels.tiles import Work
+
+CLEAR, EDGE, ALL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
 class Walk(NamedTuple):
@@ -38,16 +43,26 @@ def listed(lists: Lists, sequence: tl.tensor, head: tl.tensor, cell: tl.tensor, 
 
 
 @triton.jit
-def position(walk: Walk, step: tl.tensor, BLOCK: tl.constexpr, CELL: tl.constexpr, EDGE: tl.constexpr) -> tl.tensor:
-    """Where a step's block starts. `CELL` is 0 for a walk without a list."""
-    if CELL > 0:
-        index = (step + (walk.clear if EDGE else walk.first)).to(tl.uint32)
-        at = tl.load(walk.cells + index // (CELL // BLOCK)) * CELL + (index % (CELL // BLOCK)).to(tl.int32) * BLOCK
-    elif EDGE:
-        at = walk.first + tl.where(step < walk.lead, step, step + walk.clear) * BLOCK
+def steps(walk: Walk, LOOP: tl.constexpr) -> tl.tensor:
+    return walk.clear if LOOP == CLEAR else walk.edge if LOOP == EDGE else walk.clear + walk.edge
+
+
+@triton.jit
+def visit(walk: Walk, step: tl.tensor, BLOCK: tl.constexpr, spec: Spec, LOOP: tl.constexpr) -> tl.tuple:
+    """Where a step's block starts, and whether it is an edge."""
+    if LOOP == CLEAR:
+        index = walk.lead + step
+    elif LOOP == EDGE:
+        index = tl.where(step < walk.lead, step, step + walk.clear)
     else:
-        at = walk.first + (walk.lead + step) * BLOCK
-    return at
+        index = walk.lead * 0 + step
+    if spec.CELL > 0:
+        BLOCKS: tl.constexpr = spec.CELL // BLOCK
+        place = index.to(tl.uint32)
+        at = tl.load(walk.cells + place // BLOCKS) * spec.CELL + (place % BLOCKS).to(tl.int32) * BLOCK
+    else:
+        at = walk.first + index * BLOCK
+    return at, (index - walk.lead).to(tl.uint32) >= walk.clear.to(tl.uint32)
 
 
 @triton.jit
@@ -91,7 +106,7 @@ def over_keys(tile: Work, keys: Keys, lists: Lists, scalars: Scalars, features: 
         top = tile.first // spec.FOLD + keys.shift
         bottom = tl.minimum((tile.first + spec.M - 1) // spec.FOLD, tile.q_len - 1) + keys.shift
         first, end, clear_end = top * 0, keys.length, keys.length
-        lead, clear = first, first
+        lead = first
         if spec.LEFT:
             first = tl.maximum(top - scalars.left.to(tl.int32), 0)
             if features.bias is not None:
@@ -100,27 +115,32 @@ def over_keys(tile: Work, keys: Keys, lists: Lists, scalars: Scalars, features: 
             end = tl.minimum(bottom + scalars.right.to(tl.int32) + 1, end)
             clear_end = tl.minimum(top + scalars.right.to(tl.int32) + 1, end)
         blocks = tl.cdiv(tl.maximum(end - first, 0), spec.N)
-        if spec.SPLIT:
-            if spec.LEFT:
-                lead = tl.cdiv(tl.maximum(bottom - scalars.left.to(tl.int32) - first, 0), spec.N)
-            clear = tl.maximum(tl.maximum(clear_end - first, 0) // spec.N - lead, 0)
+        if spec.LEFT:
+            lead = tl.cdiv(tl.maximum(bottom - scalars.left.to(tl.int32) - first, 0), spec.N)
+        clear = tl.maximum(tl.maximum(clear_end - first, 0) // spec.N - lead, 0)
         walk = Walk(clear, blocks - clear, first, lead, first)
     return walk
 
 
 @triton.jit
 def over_queries(tile: Work, head: tl.tensor, lists: Lists, scalars: Scalars, features: Features, spec: Spec) -> Walk:
-    """Without a list every block is an edge: a second loop would cost a key tile more registers than it saves time."""
     if lists is not None:
         walk = listed(lists, tile.sequence, head, tile.first // spec.CELL, spec.CELL // spec.M)
     else:
         diagonal = tile.first - diagonal_shift(tile, spec)
-        first, end = diagonal * 0, tile.q_len
+        first, end, clear_end = diagonal * 0, tile.q_len, tile.q_len + spec.M - 1
+        lead = first
         if spec.RIGHT:
-            first = tl.maximum(diagonal - scalars.right.to(tl.int32), 0)
-        if spec.LEFT and not spec.PROMPTS:
+            first = tl.maximum(diagonal - scalars.right.to(tl.int32), 0) // 16 * 16
+            lead = tl.cdiv(tl.maximum(diagonal + spec.N - 1 - scalars.right.to(tl.int32) - first, 0), spec.M)
+        if spec.LEFT and spec.PROMPTS:  # the positions jump, so any block may hold the window's edge
+            clear_end = first
+        elif spec.LEFT:
             end = tl.minimum(diagonal + spec.N + scalars.left.to(tl.int32), end)
-        walk = Walk(first * 0, tl.cdiv(tl.maximum(end - first, 0), spec.M), first, first * 0, first)
+            clear_end = tl.minimum(diagonal + 1 + scalars.left.to(tl.int32), end)
+        blocks = tl.cdiv(tl.maximum(end - first, 0), spec.M)
+        clear = tl.maximum(tl.minimum(tl.maximum(clear_end - first, 0) // spec.M, blocks) - lead, 0)
+        walk = Walk(clear, blocks - clear, first, lead, first)
     return walk
 
 
@@ -145,12 +165,12 @@ def key_block(
     kv_head: tl.tensor,
     features: Features,
     spec: Spec,
-    EDGE: tl.constexpr,
+    LOOP: tl.constexpr,
 ) -> tl.tuple:
     """A query tile's block of keys from position `key`, and the pairs that they make."""
     column = tl.arange(0, spec.N)
     tokens = locate(features, tile.sequence, keys.start, keys.length, key, column, True)
-    if EDGE:
+    if LOOP != CLEAR:
         tokens = live_only(tokens, kv_head, features)
     if spec.FOLD > 1:
         head = head[:, None]
@@ -172,10 +192,10 @@ def key_block(
 
 @triton.jit
 def load_keys(
-    x: Rows, descriptor: tl.tensor, tokens: Tokens, head: tl.tensor, keys: Keys, features: Features, EDGE: tl.constexpr
+    x: Rows, descriptor: tl.tensor, tokens: Tokens, head: tl.tensor, keys: Keys, features: Features, LOOP: tl.constexpr
 ) -> tl.tuple:
-    if EDGE and features.live is not None:
+    if LOOP != CLEAR and features.live is not None:
         block = stream(x, None, tokens, head, keys.start + keys.length, True)
     else:
-        block = stream(x, descriptor, tokens, head, keys.start + keys.length, EDGE)
+        block = stream(x, descriptor, tokens, head, keys.start + keys.length, LOOP != CLEAR)
     return block

@@ -1,0 +1,108 @@
+import itertools
+import pickle
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import anyattn as aa
+from tests.harness import DEVICE
+
+Packing = aa.Packing
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.float16], ids=str)
+def test_from_mask(dtype):
+    packing = Packing.from_mask(torch.tensor([[0, 1, 1, 0], [1, 0, 0, 1], [0, 0, 0, 0]], dtype=dtype, device=DEVICE))
+    assert packing.cu_seqlens.dtype == torch.int32
+    assert packing.cu_seqlens.tolist() == [0, 2, 4, 4]
+    assert packing.indices.tolist() == [1, 2, 4, 7]
+    assert packing.position_ids.tolist() == [0, 1, 0, 1]
+    assert packing.previous.tolist() == [-1, 0, -1, 2]
+    assert packing.max_length == 2
+
+
+def test_capacity():
+    mask = torch.tensor([[0, 1, 1], [1, 0, 0]])
+    packing = Packing.from_mask(mask, capacity=np.int16(5))
+    assert packing.indices.tolist() == [1, 2, 3, -1, -1]
+    assert packing.position_ids.tolist() == [0, 1, 0, 0, 0]
+    assert packing.previous.tolist() == [-1, 0, -1, -1, -1]
+    with pytest.raises(ValueError, match="capacity"):
+        Packing.from_mask(mask, capacity=2)
+
+
+@pytest.mark.parametrize(
+    "lengths",
+    [[200, 100], (200, 100), np.array([200, 100], np.uint8), [np.int64(200), 100], torch.tensor([200, 100]).byte()],
+    ids=lambda lengths: type(lengths).__name__,
+)
+def test_lengths_of_any_integer_type(lengths):
+    assert Packing.from_lengths(lengths).cu_seqlens.tolist() == [0, 200, 300]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_every_constructor_agrees(seed):
+    rng = random.Random(seed)
+    lengths = [rng.randint(1, 9) for _ in range(rng.randint(1, 6))]
+    offsets, positions = [0, *itertools.accumulate(lengths)], [i for length in lengths for i in range(length)]
+    mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    for packing in (
+        Packing.from_mask(mask.to(DEVICE)),
+        Packing.from_lengths(lengths),
+        Packing.from_cu_seqlens(torch.tensor(offsets, device=DEVICE)),
+        Packing.from_position_ids(torch.tensor(positions, device=DEVICE)),
+    ):
+        for copy in (packing, pickle.loads(pickle.dumps(packing)), packing.to(DEVICE)):
+            assert copy.cu_seqlens.tolist() == offsets
+            assert copy.position_ids.tolist() == positions
+            assert copy.indices.tolist() == mask.flatten().nonzero()[:, 0].tolist()
+            assert copy.max_length == max(lengths)
+
+
+def test_position_ids_start_a_sequence_at_each_row_and_each_jump():
+    ids = torch.tensor([[0, 1, 5, 6], [7, 8, 8, 0]], dtype=torch.uint8)
+    assert Packing.from_position_ids(ids).cu_seqlens.tolist() == [0, 2, 4, 6, 7, 8]
+    assert Packing.from_position_ids(ids, max_sequences=7).cu_seqlens.tolist() == [0, 2, 4, 6, 7, 8, 8, 8]
+
+
+def test_groups():
+    packing = Packing.from_groups([2, 1], [[1, 2], [1]])
+    assert packing.cu_seqlens.tolist() == [0, 2, 3, 5, 6, 7]
+    assert packing.position_ids.tolist() == [0, 1, 2, 2, 3, 0, 1]
+    assert packing.previous.tolist() == [-1, 0, 1, 1, 3, -1, 5]
+    assert packing.max_length == 4
+    assert packing.padded_maps()[1].tolist() == [[0, 1, 2, -1], [0, 1, 3, 4], [5, 6, -1, -1]]
+
+
+def test_offsets_edited_in_place_are_noticed():
+    offsets = torch.tensor([0, 2, 4], dtype=torch.int32)
+    packing = Packing.from_cu_seqlens(offsets)
+    assert packing.position_ids.tolist() == [0, 1, 0, 1]
+    offsets[1] = 3
+    assert (packing.position_ids.tolist(), packing.max_length) == ([0, 1, 2, 0], 3)
+
+
+@pytest.mark.parametrize(
+    "build, error, message",
+    [
+        (lambda: Packing.from_cu_seqlens([0, 5, 3]), ValueError, r"cu_seqlens.*\[0, 5, 3\]"),
+        (lambda: Packing.from_cu_seqlens([1, 5]), ValueError, "start at 0"),
+        (lambda: Packing.from_cu_seqlens([]), ValueError, "start at 0"),
+        (lambda: Packing.from_cu_seqlens([0, 2**32 + 1]), ValueError, "end within"),
+        (lambda: Packing.from_cu_seqlens([0.0, 1.5]), TypeError, "integers"),
+        (lambda: Packing.from_lengths([3, -1]), ValueError, "lengths"),
+        (lambda: Packing.from_lengths([[3]]), ValueError, "rank 1"),
+        (lambda: Packing.from_lengths("12"), TypeError, "lengths"),
+        (lambda: Packing.from_mask(torch.ones(2, 1, 3)), ValueError, r"\[batch, length\]"),
+        (lambda: Packing.from_mask(torch.tensor([[0, -1e9]])), ValueError, "additive"),
+        (lambda: Packing.from_position_ids([0, 0, 0], max_sequences=2), ValueError, "max_sequences"),
+        (lambda: Packing.from_groups([1, 2], [[1]]), ValueError, "groups"),
+        (lambda: Packing.from_groups([1], [[]]), ValueError, "at least one response"),
+        (lambda: Packing.from_cache([1, 2], starts=[0]), ValueError, "starts has 1 rows"),
+    ],
+)
+def test_bad_input(build, error, message):
+    with pytest.raises(error, match=message):
+        build()
