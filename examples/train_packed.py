@@ -167,16 +167,15 @@ def serving_backend(size: Size, batch: Batch) -> str | None:
     return aa.explain(q, k, k, packing=packing, causal=True).backend
 
 
-def fit(size: Size, device: torch.device) -> Size:
+def fit(size: Size, free_bytes: int) -> Size:
     """The padded run needs about a third of a gibibyte a row."""
-    gibibytes = torch.get_device_module(device).get_device_properties(device).total_memory >> 30
-    return size._replace(batch=max(2, min(size.batch, 2 * gibibytes - 4)))
+    return size._replace(batch=max(2, min(size.batch, 2 * (free_bytes >> 30) - 4)))
 
 
 def main() -> None:
     platform = aa.current_platform()
-    device = platform.device
-    size = CPU if device.type == "cpu" else fit(ACCELERATOR, device)
+    device, memory = platform.device, platform.memory()
+    size = CPU if memory is None else fit(ACCELERATOR, memory.free)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=size.steps)
     size = size._replace(steps=parser.parse_args().steps)
@@ -197,7 +196,9 @@ def main() -> None:
         print(f"{step + 1:8} {padded[step]:10.4f} {packed[step]:10.4f}")
     print(f"tokens/s {tokens / padded_seconds:10,.0f} {tokens / packed_seconds:10,.0f}")
     gap = (torch.tensor(packed) / torch.tensor(padded) - 1).abs().max().item()
-    print(f"\nanyattn trained {padded_seconds / packed_seconds:.2f}x as fast; the losses differ by at most {gap:.3%}.")
+    print(
+        f"\nanyattn trained {padded_seconds / packed_seconds:.2f}x as fast; the losses differ by at most {gap:.1e} of their value."
+    )
     if not gap < 0.02:
         sys.exit("That is more than rounding explains.")
 

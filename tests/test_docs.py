@@ -21,7 +21,7 @@ PUBLIC_MODULES = ["anyattn", "anyattn.distributed", "anyattn.shims.transformers"
 
 def test_blocks_keep_their_lines_and_marked_ones_are_left_out():
     text = "```python\na = 1\n```\n<!-- not run -->\n```python\nb\n```\n```sh\nc\n```\n  ```python\n  d = a\n  ```\n"
-    assert pages.program(pages.examples(text)).split("\n") == ["", "a = 1", *[""] * 8, "d = a", ""]
+    assert pages.program(pages.examples(text)).split("\n") == ["", "a = 1", *[""] * 9, "d = a", ""]
 
 
 def test_the_readme_has_an_example():

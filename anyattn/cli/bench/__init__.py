@@ -5,7 +5,6 @@ import contextlib
 import fnmatch
 import importlib.metadata
 import json
-import platform
 import re
 import shlex
 import sys
@@ -30,9 +29,10 @@ def main(arguments: list[str]) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
     try:
+        _check_options(options)
         if options.plot:
             from anyattn.cli.bench import chart  # before the run, so that a missing matplotlib costs nothing
-        run = json.loads(options.load.read_text("utf-8")) if options.load else _run(options)
+        run = _load(options.load) if options.load else _run(options)
         text = report.markdown(run)
         print(f"\n{text}")
         if options.markdown:
@@ -62,6 +62,21 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _check_options(options: argparse.Namespace) -> None:
+    """What would otherwise fail on every row, or only after the run."""
+    if options.jobs < 1:
+        raise ValueError(f"--jobs must be at least 1, got {options.jobs}")
+    if options.backend:
+        aa.use_backends(options.backend).undo()
+    if options.tokens is not None and options.tokens < 128:
+        raise ValueError(f"--tokens must be at least 128, got {options.tokens}")
+    if not options.timeout > 0:
+        raise ValueError(f"--timeout must be above 0, got {options.timeout}")
+    for path in (options.json, options.markdown, options.plot):
+        if path and not path.parent.is_dir():
+            raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
+
+
 def _items(values: list[str]) -> list[str]:
     """Items may be separated by commas or spaces, in any letter case."""
     return list(dict.fromkeys(" ".join(values).replace(",", " ").lower().split()))
@@ -74,8 +89,6 @@ def _rows(options: argparse.Namespace, device: torch.device) -> list[Row]:
     peers = _items(options.peers or list(_SWEEP_PEERS if options.suite == "sweep" else PEERS))
     if unknown := set(peers) - {*PEERS, "none"}:
         raise ValueError(f"--peers names unknown peers {sorted(unknown)}; the known ones are {', '.join(PEERS)}")
-    if options.tokens is not None and options.tokens < 128:
-        raise ValueError(f"--tokens must be at least 128, got {options.tokens}")
     tokens = options.tokens or (CPU_TOKENS if device.type == "cpu" else None)
     rows: list[Row] = []
     for seed in map(int, seeds):
@@ -94,10 +107,6 @@ def _rows(options: argparse.Namespace, device: torch.device) -> list[Row]:
 
 
 def _run(options: argparse.Namespace) -> Record:
-    if options.jobs < 1:
-        raise ValueError(f"--jobs must be at least 1, got {options.jobs}")
-    if options.backend:
-        aa.use_backends(options.backend).undo()  # a bad name is an error now, not on every row
     device = aa.current_platform().device
     rows = _rows(options, device)
     run: Record = {"suite": options.suite, "command": _command(options), "machine": _machine(device), "rows": []}
@@ -111,6 +120,14 @@ def _run(options: argparse.Namespace) -> Record:
         _save(run, options.json)
         print(f"[{time.monotonic() - start:4.0f} s] {report.progress(run['rows'][-1])}", file=sys.stderr, flush=True)
     return run
+
+
+def _load(path: Path) -> Record:
+    with contextlib.suppress(ValueError):
+        run = json.loads(path.read_text("utf-8"))
+        if isinstance(run, dict) and run.keys() == {"suite", "command", "machine", "rows"}:
+            return run
+    raise ValueError(f"{path} is not a file that --json wrote")
 
 
 def _save(run: Record, path: Path | None) -> None:
@@ -128,16 +145,15 @@ def _command(options: argparse.Namespace) -> str:
 
 
 def _machine(device: torch.device) -> Record:
-    software = {"torch": torch.__version__}
+    platform, software = aa.current_platform(), {"torch": str(torch.__version__)}
+    name = platform.properties().name
     if device.type == "cpu":
-        threads = torch.get_num_threads()
-        name = f"{platform.machine()} CPU with {torch.backends.cpu.get_cpu_capability()}, threads: {threads}"
+        name += f" ({torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()})"
     else:
-        name = torch.get_device_module(device).get_device_name()
         for distribution in ("triton", *(peer.distribution for peer in PEERS.values())):
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
                 software.setdefault(distribution, importlib.metadata.version(distribution))
-    return {"platform": aa.current_platform().name, "device": name, "software": software}
+    return {"platform": platform.name, "device": name, "software": software}
 
 
 def _write_section(page: Path, key: str, text: str) -> None:

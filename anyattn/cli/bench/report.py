@@ -32,7 +32,8 @@ def speedup(row: Record, step: str, with_recorded: bool = True) -> float | None:
 
 def progress(row: Record) -> str:
     """Everything about one row, for the terminal."""
-    lines = [f"{row['name']}, seed {row['seed']}: {_ratios(row)} the best peer"]
+    verdict = f": {_ratios(row)} the best peer" if _ratios(row) else ""
+    lines = [f"{row['name']}, seed {row['seed']}{verdict}"]
     for name, figures in row["results"].items():
         extras = [f"{figures['megabytes']:.0f} MiB"] if "megabytes" in figures else []
         extras += [f"packing {_number(figures['packing'])} ms"] if "packing" in figures else []
@@ -56,7 +57,6 @@ def markdown(run: Record) -> str:
         "Backend": [row["results"][OURS].get("backend", "") for row in shown],
         "MiB, anyattn / FA2": [_memory(row) for row in shown],
         "Packing, ms": [_number(row["results"][OURS].get("packing")) for row in shown],
-        "Note": [row["results"][OURS].get("note", "") for row in shown],
     }
     filled = [[title, "---", *cells] for title, cells in columns.items() if any(cells)]
     widths = [max(map(len, column)) for column in filled]
@@ -71,6 +71,7 @@ def _summary(run: Record) -> Iterable[str]:
         rows = [row for row in run["rows"] if row["seed"] == seed]
         if failed := [f"`{row['name']}`" for row in rows if "error" in row["results"][OURS]]:
             yield f"Seed {seed}: anyattn failed on {', '.join(failed)}."
+        yield from (f"`{row['name']}`: {note}." for row in rows if (note := row["results"][OURS].get("note")))
         if run["suite"] == "interfaces":
             continue
         rows = [row for row in rows if run["suite"] != "workloads" or row["name"] in headline]

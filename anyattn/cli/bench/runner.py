@@ -28,6 +28,7 @@ def run(
     timed alone, by the worker that compiled it: cuDNN and Dynamo keep much of their work only in memory.
     """
     if jobs == 1:
+        _checked.cache_clear()
         for row in rows:
             yield row, {contender: _measure(row, contender, backend) for contender in row.contenders}
         return

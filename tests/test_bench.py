@@ -1,0 +1,195 @@
+"""`anyattn bench`: its check catches wrong results, its arithmetic is right, and every row runs."""
+
+import dataclasses
+import json
+import os
+import time
+
+import pytest
+import torch
+
+from anyattn.cli import main
+from anyattn.cli.bench import ours, peers, recorded, report, runner, workloads
+from anyattn.cli.bench.check import WrongResultError, check
+from anyattn.cli.bench.problem import Problem
+
+CPU = torch.device("cpu")
+BY_NAME = {workload.name: workload for workload in workloads.HEADLINE + workloads.STRUCTURED}
+on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, the benchmark itself is the test")
+
+
+def small(name, **changes):
+    return Problem(dataclasses.replace(BY_NAME[name].shrunk(256), **changes), 0, CPU)
+
+
+def bench(tmp_path, *arguments):
+    status = main(["bench", *map(str, arguments), "--json", str(tmp_path / "run.json")])
+    return status, json.loads((tmp_path / "run.json").read_text())
+
+
+def test_the_draws_that_the_recorded_times_belong_to():
+    drawn = {name: BY_NAME[name].lengths(0) for name in ("sft-packed", "encoder-short", "llm-masked", "grpo-prefix")}
+    assert {name: (len(lengths), max(lengths), sum(lengths)) for name, lengths in drawn.items()} == {
+        "sft-packed": (43, 3133, 32768),
+        "encoder-short": (1516, 475, 65536),
+        "llm-masked": (16, 2048, 17613),
+        "grpo-prefix": (16, 3067, 11327),
+    }
+    assert BY_NAME["sft-packed"].lengths(1) != drawn["sft-packed"]
+    assert recorded.TIMES.keys() == {workload.name for workload in workloads.HEADLINE}
+
+
+@on_cpu
+@pytest.mark.parametrize("suite", ["workloads", "sweep", "interfaces"])
+def test_every_row_is_right_and_timed(suite, tmp_path, monkeypatch):
+    monkeypatch.setattr("anyattn.cli.bench.timing.REPEATS", 1)
+    status, run = bench(tmp_path, "--suite", suite, "--tokens", 256)
+    results = {(row["name"], name): figures for row in run["rows"] for name, figures in row["results"].items()}
+    assert {key: figures for key, figures in results.items() if not figures.get("forward", 0) > 0} == {}
+    assert status == 0 and len(run["rows"]) >= 7
+    assert all(len(row["results"]) > 1 for row in run["rows"] if row["name"] != "first-call")
+
+
+@pytest.mark.parametrize(
+    "name, changes",
+    [
+        ("llm-dense", {"causal": False}),
+        ("window-sinks", {"window": 127}),
+        ("softcap-256", {"softcap": 0.0}),
+        ("encoder-dropout", {"dropout": 0.0}),
+        ("encoder-dropout", {"dropout": 0.3}),
+        ("neighborhood-2d", {"neighbors": (13, 12)}),
+    ],
+)
+def test_the_check_catches_a_changed_option(name, changes):
+    with pytest.raises(WrongResultError):
+        check(small(name), ours.contender(small(name, **changes)))
+
+
+@pytest.mark.parametrize("factor", [1.01, torch.nan])
+@pytest.mark.parametrize("index, name", list(enumerate(["dq", "dk", "dv", "learned"])))
+def test_the_check_catches_one_wrong_gradient(index, name, factor):
+    problem = small("t5-bias")
+    right = ours.contender(problem)
+
+    def attend(*inputs):
+        inputs[index].register_hook(lambda grad: grad * factor)
+        return right.attend(*inputs)
+
+    with pytest.raises(WrongResultError, match=name):
+        check(problem, right._replace(attend=attend))
+
+
+@pytest.mark.parametrize("name", ["window-sinks", "llm-masked", "encoder-masked", "grpo-prefix", "neighborhood-3d"])
+def test_flex_gets_the_block_mask_that_torch_would_build(name):
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    problem = Problem(BY_NAME[name].shrunk(1100), 0, CPU)
+    built = peers.flex_block_mask(problem)
+    expected = create_block_mask(built.mask_mod, built.shape[0], None, problem.q_length, problem.k_length, "cpu")
+    for table in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"):
+        assert torch.equal(getattr(built, table), getattr(expected, table)), table
+
+
+@dataclasses.dataclass(frozen=True)
+class Troubled:
+    name: str
+    seed: int = 0
+    contenders: tuple = ("anyattn",)
+
+    def check(self, contender, device):
+        if self.name == "crash":
+            os._exit(1)
+        if self.name == "hang":
+            time.sleep(600)
+        if self.name == "wrong":
+            raise WrongResultError("off by one")
+        return {}
+
+    def time(self, contender, device):
+        return {"forward": 1.0}
+
+
+@on_cpu
+def test_a_failure_costs_only_its_own_row():
+    rows = [Troubled(name) for name in ("crash", "hang", "wrong", "fine")]
+    results = {row.name: figures["anyattn"] for row, figures in runner.run(rows, None, jobs=2, timeout=10)}
+    assert "BrokenProcessPool" in results["crash"]["error"]
+    assert results["hang"] == {"error": "no result within 10 s"}
+    assert results["wrong"] == {"error": "WrongResultError: off by one"}
+    assert results["fine"] == {"forward": 1.0}
+
+
+@on_cpu
+def test_a_wrong_result_has_no_time_and_fails_the_command(tmp_path, monkeypatch):
+    monkeypatch.setattr("anyattn.sdpa", lambda q, k, v, *arguments, **options: q + k + v)
+    status, run = bench(tmp_path, "--only", "vit-dense", "--tokens", 200)
+    assert status == 1
+    assert list(run["rows"][0]["results"]["anyattn"]) == ["error"]
+
+
+def _run():
+    def row(name, ours, peer, earlier):
+        results = {"anyattn": {"forward": ours / 4, "both": ours}, "cudnn": {"forward": peer / 4, "both": peer}}
+        return {"name": name, "seed": 0, "results": results | {"flex": {"error": "wrong"}}, "recorded": earlier}
+
+    rows = [row("dit-dense", 1, 4, {"fa4": {"both": 2.0}}), row("vit-dense", 1, 8, {}), row("block-sparse", 2, 1, {})]
+    machine = {"platform": "cuda", "device": "A card", "software": {"torch": "2"}}
+    return {"suite": "workloads", "command": "anyattn bench", "machine": machine, "rows": rows}
+
+
+def test_means_cover_the_headline_rows_and_keep_recorded_times_apart():
+    text = report.markdown(_run())
+    included, alone = (line for line in text.splitlines() if "geometric" in line)
+    assert "recorded ones included" in included and "backward **4.00x** (geometric mean of 2, worst 2.00x)" in included
+    assert "timed in this run" in alone and "backward **5.66x** (geometric mean of 2, worst 4.00x)" in alone
+    assert "cudnn / fa4 (recorded)" in text
+    assert "takes 1.000 / 4.000 ms in this run" in text
+
+
+def test_a_saved_run_replaces_its_own_section_and_draws_a_chart(tmp_path):
+    pytest.importorskip("matplotlib")
+    saved, page, chart = tmp_path / "run.json", tmp_path / "page.md", tmp_path / "chart.svg"
+    saved.write_text(json.dumps(_run()))
+    other = "<!-- bench: sweep cuda -->\nkept\n<!-- bench: end -->\n"
+    page.write_text(f"before\n<!-- bench: workloads cuda -->\nstale\n<!-- bench: end -->\n{other}")
+    assert main(["bench", "--load", str(saved), "--markdown", str(page), "--plot", str(chart)]) == 0
+    table = report.markdown(_run())
+    assert page.read_text() == f"before\n<!-- bench: workloads cuda -->\n{table}\n<!-- bench: end -->\n{other}"
+    assert "2.00x fa4 (recorded)" in chart.read_text()
+
+
+@on_cpu
+def test_names_may_be_typed_loosely(tmp_path):
+    typed = "--only", " SFT-p*, vit-dense", "--seed", "3,4", "--peers", "Loop", "--backend", " Reference "
+    _, run = bench(tmp_path, *typed, "--tokens", 128)
+    expected = [("vit-dense", ["anyattn"]), ("sft-packed", ["anyattn", "loop"])]
+    assert [(row["seed"], row["name"], list(row["results"])) for row in run["rows"]] == [
+        (seed, *rest) for seed in (3, 4) for rest in expected
+    ]
+    assert run["rows"][1]["results"]["anyattn"]["backend"] == "reference"
+
+
+@pytest.mark.parametrize(
+    "arguments, cause",
+    [
+        ("--only sft", "matches no row"),
+        ("--peers fa9", "unknown peers"),
+        ("--backend nope", "unknown backends"),
+        ("--seed one", "whole numbers"),
+        ("--jobs 0", "at least 1"),
+        ("--tokens 5", "at least 128"),
+        ("--timeout 0", "above 0"),
+        ("--json missing/run.json", "missing"),
+        ("--markdown missing/page.md", "missing"),
+        ("--load other.json", "not a file that --json wrote"),
+        ("--load empty.json", "not a file that --json wrote"),
+    ],
+)
+def test_bad_options_name_their_cause(arguments, cause, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other.json").write_text("[1]")
+    (tmp_path / "empty.json").write_text("")
+    with pytest.raises(SystemExit) as stopped:
+        main(["bench", *arguments.split()])
+    assert stopped.value.code == 2 and cause in capsys.readouterr().err.splitlines()[-1]
