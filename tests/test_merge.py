@@ -163,3 +163,9 @@ OUT, LSE = torch.zeros(2, 5, 3, 8), torch.zeros(2, 5, 3)
 def test_bad_arguments_are_named(outputs, lses, error, message):
     with pytest.raises(error, match=message):
         aa.merge_attention(outputs, lses)
+
+
+def test_meta_tensors_and_vmap():
+    assert aa.merge_attention([OUT.to("meta")] * 2, [LSE.to("meta")] * 2)[0].shape == OUT.shape
+    outputs, lses = parts((2, 5, 3, 8), 2, torch.float32)
+    torch.testing.assert_close(torch.vmap(aa.merge_attention)(outputs, lses), definition(outputs, lses))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from anyattn.backends.autograd import is_batched
 from anyattn.backends.base import Backend
+from anyattn.backends.rows import is_plain, is_transformed
 from anyattn.backends.triton import backend as triton
 
 _MAX_HEAD_SIZE = 4096
@@ -41,25 +42,39 @@ def refusal(backend: Backend, traits: MergeTraits) -> str | None:
         return "Triton's interpreter computes bfloat16 wrongly"
     if traits.lse_dtype == torch.float64:
         return "does not support float64"
-    return (
-        None if 0 < traits.head_size <= _MAX_HEAD_SIZE else f"head size {traits.head_size} is not 1 to {_MAX_HEAD_SIZE}"
-    )
+    if not 0 < traits.head_size <= _MAX_HEAD_SIZE:
+        return f"head size {traits.head_size} is not from 1 to {_MAX_HEAD_SIZE}"
+    return None
 
 
 def formula(outputs: Sequence[Tensor], lses: Sequence[Tensor], traits: MergeTraits) -> tuple[Tensor, Tensor]:
     """Plain torch, which autograd follows to any order and the compiler fuses."""
-    stacked = torch.stack([lse.to(traits.lse_dtype) for lse in lses])
+    stacked = torch.stack(lses).to(traits.lse_dtype)
+    # Where looking is free, parts with no empty row skip the passes that hide such rows.
+    if stacked.is_cpu and is_plain(stacked) and not is_transformed() and math.isfinite(stacked.detach().sum()):
+        weights, lse = _normalized(stacked)
+        first, *rest = zip(outputs, weights.unsqueeze(-1).unbind())
+        total = torch.mul(*first)
+        for out, weight in rest:
+            # The gradient of addcmul makes more passes than those of its two steps.
+            total = total.add_(out * weight) if total.requires_grad else total.addcmul_(out, weight)
+        return total.to(traits.dtype), lse
     empty = stacked.isinf()
-    stacked = torch.where(empty, -math.inf, stacked)
-    top = stacked.detach().amax(0).clamp(min=torch.finfo(stacked.dtype).min)
-    weights = torch.where(empty, 0, (stacked - top).exp())
-    mass, none = weights.sum(0), empty.all(0)
-    mass = torch.where(none, 1, mass)
-    weights = torch.where(empty, 0, weights / mass)[..., None]
-    total = torch.where(empty[0, ..., None], 0, outputs[0]).to(weights.dtype) * weights[0]
+    none = empty.all(0)
+    weights, lse = _normalized(torch.where(none, 0, torch.where(empty, -math.inf, stacked)))
+    hidden, weights = empty.unsqueeze(-1), torch.where(empty, 0, weights).unsqueeze(-1)
+    total = torch.where(hidden[0], 0, outputs[0]) * weights[0]
     for n in range(1, len(outputs)):
-        total = total.addcmul(torch.where(empty[n, ..., None], 0, outputs[n]), weights[n])
-    return total.to(traits.dtype), torch.where(none, -math.inf, top + mass.log())
+        total = total.addcmul(torch.where(hidden[n], 0, outputs[n]), weights[n])
+    return total.to(traits.dtype), torch.where(none, -math.inf, lse)
+
+
+def _normalized(lses: Tensor) -> tuple[Tensor, Tensor]:
+    """Softmax and log-sum-exp over the first axis. The gradient of torch's `logsumexp` loses digits to a large LSE."""
+    top = lses.detach().amax(0)
+    weights = (lses - top).exp_()
+    mass = weights.sum(0)
+    return weights / mass, top + mass.log()
 
 
 def fused(outputs: Sequence[Tensor], lses: Sequence[Tensor], traits: MergeTraits) -> tuple[Tensor, Tensor]:

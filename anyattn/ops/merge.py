@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anyattn.backends import merge
 from anyattn.backends.base import Backend
-from anyattn.backends.rows import is_plain
+from anyattn.backends.rows import is_plain, is_transformed
 from anyattn.platforms import routing
 from anyattn.platforms.selection import platform_for
 
@@ -27,7 +27,7 @@ def merge_attention(
     """
     outputs, lses = _tensors("outputs", outputs), _tensors("lses", lses)
     traits = _describe(outputs, lses)
-    if not is_plain(outputs[0]) or torch.autograd.forward_ad._current_level >= 0:
+    if not is_plain(outputs[0]) or is_transformed() or outputs[0].is_meta:
         return merge.formula(outputs, lses, traits)
     return (merge.fused if _route(traits, backend).name == "triton" else merge.formula)(outputs, lses, traits)
 
