@@ -27,7 +27,7 @@ def attend(x, **options):
 
 
 def test_reports_routes_and_counts(x):
-    long = torch.randn(2, 300, 8)
+    long = torch.randn(2, 400, 8)
     with aa.patch_sdpa() as router:
         results = [attend(x), attend(x, is_causal=True), attend(long)]
     attend(x)

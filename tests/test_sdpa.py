@@ -222,11 +222,20 @@ def test_filters_hold_for_calls_that_torch_could_serve():
 
 
 def test_large_calls_never_fall_to_the_quadratic_formula():
-    x = torch.randn(2, 300, 16)
+    x = torch.randn(2, 1500, 8)
     assert route_of(x, x, x) == "cpu"
-    assert route_of(x[None], x[None], x[None, ..., :8]) == "cpu"
+    assert route_of(x[None], x[None], x[None, ..., :4]) == "cpu"
     assert route_of(*[x[None].mT.contiguous().mT] * 3) == "cpu"
     assert route_of(x[None], x[None], x[None], dropout_p=0.1) == "reference"
+
+
+def test_the_cpu_skips_padded_keys_and_leaves_dense_masks_to_torch(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    x = torch.randn(2, 2, 600, 8)
+    for lengths, route in (([600, 590], "torch:cpu"), ([600, 50], "cpu"), ([600, 600], "torch:cpu")):
+        mask = torch.arange(600) < torch.tensor(lengths).view(2, 1, 1, 1)
+        assert route_of(x, x, x, mask) == route
+        check([x, x, x], mask)
 
 
 def test_plans_for_ever_new_lengths_take_bounded_memory(monkeypatch):

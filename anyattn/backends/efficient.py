@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend
 
 from anyattn.backends.fused.gpu import GpuBackend, aligned, dense, is_rocm, lse_unit, scaled
 from anyattn.backends.fused.piecewise import Operands, PiecewiseBackend
-from anyattn.core.call import Call, Gradients, Traits
+from anyattn.core.call import Attended, Call, Gradients, Traits
 
 _MOST_ELEMENTS = 2**31 - 1  # in one batch row, which the kernel indexes in 32 bits
 _LSE_STEP = 32
@@ -50,8 +50,8 @@ class Efficient(GpuBackend, PiecewiseBackend):
         exact = call.alibi_slopes is None and (call.bias is None or call.bias.dtype == call.q.dtype)
         return call.q.dtype if exact else torch.float32
 
-    def run(self, operands: Operands) -> tuple[Tensor, Tensor]:
-        q, k, v, mask, causal, scale = operands
+    def run(self, call: Call, operands: Operands) -> Attended:
+        q, k, v, mask, causal, scale, *_ = operands
         top = None if mask is None else mask.amax(-1, keepdim=True).float()
         if mask is not None and top is not None and mask.dtype != torch.float16:
             swallowed = (top < _SWALLOWS) & (top > -math.inf)
@@ -60,10 +60,11 @@ class Efficient(GpuBackend, PiecewiseBackend):
         lse = scaled(lse[..., : q.shape[2]], lse_unit(q.device, _plain_lse))
         if top is not None:
             lse = torch.where(top[..., 0] < _SWALLOWS, top[..., 0], lse)
-        return out.transpose(1, 2), lse
+        return Attended(out.transpose(1, 2), lse)
 
-    def run_backward(self, call: Call, operands: Operands, out: Tensor, lse: Tensor, grad_out: Tensor) -> Gradients:
-        q, k, v, mask, causal, scale = operands
+    def run_backward(self, call: Call, operands: Operands, attended: Attended, grad_out: Tensor) -> Gradients:
+        q, k, v, mask, causal, scale, _, grad_mask = operands
+        out, lse, _ = attended
         lse = scaled(lse, 1 / lse_unit(q.device, _plain_lse))
         lse = F.pad(lse, (0, 0 if is_rocm() else -lse.shape[-1] % _LSE_STEP), value=math.inf)
         unused = torch.empty((), dtype=torch.int64, device=q.device if is_rocm() else "cpu")
@@ -73,7 +74,9 @@ class Efficient(GpuBackend, PiecewiseBackend):
             scale=scale,
             num_splits_key=1 if call.deterministic and not is_rocm() else None,
         )
-        return Gradients(dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2), dmask if call.bias_grad else None)
+        if grad_mask is not None:
+            grad_mask += dmask.to(grad_mask.dtype).sum_to_size(grad_mask.shape)
+        return Gradients(dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2))
 
 
 def _by_token(*tensors: Tensor) -> list[Tensor]:

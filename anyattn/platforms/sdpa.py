@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 
 # A call that an H100 finishes within our own host time is faster through torch, whatever the kernel.
 _HOST_SECONDS, _FLOPS, _BYTES_PER_SECOND = 40e-6, 400e12, 2.5e12
-_MATH_SCORES = {"cpu": 2**16, "cuda": 2**22}  # up to here torch's unfused formula is quick, and its memory trivial
+_MATH_SCORES = 2**22  # up to here torch's unfused formula keeps up with an unfused route, in little memory
+_READ_MASK_SCORES = 2**20  # from here a CPU call is planned afresh each time, from the values of its mask
 _MOST_PLANS = 4096
 
 
@@ -53,7 +54,10 @@ def serve(platform: "Platform", arguments: Arguments) -> tuple[Tensor, str]:
     translated = None
     if (kernels := plans.get(signature)) is None:
         translated = translate(*arguments)
-        kernels = plans[signature] = _torch_kernels(platform, translated[0], arguments)
+        call = translated[0]
+        kernels = _torch_kernels(platform, call, arguments)
+        if not (call.mask is not None and call.q.is_cpu and _scores(call) >= _READ_MASK_SCORES):
+            plans[signature] = kernels
     if kernels and forward_ad._current_level < 0 and not torch._C._are_functorch_transforms_active():
         # Torch's choice also depends on strides and on `sdpa_kernel`, so it is asked every time.
         choice = torch._fused_sdp_choice(query, key, value, mask, dropout_p, is_causal, enable_gqa=enable_gqa)
@@ -79,7 +83,7 @@ def _has_faint_row(mask: Tensor) -> bool:
 def _torch_kernels(platform: "Platform", call: Call, arguments: Arguments) -> dict[int, str]:
     """The routes of the kernels with which torch's function serves this call rightly, and no slower than we would."""
     mask = arguments[3]
-    if call.q.device.type not in _MATH_SCORES or (mask is not None and (type(mask) is not Tensor or mask.dim() < 2)):
+    if call.q.device.type not in ("cpu", "cuda") or (mask is not None and (type(mask) is not Tensor or mask.dim() < 2)):
         return {}
     if call.dropout > 0:  # a checkpointed pass runs first without gradients, and both must drop the same weights
         call = call._replace(training=True)
@@ -94,15 +98,21 @@ def _torch_kernels(platform: "Platform", call: Call, arguments: Arguments) -> di
         if isinstance(backend, FusedBackend) and backend.kernel is not None and not allowed.excludes(backend.name)
         if _is_exact(backend.kernel, call, arguments)
     }
-    small = call.q.shape[:3].numel() * call.k.shape[1] <= _MATH_SCORES[call.q.device.type]
+    small = _scores(call) <= (_MATH_SCORES if ours is reference or call.bias_grad else _MATH_SCORES // 16)
     raises = mask is not None and call.right == 0
     if small and not raises and (call.q.is_cpu or ours is reference) and not allowed.excludes(reference.name):
         kernels[int(SDPBackend.MATH)] = "torch:math"
     return kernels
 
 
+def _scores(call: Call) -> int:
+    return call.q.shape[:3].numel() * call.k.shape[1]
+
+
 def _torch_keeps_up(ours: Backend, call: Call) -> bool:
     if isinstance(ours, FusedBackend) and ours.kernel is not None:
+        if call.mask is not None and _scores(call) < _READ_MASK_SCORES:
+            call = call._replace(mask=None, right=None)
         return not ours.beats_torch(call)
     if ours is reference:
         return True

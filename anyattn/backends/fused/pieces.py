@@ -16,8 +16,8 @@ ALL = slice(None)
 EVERYTHING = (ALL, ALL)
 
 _SHORT = 192  # a causal sequence up to this long gains nothing from strips
-_LONG = 3072  # and from this length the CPU operator's own causal blocks waste less than strips do
-_GATHERED = 8192  # elements of q in a sequence that costs less to copy than to call the operator for
+_LONG = 1536  # and from this length the CPU operator's own causal blocks waste less than strips do
+GATHERED = 8192  # elements of q in a sequence that costs less to copy than to call the operator for
 _WORTH_CROPPING = 2**17  # scores in one batch row of a piece
 
 
@@ -54,16 +54,17 @@ def _whole(call: Call, q_length: int, k_length: int, dtype: torch.dtype) -> tupl
     if call.right + shift != 0:
         return None
     grouped = call.q.shape[-2] != call.k.shape[-2]
-    if not call.q.is_cpu or (not grouped and not _SHORT < q_length < _LONG):
+    if not call.q.is_cpu or (q_length >= _LONG and not grouped and call.softcap is None):
         return True, None
     if max(q_length, k_length) <= _SHORT:
-        return False, _triangle(dtype)[..., :q_length, :k_length]
+        return False, triangle(dtype, _SHORT)[..., :q_length, :k_length]
     return None
 
 
 @functools.cache
-def _triangle(dtype: torch.dtype) -> Tensor:
-    return torch.full((1, 1, _SHORT, _SHORT), -math.inf, dtype=dtype, device="cpu").triu(1)
+def triangle(dtype: torch.dtype, size: int) -> Tensor:
+    """The additive causal mask `[1, 1, size, size]`, on the CPU."""
+    return torch.full((1, 1, size, size), -math.inf, dtype=dtype, device="cpu").triu(1)
 
 
 def _dense(call: Call, dtype: torch.dtype) -> Iterator[Piece]:
@@ -90,7 +91,7 @@ def _sequences(call: Call, q_offsets: list[int], k_offsets: list[int], dtype: to
     width = call.q.shape[1] * call.q.shape[2]
     for (q_length, k_length), starts in by_lengths.items():
         whole = _whole(call, q_length, k_length, dtype)
-        if whole and len(starts) > 2 and max(q_length, k_length) * width <= _GATHERED and not call.deterministic:
+        if whole and len(starts) > 2 and max(q_length, k_length) * width <= GATHERED and not call.deterministic:
             q_starts, k_starts = torch.tensor(starts, device=call.q.device).split(1, 1)
             rows, keys = (torch.arange(length, device=call.q.device) for length in (q_length, k_length))
             yield Piece((0, q_starts + rows), (0, k_starts + keys), *whole, own_keys=True)
@@ -110,26 +111,43 @@ def _within(outer: slice, inner: slice) -> slice:
     return slice(outer.start + inner.start, outer.start + inner.stop)
 
 
-def _strips(call: Call, dtype: torch.dtype) -> Iterator[Piece]:
+def _blocks(call: Call) -> Iterator[Block]:
     grid = None if call.block_mask is None else call.block_mask.grid
     per_head = call.alibi_slopes is not None or any(
         x is not None and x.shape[1] > 1 for x in (call.mask, call.bias, grid)
     )
     # Blocks are sized for scores of every head. Only masks are stored here, and most are shared between heads.
     heads = -(-call.q.shape[-2] // 8) if per_head else 1
-    for block in blocks(call._replace(q=call.q[..., :heads, :])):
+    return blocks(call._replace(q=call.q[..., :heads, :]))
+
+
+def _strips(call: Call, dtype: torch.dtype) -> Iterator[Piece]:
+    for block in _blocks(call):
         mask = given_mask(call, block)
         if mask is None:
             yield Piece(block.queries, block.keys, mask=_additive(call, block, block.visible, dtype))
-        elif mask.is_cpu and mask.shape[3] > 1 and _scores(call, block) >= _WORTH_CROPPING:
+        elif _is_worth_cropping(call, mask, *(span.stop - span.start for span in (block.queries[1], block.keys[1]))):
             yield from _cropped(call, block, mask, dtype)
         else:
             additive = _additive(call, block, mask if block.visible is None else mask & block.visible, dtype)
-            yield Piece(block.queries, block.keys, mask=additive, seen=mask.any(2))
+            yield Piece(block.queries, block.keys, mask=additive, seen=_seen(mask))
 
 
-def _scores(call: Call, block: Block) -> int:
-    return call.q.shape[2] * math.prod(span.stop - span.start for span in (block.queries[1], block.keys[1]))
+def _is_worth_cropping(call: Call, mask: Tensor, rows: int, keys: int) -> bool:
+    return mask.is_cpu and mask.shape[3] > 1 and not call.bias_grad and call.q.shape[2] * rows * keys >= _WORTH_CROPPING
+
+
+def _seen(mask: Tensor) -> Tensor:
+    return mask.view(torch.uint8).amax(2).bool()  # many times faster than `any`
+
+
+def shown_share(call: Call) -> float:
+    """About what share of a dense call's scores is left once its pieces are cropped to `call.mask`."""
+    mask = call.mask
+    if mask is None or call.right is not None or not _is_worth_cropping(call, mask, call.q.shape[1], call.k.shape[1]):
+        return 1.0
+    shares = [_seen(given_mask(call, block)).any(1).float().mean() for block in _blocks(call)]  # type: ignore[arg-type]
+    return float(sum(shares)) / len(shares)
 
 
 def _cropped(call: Call, block: Block, mask: Tensor, dtype: torch.dtype) -> Iterator[Piece]:
@@ -137,7 +155,7 @@ def _cropped(call: Call, block: Block, mask: Tensor, dtype: torch.dtype) -> Iter
     first, span = block.sequences.start, block.keys[1]
     for row, own in enumerate(mask.split(1), first):
         batch = block.sequences if len(mask) == 1 else slice(row, row + 1)
-        seen = own.view(torch.uint8).amax(2).bool()  # many times faster than `any`
+        seen = _seen(own)
         shown = seen[0].any(0).nonzero()[:, 0]
         if len(shown) == 0:
             continue

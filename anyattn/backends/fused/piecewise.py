@@ -24,6 +24,8 @@ class Operands(NamedTuple):
     mask: Tensor | None  # additive, [b or 1, heads or 1, rows or 1, keys]
     causal: bool  # top-left; never beside a mask
     scale: float
+    softcap: float | None
+    grad_mask: Tensor | None  # where a backward adds the mask's gradient; the scores sum to its shape
 
 
 class PiecewiseBackend(FusedBackend):
@@ -39,57 +41,52 @@ class PiecewiseBackend(FusedBackend):
     def mask_dtype(self, call: Call) -> torch.dtype:
         return self.working_dtype(call)
 
-    def run(self, operands: Operands) -> tuple[Tensor, Tensor]:
-        """The output, and the LSE `[b, heads, rows]`, which is -inf where a row has no key."""
+    def run(self, call: Call, operands: Operands) -> Attended:
+        """The LSE is `[b, heads, rows]`, and -inf where a row has no key."""
         raise NotImplementedError
 
-    def run_backward(self, call: Call, operands: Operands, out: Tensor, lse: Tensor, grad_out: Tensor) -> Gradients:
-        """`lse` is finite. The mask's gradient, if the call wants it, covers every score."""
+    def run_backward(self, call: Call, operands: Operands, attended: Attended, grad_out: Tensor) -> Gradients:
+        """The LSE is finite."""
         raise NotImplementedError
 
     def attend(self, call: Call) -> Attended:
         layout = _Layout(call, self)
         out = lse = None
         for piece in pieces(call, self.mask_dtype(call)):
-            part, part_lse = self.run(layout.operands(piece))
-            part, part_lse = layout.by_token(part), layout.by_token(part_lse)
+            part, part_lse, _ = self.run(call, layout.operands(piece))
+            part, part_lse = layout.unfolded(part), layout.unfolded(part_lse)
             if piece.queries is EVERYTHING:
-                return Attended(part.to(call.q.dtype), part_lse)
+                return Attended(part.transpose(1, 2).to(call.q.dtype), part_lse.transpose(1, 2))
             if out is None or lse is None:
                 out, lse = layout.blank()
             _put(out, piece.queries, part)
             _put(lse, piece.queries, part_lse)
         if out is None or lse is None:
             out, lse = layout.blank()
-        return Attended(out, lse) if call.packing is None else Attended(out[0], lse[0])
+        return Attended(_by_token(out, call.q), _by_token(lse, call.q))
 
     def differentiate(self, call: Call, attended: Attended, grad_out: Tensor) -> Gradients:
         if call.bias is not None and _may_be_faint(attended.lse):
             return reference.backward(call, attended, grad_out, None)
-        layout, dtype = _Layout(call, self), call.q.dtype
-        results = [rank4(attended.out), rank4(attended.lse.nan_to_num(math.nan, math.inf, 0)[..., None])]
-        results.append(rank4(grad_out))
-        totals: list[Tensor] = []
+        layout, totals = _Layout(call, self), None
+        out, grad_out = _by_head(attended.out), _by_head(grad_out)
+        lse = _by_head(attended.lse.nan_to_num(math.nan, math.inf, 0)[..., None])[..., 0]
         dbias = torch.zeros_like(call.bias, dtype=call.lse_dtype) if call.bias is not None and call.bias_grad else None
         for piece in pieces(call, self.mask_dtype(call)):
-            out, lse, grad = (layout.rows(x, piece, x is results[1]) for x in results)
-            dq, dk, dv, dmask, _ = self.run_backward(call, layout.operands(piece), out, lse[..., 0], grad)
-            dq, dk, dv = layout.by_token(dq), layout.by_key_head(dk), layout.by_key_head(dv)
-            if dbias is not None and dmask is not None:
-                part = broadcast_part(dbias, Block(piece.queries, piece.keys, piece.queries[0]))
-                part += layout.by_token(dmask).transpose(1, 2).to(part.dtype).sum_to_size(part.shape)
+            own = Attended(layout.rows(out, piece), layout.folded(_take(lse, piece.queries), piece))
+            dq, dk, dv, *_ = self.run_backward(call, layout.operands(piece, dbias), own, layout.rows(grad_out, piece))
+            dq, dk, dv = layout.unfolded(dq), layout.by_key_head(dk), layout.by_key_head(dv)
             if piece.queries is EVERYTHING:
-                totals = [dq, dk.transpose(1, 2), dv.transpose(1, 2)]
+                totals = dq, dk, dv
                 break
             totals = totals or layout.blank_gradients()
             _put(totals[0], piece.queries, dq)
             for total, part in ((totals[1], dk), (totals[2], dv)):
                 if piece.own_keys:
-                    _put(total, piece.keys, part.transpose(1, 2))
+                    _put(total, piece.keys, part)
                 else:
-                    accumulate(total, piece.keys, part.to(total.dtype))
-        totals = totals or layout.blank_gradients()
-        dq, dk, dv = (total.to(dtype).view(x.shape) for total, x in zip(totals, call))
+                    accumulate(total.transpose(1, 2), piece.keys, part.to(total.dtype))
+        dq, dk, dv = (_by_token(total, x).to(x.dtype) for total, x in zip(totals or layout.blank_gradients(), call))
         return Gradients(dq, dk, dv, None if dbias is None or call.bias is None else dbias.to(call.bias.dtype))
 
 
@@ -100,37 +97,65 @@ def _may_be_faint(lse: Tensor) -> bool:
     return bool(((lse < FAINT_LSE) & (lse > -math.inf)).any())
 
 
-def _put(total: Tensor, index: tuple[Any, Any], part: Tensor) -> None:
-    total[index] = part if isinstance(index[1], slice) else part.to(total.dtype)
+def _by_head(x: Tensor) -> Tensor:
+    return rank4(x).transpose(1, 2)
+
+
+def _by_token(x: Tensor, like: Tensor) -> Tensor:
+    return x.transpose(1, 2) if like.dim() == 4 else x[0].transpose(0, 1)
+
+
+def _take(x: Tensor, index: tuple[Any, Any]) -> Tensor:
+    """A piece's tokens of `[B, H, S, ...]`."""
+    batch, tokens = index
+    return x[batch, :, tokens] if isinstance(tokens, slice) else x.transpose(1, 2)[index].transpose(1, 2)
+
+
+def _put(x: Tensor, index: tuple[Any, Any], part: Tensor) -> None:
+    batch, tokens = index
+    if isinstance(tokens, slice):
+        x[batch, :, tokens] = part
+    else:
+        x.transpose(1, 2)[index] = part.transpose(1, 2).to(x.dtype)
 
 
 class _Layout:
-    """Converts between a call's `[B, S, H, D]` and the operator's layout."""
+    """A call's tensors as `[B, H, S, D]`, and the conversions between those and the operator's."""
 
     def __init__(self, call: Call, backend: PiecewiseBackend) -> None:
         self.call, self.dtype = call, backend.working_dtype(call)
-        self.q, self.k, self.v = rank4(call.q), rank4(call.k), rank4(call.v)
-        self.heads, self.kv_heads = self.q.shape[2], self.k.shape[2]
-        self.folded = self.heads  # the operator's heads, unless it is causal
-        if self.kv_heads < self.heads:
+        self.q, self.k, self.v = _by_head(call.q), _by_head(call.k), _by_head(call.v)
+        self.heads, self.kv_heads = self.q.shape[1], self.k.shape[1]
+        self.folded_heads = self.heads
+        if self.kv_heads < self.heads and not call.bias_grad:
             fewest = min(backend.fewest_heads(call), self.heads)
             counts = range(self.kv_heads, self.heads + 1, self.kv_heads)
-            self.folded = next(count for count in counts if count >= fewest and self.heads % count == 0)
+            self.folded_heads = next(count for count in counts if count >= fewest and self.heads % count == 0)
 
-    def rows(self, x: Tensor, piece: Piece, keep_dtype: bool = False) -> Tensor:
-        x = x[piece.queries].transpose(1, 2)
-        x = x if keep_dtype or x.dtype == self.dtype else x.to(self.dtype)
-        return x if self.folded == self.heads or piece.causal else by_group(x, self.folded)
+    def folded(self, x: Tensor, piece: Piece) -> Tensor:
+        """The operator's causal flag counts rows, so it rules folding out."""
+        if self.folded_heads == self.heads or piece.causal:
+            return x
+        return x.reshape(x.shape[0], self.folded_heads, -1, *x.shape[3:])
 
-    def operands(self, piece: Piece) -> Operands:
-        q, mask, seen = self.rows(self.q, piece), piece.mask, piece.seen
-        k, v = self.k[piece.keys].transpose(1, 2), self.v[piece.keys].transpose(1, 2)
+    def unfolded(self, x: Tensor) -> Tensor:
+        return x if x.shape[1] == self.heads else x.reshape(x.shape[0], self.heads, -1, *x.shape[3:])
+
+    def by_key_head(self, x: Tensor) -> Tensor:
+        return x if x.shape[1] == self.kv_heads else x.unflatten(1, (self.kv_heads, -1)).sum(2)
+
+    def rows(self, x: Tensor, piece: Piece) -> Tensor:
+        x = _take(x, piece.queries)
+        return self.folded(x if x.dtype == self.dtype else x.to(self.dtype), piece)
+
+    def operands(self, piece: Piece, dbias: Tensor | None = None) -> Operands:
+        q, k, v = self.rows(self.q, piece), _take(self.k, piece.keys), _take(self.v, piece.keys)
+        heads, mask, seen = q.shape[1], piece.mask, piece.seen
         if k.dtype != self.dtype:
             k, v = k.to(self.dtype), v.to(self.dtype)
         if seen is not None:
             seen = seen if seen.shape[1] == 1 else seen.unflatten(1, (self.kv_heads, -1)).any(2)
             k, v = (torch.where(seen[..., None], x, 0) for x in (k, v))  # a hidden NaN would survive a weight of 0
-        heads = q.shape[1]
         if heads > self.kv_heads:
             k, v = (x.repeat_interleave(heads // self.kv_heads, 1) for x in (k, v))
         if mask is not None and heads < self.heads and mask.shape[1:3] != (1, 1):
@@ -138,20 +163,14 @@ class _Layout:
             mask = by_group(mask.expand(-1, own * group, q.shape[2] // group, -1), own)
         if mask is not None and mask.shape[3] == 1:
             mask = mask.expand(-1, -1, -1, k.shape[2])
-        return Operands(q, k, v, mask, piece.causal, self.call.scale)
-
-    def by_token(self, x: Tensor) -> Tensor:
-        """The operator's `[b, heads, rows, ...]` as `[b, rows, H, ...]`."""
-        if x.shape[1] != self.heads:
-            x = x.reshape(x.shape[0], self.heads, -1, *x.shape[3:])
-        return x.transpose(1, 2)
-
-    def by_key_head(self, x: Tensor) -> Tensor:
-        return x if x.shape[1] == self.kv_heads else x.unflatten(1, (self.kv_heads, -1)).sum(2)
+        grad_mask = None if dbias is None else broadcast_part(dbias, Block(piece.queries, piece.keys, piece.queries[0]))
+        return Operands(q, k, v, mask, piece.causal, self.call.scale, self.call.softcap, grad_mask)
 
     def blank(self) -> tuple[Tensor, Tensor]:
+        out = empty_output(self.q.transpose(1, 2), self.v.shape[-1]).transpose(1, 2)
         lse = self.q.new_full(self.q.shape[:-1], -math.inf, dtype=self.call.lse_dtype)
-        return empty_output(self.q, self.v.shape[-1]).zero_(), lse
+        return out.zero_(), lse
 
-    def blank_gradients(self) -> list[Tensor]:
-        return [torch.zeros_like(self.q), *(torch.zeros_like(x, dtype=self.call.lse_dtype) for x in (self.k, self.v))]
+    def blank_gradients(self) -> tuple[Tensor, Tensor, Tensor]:
+        dk, dv = (torch.zeros_like(x, dtype=self.call.lse_dtype) for x in (self.k, self.v))
+        return torch.zeros_like(self.q), dk, dv

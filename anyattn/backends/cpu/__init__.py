@@ -1,0 +1,101 @@
+"""Torch's fused CPU operator on whole sequences or strips of them, and batched products where those do better."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from anyattn.backends.base import FEATURES, LAYOUTS
+from anyattn.backends.cpu import products, short
+from anyattn.backends.fused.pieces import shown_share
+from anyattn.backends.fused.piecewise import Operands, PiecewiseBackend
+from anyattn.backends.reference import backend as reference
+from anyattn.core.call import Attended, Call, Gradients
+
+_BFLOAT16_KEYS = 512  # from here the processor's bfloat16 products beat widening to float32
+_SIZEABLE = 2**15  # scores in a batch row, below which our own host time outweighs any gain
+_SPARSE = 0.75  # the share of scores below which skipping the rest repays cutting a call into pieces
+_CAUSAL_LENGTHS = range(288, 1024)  # where strips beat the operator's own causal blocks of 512 keys
+
+
+class Cpu(PiecewiseBackend):
+    name = "cpu"
+    priority = 50
+    kernel = SDPBackend.FLASH_ATTENTION
+    operations = ("attention", "neighborhood")
+    capabilities = (*LAYOUTS, *(feature for feature in FEATURES if feature != "dropout"))
+    dtypes = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+    def beats_torch(self, call: Call) -> bool:
+        """Torch's float16 products are slow, and it skips neither masked keys nor much of a short causal square."""
+        _, rows, heads, _ = call.q.shape
+        if heads * rows * call.k.shape[1] < _SIZEABLE or heads < torch.get_num_threads():
+            return False
+        if call.q.dtype == torch.float16:
+            return rows >= 16  # fewer do not repay widening the keys
+        if self.working_dtype(call) != call.q.dtype:
+            return False
+        if call.mask is not None:
+            return shown_share(call) < _SPARSE
+        return call.q.dtype != torch.bfloat16 and call.bias is None and call.right == 0 and rows in _CAUSAL_LENGTHS
+
+    def fewest_heads(self, call: Call) -> int:
+        return torch.get_num_threads()  # the operator's backward gives each thread whole heads
+
+    def working_dtype(self, call: Call) -> torch.dtype:
+        if call.q.dtype != torch.bfloat16 or call.kv_packing or call.neighborhood or call.softcap or call.bias_grad:
+            return call.lse_dtype
+        return torch.bfloat16 if call.k.shape[1] >= _BFLOAT16_KEYS and _has_bfloat16() else call.lse_dtype
+
+    def mask_dtype(self, call: Call) -> torch.dtype:
+        return call.lse_dtype
+
+    def forward(self, call: Call) -> Attended:
+        if (call.softcap or 0) > products.LARGEST_CAP:
+            return reference.forward(call)
+        return (short.serves(call) and short.forward(call)) or super().forward(call)
+
+    def backward(self, call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+        if attended.saved is not None:
+            return short.backward(call, attended.saved, grad_out)
+        if (call.softcap or 0) > products.LARGEST_CAP:
+            return reference.backward(call, attended, grad_out, grad_lse)
+        return super().backward(call, attended, grad_out, grad_lse)
+
+    def run(self, call: Call, operands: Operands) -> Attended:
+        if operands.softcap is not None:
+            return products.forward(operands)
+        q, k, v, mask = _readable(*operands[:4])
+        out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
+            q, k, v, 0.0, operands.causal, attn_mask=mask, scale=operands.scale
+        )
+        if mask is not None and not lse.all():  # the operator gives a row with no key an LSE of 0
+            lse.masked_fill_(mask.amax(-1) == -math.inf, -math.inf)
+        return Attended(out, lse)
+
+    def run_backward(self, call: Call, operands: Operands, attended: Attended, grad_out: Tensor) -> Gradients:
+        if operands.softcap is not None or operands.grad_mask is not None:
+            return products.backward(operands, attended, grad_out)
+        q, k, v, mask, out = _readable(*operands[:4], attended.out)
+        return Gradients(
+            *torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
+                grad_out, q, k, v, out, attended.lse, 0.0, operands.causal, attn_mask=mask, scale=operands.scale
+            )
+        )
+
+
+@functools.cache
+def _has_bfloat16() -> bool:
+    """Whether the processor multiplies bfloat16 itself."""
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def _readable(*tensors: Any) -> list[Any]:
+    """The operator assumes, and does not check, that the last axis is contiguous."""
+    return [x if x is None or x.stride(3) == 1 else x.contiguous() for x in tensors]
+
+
+backend = Cpu()

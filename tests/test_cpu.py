@@ -1,0 +1,94 @@
+"""The `cpu` backend's own paths, at the sizes that reach them, against `reference` in float64."""
+
+import random
+
+import pytest
+import torch
+
+import anyattn as aa
+from anyattn.backends.cpu import products, short
+from anyattn.backends.fused import pieces
+from tests.harness import check, compare, inputs
+
+CPU = torch.device("cpu")
+
+
+def agree(tensors, learned=(), lse_grad=False, **options):
+    def on(backend):
+        def run(q, k, v, *extra):
+            results = aa.attention(q, k, v, backend=backend, return_lse=lse_grad, **options | dict(zip(learned, extra)))
+            return results if lse_grad else (results, None)
+
+        return run
+
+    extra = [options[name] for name in learned]
+    compare(on("cpu"), on("reference"), [*tensors, *extra], ["dq", "dk", "dv", *learned], lse_grad)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_options_on_any_pieces(seed, monkeypatch):
+    """With the thresholds shrunk, small calls are cropped, tiled and folded as large ones are."""
+    rng = random.Random(seed)
+    monkeypatch.setattr(pieces, "_WORTH_CROPPING", rng.choice([1, 2**30]))
+    monkeypatch.setattr(pieces, "_LONG", rng.choice([100, 2**30]))
+    monkeypatch.setattr(products, "_TILE_SCORES", rng.choice([500, 2**19]))
+    monkeypatch.setattr(products, "_TILE_ROWS", 50)
+    monkeypatch.setattr(torch, "get_num_threads", lambda threads=rng.choice([1, 2, 64]): threads)  # noqa: B008
+    for _ in range(4):
+        heads, kv_heads = rng.choice([(2, 2), (4, 1), (6, 2)])
+        shape = {"heads": heads, "kv_heads": kv_heads, "size": 8, "value_size": rng.choice([8, 5])}
+        shape["dtype"] = rng.choice([torch.float32, torch.float64])
+        options = {
+            "causal": rng.choice([False, True, "top_left"]),
+            "window": rng.choice([None, None, (30, 0), (3, 170), (None, 40), (400, None)]),
+            "softcap": rng.choice([None, None, 2.0, 1e4]),
+            "sinks": rng.choice([None, None, torch.randn(heads)]),
+            "alibi_slopes": rng.choice([None, None, None, torch.rand(heads) / 8]),
+        }
+        if rng.random() < 0.4:
+            lengths = [rng.choices([0, 1, 3, 3, 3, 40, 260], k=9) for _ in range(2)]
+            packings = list(map(aa.Packing.from_lengths, lengths[: rng.randint(1, 2)]))
+            options |= {"packing": packings[0], "kv_packing": packings[-1]}
+            tensors = inputs(CPU, (packings[0].total + 2,), (packings[-1].total + 1,), **shape)
+        else:
+            rows, keys = rng.choice([1, 40, 260]), rng.choice([1, 40, 260])
+            mask, bias = ([rng.choice([1, size, size]) for size in (2, heads, rows, keys)] for _ in range(2))
+            kept = torch.rand(mask[0], 1, 1, mask[3]) < rng.choice([0.0, 0.3, 0.95])
+            options["mask"] = rng.choice([None, kept, kept & (torch.rand(mask) < 0.8)])
+            options["bias"] = rng.choice([None, torch.randn(bias)])
+            tensors = inputs(CPU, (2, rows), (2, keys), **shape)
+        learned = [name for name in ("bias", "sinks") if options.get(name) is not None and rng.random() < 0.5]
+        print(shape, {name: getattr(value, "shape", value) for name, value in options.items()}, learned)
+        agree(tensors, learned, rng.random() < 0.3, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("kv_heads", [4, 2])
+@pytest.mark.parametrize("causal", [False, True])
+def test_short_sequences(causal, kv_heads, dtype, monkeypatch):
+    used, backward = [], short.backward
+    monkeypatch.setattr(short, "backward", lambda *arguments: used.append(True) or backward(*arguments))
+    lengths = [33, 0, 1, 200, 33]
+    check("cpu", *inputs(CPU, (267,), kv_heads=kv_heads, value_size=24, dtype=dtype), lengths=lengths, causal=causal)
+    assert used
+
+
+@pytest.mark.parametrize("spread", [1, 100], ids=["told_from_the_first_key", "first_key_underflows"])
+def test_short_sequences_give_their_lse(spread):
+    q, k, v = inputs(CPU, (100,), dtype=torch.float32)
+    call = aa.core.describe.describe(q * spread, k, v, packing=aa.Packing.from_lengths([60, 40]), causal=True)
+    assert short.serves(call) and (short.forward(call) is None) == (spread > 1)
+    ours, exact = (aa.backends.registry.backends()[name].forward(call).lse for name in ("cpu", "reference"))
+    torch.testing.assert_close(ours, exact)
+
+
+def test_small_sequences_of_one_length_share_a_call_and_none_is_padded():
+    lengths = [3, 5, 3, 90, 3, 5, 5, 3]
+    call = aa.core.describe.describe(*inputs(CPU, (117,), size=8), packing=aa.Packing.from_lengths(lengths))
+    shapes = [call.q[None][piece.queries].shape[:2] for piece in pieces.pieces(call, torch.float32)]
+    assert sorted(shapes) == [(1, 90), (3, 5), (4, 3)]
+
+
+@pytest.mark.parametrize("options", [{"causal": True}, {"window": (100, 0)}, {"mask": torch.arange(600) < 200}])
+def test_long_bfloat16(options):
+    check("cpu", *inputs(CPU, (1, 600), dtype=torch.bfloat16), **options)
