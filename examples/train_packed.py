@@ -196,9 +196,8 @@ def main() -> None:
         print(f"{step + 1:8} {padded[step]:10.4f} {packed[step]:10.4f}")
     print(f"tokens/s {tokens / padded_seconds:10,.0f} {tokens / packed_seconds:10,.0f}")
     gap = (torch.tensor(packed) / torch.tensor(padded) - 1).abs().max().item()
-    print(
-        f"\nanyattn trained {padded_seconds / packed_seconds:.2f}x as fast; the losses differ by at most {gap:.1e} of their value."
-    )
+    print(f"\nanyattn trained {padded_seconds / packed_seconds:.2f}x as fast.")
+    print(f"The largest relative difference between the losses is {gap:.1e}.")
     if not gap < 0.02:
         sys.exit("That is more than rounding explains.")
 

@@ -91,6 +91,13 @@ def test_flex_gets_the_block_mask_that_torch_would_build(name):
         assert torch.equal(getattr(built, table), getattr(expected, table)), table
 
 
+@pytest.mark.parametrize("name", ["unet-cross", "encoder-dropout", "softcap-256", "grpo-prefix"])
+def test_flash_attn_is_called_by_its_conventions(name):
+    """The shim stands in for the package, which needs a GPU."""
+    problem = small(name)
+    check(problem, peers.flash_package("anyattn.shims.flash_attn", problem))
+
+
 @dataclasses.dataclass(frozen=True)
 class Troubled:
     name: str

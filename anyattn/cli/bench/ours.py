@@ -9,7 +9,7 @@ from torch import Tensor
 
 import anyattn as aa
 from anyattn.cli.bench import peers
-from anyattn.cli.bench.problem import Contender, Problem
+from anyattn.cli.bench.problem import Contender, Problem, unchanged
 from anyattn.cli.bench.workloads import BLOCK
 from anyattn.core import settings
 from anyattn.platforms import routing
@@ -52,7 +52,7 @@ def contender(problem: Problem) -> Contender:
         )
     if workload.layout == "blocks":
         blocks = aa.BlockMask(problem.block_grid[None, None], BLOCK)
-        return Contender(lambda q, k, v: aa.attention(q, k, v, block_mask=blocks), lambda x: x, lambda x: x)
+        return Contender(lambda q, k, v: aa.attention(q, k, v, block_mask=blocks), unchanged, unchanged)
     return peers.through_sdpa(problem, aa.sdpa)
 
 

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
 from anyattn.cli.bench.check import formula
-from anyattn.cli.bench.problem import Contender, Problem, heads_first
+from anyattn.cli.bench.problem import Contender, Layout, Problem, heads_first, unchanged
 from anyattn.cli.bench.workloads import BLOCK, Workload
 
 
@@ -48,7 +48,7 @@ def _torch_kernel(backend: SDPBackend, problem: Problem) -> Contender:
     return through_sdpa(problem, sdpa)
 
 
-def _as_sequences(problem: Problem) -> tuple[list[int], Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]:
+def _as_sequences(problem: Problem) -> tuple[list[int], Layout, Layout]:
     """Lengths, arrange and restore for separate sequences `[T, H, D]`: each response repeats its prompt."""
     if problem.workload.layout != "grouped":
         return problem.lengths, lambda x: x[0], lambda x: x[None]
@@ -72,13 +72,15 @@ def _torch_flash(problem: Problem) -> Contender:
     return Contender(lambda q, k, v: operator(q, k, v, *arguments, **window)[0], arrange, restore)
 
 
-def _flash_package(module_name: str, problem: Problem) -> Contender:
+def flash_package(module_name: str, problem: Problem) -> Contender:
     workload, module = problem.workload, importlib.import_module(module_name)
     given = {"dropout_p": workload.dropout, "softcap": workload.softcap, "deterministic": workload.deterministic}
     options: dict[str, Any] = {"causal": workload.causal} | {name: value for name, value in given.items() if value}
     if workload.window:
         options["window_size"] = workload.window - 1, 0
-    function, arrange, restore = module.flash_attn_func, torch.ops.aten.alias, torch.ops.aten.alias
+    function = module.flash_attn_func
+    arrange: Layout = unchanged
+    restore: Layout = unchanged
     if workload.ragged:
         lengths, arrange, restore = _as_sequences(problem)
         function, offsets = module.flash_attn_varlen_func, problem.offsets(lengths)
@@ -142,12 +144,11 @@ def flex_block_mask(problem: Problem) -> Any:
         mask = F.pad(mask.expand(-1, -1, len(queries), -1), (0, -problem.k_length % BLOCK, 0, -len(queries) % BLOCK))
         counts.append(mask.unflatten(3, (-1, BLOCK)).unflatten(2, (-1, BLOCK)).sum((3, 5), dtype=torch.int32))
     visible = torch.cat(counts, 2)
-    lists = []
+    arguments: list[Any] = []
     for kept in ((visible > 0) & (visible < BLOCK**2), visible == BLOCK**2):
-        lists += [kept.sum(-1).int(), kept.int().argsort(dim=-1, descending=True, stable=True).int().contiguous()]
-    return BlockMask.from_kv_blocks(
-        *lists, BLOCK, lambda row, head, query, key: rule(row, query, key), (problem.q_length, problem.k_length)
-    )
+        arguments += [kept.sum(-1).int(), kept.int().argsort(dim=-1, descending=True, stable=True).int().contiguous()]
+    arguments += [BLOCK, lambda row, head, query, key: rule(row, query, key), (problem.q_length, problem.k_length)]
+    return BlockMask.from_kv_blocks(*arguments)
 
 
 def _flex(problem: Problem) -> Contender:
@@ -182,10 +183,10 @@ _FLASH_OPTIONS = ("window", "softcap", "deterministic")
 # fmt: off
 PEERS = {
     "flex": Peer(_flex, ("cuda",), _BATCHED + _RAGGED + _STRUCTURED, (*_FLASH_OPTIONS, "sinks", "bias")),
-    "fa4": Peer(functools.partial(_flash_package, "flash_attn.cute"), *_FLASH, (*_FLASH_OPTIONS, "sinks"),
+    "fa4": Peer(functools.partial(flash_package, "flash_attn.cute"), *_FLASH, (*_FLASH_OPTIONS, "sinks"),
                 "flash-attn-4"),
-    "fa3": Peer(functools.partial(_flash_package, "flash_attn_interface"), *_FLASH, _FLASH_OPTIONS, "flash-attn-3"),
-    "fa2": Peer(functools.partial(_flash_package, "flash_attn"), *_FLASH, (*_FLASH_OPTIONS, "dropout"), "flash-attn"),
+    "fa3": Peer(functools.partial(flash_package, "flash_attn_interface"), *_FLASH, _FLASH_OPTIONS, "flash-attn-3"),
+    "fa2": Peer(functools.partial(flash_package, "flash_attn"), *_FLASH, (*_FLASH_OPTIONS, "dropout"), "flash-attn"),
     "torch-fa2": Peer(_torch_flash, *_FLASH, ("window", "dropout")),
     "cudnn": Peer(functools.partial(_torch_kernel, SDPBackend.CUDNN_ATTENTION), ("cuda",), _BATCHED, ("bias",)),
     "sdpa": Peer(lambda problem: through_sdpa(problem, F.scaled_dot_product_attention), ("cuda", "npu", "cpu"),

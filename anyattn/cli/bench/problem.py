@@ -12,14 +12,19 @@ from torch import Tensor
 from anyattn.cli.bench.workloads import BLOCK, Workload
 
 Rule = Callable[[Tensor, Tensor, Tensor], Tensor]
+Layout = Callable[[Tensor], Tensor]
 
 
 class Contender(NamedTuple):
     """One implementation of a problem. Only `attend` is timed."""
 
     attend: Callable[..., Tensor]  # takes arranged q, k and v, then the problem's learned tensors
-    arrange: Callable[[Tensor], Tensor]  # from [B, S, H, D] to its own layout
-    restore: Callable[[Tensor], Tensor]  # and back
+    arrange: Layout  # from [B, S, H, D] to its own layout
+    restore: Layout  # and back
+
+
+def unchanged(x: Tensor) -> Tensor:
+    return x
 
 
 def heads_first(x: Tensor) -> Tensor:

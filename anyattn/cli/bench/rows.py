@@ -1,6 +1,7 @@
 """A row of results: one task, done by anyattn and by its peers."""
 
 import functools
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,8 +16,8 @@ from anyattn.cli.bench.workloads import Workload
 OURS = "anyattn"
 
 
-class Row(Protocol):
-    """Rows are hashable and they pickle, so that a worker process can take one."""
+class Row(Hashable, Protocol):
+    """Rows pickle, so that a worker process can take one."""
 
     @property
     def name(self) -> str: ...
