@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anyattn.backends.rows import kernels, runs_kernels
+from anyattn.core.integers import on_host
 
 
 class Labelling(NamedTuple):
@@ -30,7 +31,7 @@ def statistics_torch(logits: Tensor, labels: Tensor, lse: Tensor | None, how: La
     if how.on_each:
         target += torch.cat([logits[rows].sum(1, dtype=dtype) for rows in _chunks(logits)]) * (how.scale * how.on_each)
     if lse is None:
-        lse = torch.cat([_scaled(logits[rows], dtype, how).logsumexp(1) for rows in _chunks(logits)])
+        lse = torch.cat([_lse(_scaled(logits[rows], dtype, how)) for rows in _chunks(logits)])
     mass = here.to(dtype) * how.on_label + classes * how.on_each
     return torch.where(labels == how.ignore_index, 0, torch.stack([lse.to(dtype), mass, target]))
 
@@ -51,13 +52,23 @@ def gradient_torch(
         part.scatter_add_(1, column[rows, None], on_label[rows])
         if how.on_each:
             part -= on_each[rows]
-        out[rows] = part.masked_fill_(ignored[rows, None], 0)
+        out[rows] = part
+    if on_host(ignored):
+        out.index_fill_(0, ignored.nonzero()[:, 0], 0)
+    else:
+        out.masked_fill_(ignored[:, None], 0)
 
 
 def _columns(labels: Tensor, classes: int, how: Labelling) -> tuple[Tensor, Tensor]:
     local = labels.long() - how.first_class
     column = local.clamp(0, classes - 1)
     return column, column == local
+
+
+def _lse(z: Tensor) -> Tensor:
+    """`logsumexp`, through the operator that torch fuses. A shard's row may be all -inf."""
+    top = z.amax(1)
+    return torch.where(top == -torch.inf, top, top - z.log_softmax(1).amax(1))
 
 
 def _scaled(logits: Tensor, dtype: torch.dtype, how: Labelling) -> Tensor:

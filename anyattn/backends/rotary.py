@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anyattn.backends.rows import is_transformed, kernels, runs_kernels
+from anyattn.backends.rows import is_plain, is_transformed, kernels, runs_kernels
 
 
 class Rotation(NamedTuple):
@@ -25,11 +25,7 @@ Parts = tuple[tuple[Any, Rotation | None], ...]
 def turn(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """The formula, for tables that broadcast to `[..., H, R / 2]`."""
     half = cos.shape[-1]
-    a, b = (
-        (x[..., 0 : 2 * half : 2], x[..., 1 : 2 * half : 2])
-        if interleaved
-        else (x[..., :half], x[..., half : 2 * half])
-    )
+    a, b = _pairs(x, half, interleaved)
     pair = torch.addcmul(a * cos, b, sin, value=-1), torch.addcmul(a * sin, b, cos)
     turned = torch.stack(pair, -1 if interleaved else -2).reshape(*pair[0].shape[:-1], 2 * half)
     return turned if 2 * half == x.shape[-1] else torch.cat([turned, x[..., 2 * half :]], -1)
@@ -50,16 +46,38 @@ def rotate(x: Tensor, parts: Parts, inplace: bool) -> Tensor:
     return _write(x, parts, x if inplace else torch.empty_like(x))
 
 
-def _formula(x: Tensor, rotation: Rotation) -> Tensor:
-    starts, length = rotation.starts, x.shape[1]
+def _pairs(x: Tensor, half: int, interleaved: bool) -> tuple[Tensor, Tensor]:
+    if interleaved:
+        return x[..., 0 : 2 * half : 2], x[..., 1 : 2 * half : 2]
+    return x[..., :half], x[..., half : 2 * half]
+
+
+def _tables(x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
+    """The rows for x's tokens, in float32 at least."""
+    starts, length, dtype = rotation.starts, x.shape[1], torch.promote_types(x.dtype, torch.float32)
     at = (
         starts[:, None] + torch.arange(length, device=x.device)
         if isinstance(starts, Tensor)
         else slice(starts, starts + length)
     )
-    dtype = torch.promote_types(x.dtype, torch.float32)
     cos, sin = (table.detach()[at].to(dtype)[..., None, :] for table in (rotation.cos, rotation.sin))
-    return turn(x, cos, -sin if rotation.inverse else sin, rotation.interleaved)
+    return cos, -sin if rotation.inverse else sin
+
+
+def _formula(x: Tensor, rotation: Rotation) -> Tensor:
+    return turn(x, *_tables(x, rotation), rotation.interleaved)
+
+
+def _rotate_into_torch(out: Tensor, x: Tensor, rotation: Rotation) -> None:
+    """The formula without its stacked copy, and with no temporary where `out` can hold the products."""
+    cos, sin = _tables(x, rotation)
+    half, direct = cos.shape[-1], out is not x and out.dtype == cos.dtype
+    (a, b), (out_a, out_b) = (_pairs(one, half, rotation.interleaved) for one in (x, out))
+    first, second = torch.mul(a, cos, out=out_a if direct else None), torch.mul(a, sin, out=out_b if direct else None)
+    torch.addcmul(first, b, sin, value=-1, out=out_a)
+    torch.addcmul(second, b, cos, out=out_b)
+    if out is not x and 2 * half < x.shape[-1]:
+        out[..., 2 * half :] = x[..., 2 * half :]
 
 
 def _write(x: Tensor, parts: Parts, out: Tensor) -> Tensor:
@@ -70,6 +88,8 @@ def _write(x: Tensor, parts: Parts, out: Tensor) -> Tensor:
             target.copy_(source)
         elif x.dtype != torch.float64 and runs_kernels(x):
             kernels("rotary").rotate_into(target, source, *rotation)
+        elif is_plain(x):
+            _rotate_into_torch(target, source, rotation)
         else:
             target.copy_(_formula(source, rotation))
     return out

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from anyattn.backends.padding import check_rank
-from anyattn.core.describe import autocast
 from anyattn.core.integers import as_int, as_integers, require
 from anyattn.core.packing import Packing
 from anyattn.ops.attention import attend
@@ -77,10 +76,10 @@ def flash_attn_with_kvcache(
             turned, k = (
                 apply_rotary(x, rotary_cos, rotary_sin, filled, interleaved=rotary_interleaved) for x in (turned, k)
             )
-            call = call._replace(q=turned.reshape(q.shape))
+            q = turned.reshape(q.shape)
         places = _places(filled, k.shape[1], table, k_cache.shape[1])
         k_cache[places], v_cache[places] = k, v
-        call = call._replace(k=autocast(k_cache), v=autocast(v_cache))
+        call = call_of(q, k_cache, v_cache, (None, packing), *options, return_lse=return_softmax_lse)
     out, lse = attend(call)
     return (out, to_flash_lse(lse)) if return_softmax_lse else out
 
