@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import anyattn as aa
-from anyattn.backends.cpu import products, short
+from anyattn.backends.cpu import products, short, sparse
 from anyattn.backends.fused import pieces
 from tests.harness import check, compare, inputs
 
@@ -45,7 +45,11 @@ def test_any_options_on_any_pieces(seed, monkeypatch):
             "sinks": rng.choice([None, None, torch.randn(heads)]),
             "alibi_slopes": rng.choice([None, None, None, torch.rand(heads) / 8]),
         }
-        if rng.random() < 0.4:
+        if (layout := rng.random()) < 0.15:
+            lengths, starts = rng.choices([0, 9, 200], k=3), rng.choices([0, 0, 7], k=3)
+            options["kv_packing"] = aa.Packing.from_cache(lengths, starts=starts)
+            tensors = inputs(CPU, (3, rng.choice([1, 130])), (3, 210), **shape)
+        elif layout < 0.5:
             lengths = [rng.choices([0, 1, 3, 3, 3, 40, 260], k=9) for _ in range(2)]
             packings = list(map(aa.Packing.from_lengths, lengths[: rng.randint(1, 2)]))
             options |= {"packing": packings[0], "kv_packing": packings[-1]}
@@ -92,3 +96,15 @@ def test_small_sequences_of_one_length_share_a_call_and_none_is_padded():
 @pytest.mark.parametrize("options", [{"causal": True}, {"window": (100, 0)}, {"mask": torch.arange(600) < 200}])
 def test_long_bfloat16(options):
     check("cpu", *inputs(CPU, (1, 600), dtype=torch.bfloat16), **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"softcap": 2.0, "sinks": torch.ones(4), "lse_grad": True}])
+@pytest.mark.parametrize("shared", [(2, 4), (1, 4), (2, 1)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_sparse_blocks_are_gathered(dtype, shared, options, monkeypatch):
+    monkeypatch.setattr(sparse, "_FEWEST_SCORES", 1)
+    grid = torch.rand(*shared, 4, 6) < 0.4
+    grid[:, :, 1], grid[0, 0, 2] = False, False
+    tensors = inputs(CPU, (2, 130), (2, 111), size=8, value_size=5, dtype=dtype)
+    assert sparse.serves(aa.core.describe.describe(*tensors, block_mask=(blocks := aa.BlockMask(grid, (40, 20)))))
+    check("cpu", *tensors, block_mask=blocks, **options)

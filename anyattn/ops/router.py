@@ -94,7 +94,7 @@ def _replacement(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
         enable_gqa: bool = False,
     ) -> Tensor:
         arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
-        ours = bool(_active) and not only_torch_serves(query, key, value, attn_mask) and _is_ours(query)
+        ours = len(_active) > 0 and not only_torch_serves(query, key, value, attn_mask) and _is_ours(query)
         if torch.compiler.is_compiling():
             return (
                 routed(arguments)[0] if ours and _will_serve(arguments) else call_torch(*arguments, function=original)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from anyattn.backends.base import FEATURES, LAYOUTS
-from anyattn.backends.cpu import products, short
+from anyattn.backends.cpu import products, short, sparse
 from anyattn.backends.fused.pieces import shown_share
 from anyattn.backends.fused.piecewise import Operands, PiecewiseBackend
 from anyattn.backends.reference import backend as reference
@@ -64,6 +64,14 @@ class Cpu(PiecewiseBackend):
         if (call.softcap or 0) > products.LARGEST_CAP:
             return reference.backward(call, attended, grad_out, grad_lse)
         return super().backward(call, attended, grad_out, grad_lse)
+
+    def attend(self, call: Call) -> Attended:
+        return sparse.attend(self, call) if sparse.serves(call) else super().attend(call)
+
+    def differentiate(self, call: Call, attended: Attended, grad_out: Tensor) -> Gradients:
+        if sparse.serves(call):
+            return sparse.differentiate(self, call, attended, grad_out)
+        return super().differentiate(call, attended, grad_out)
 
     def run(self, call: Call, operands: Operands) -> Attended:
         if operands.softcap is not None:

@@ -1,8 +1,9 @@
 """Cuts a call into pieces that an operator with only an additive mask and a top-left causal flag can run."""
 
 import functools
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +13,12 @@ from anyattn.backends.reference.blocks import Block, blocks
 from anyattn.backends.reference.formula import broadcast_part, given_mask
 from anyattn.core.call import Call
 
+Span = tuple[slice, slice]  # batch rows and tokens
+
 ALL = slice(None)
 EVERYTHING = (ALL, ALL)
 
-_SHORT = 192  # a causal sequence up to this long gains nothing from strips
+_SHORT = 160  # a causal sequence up to this long gains nothing from strips
 _LONG = 1536  # and from this length the CPU operator's own causal blocks waste less than strips do
 GATHERED = 8192  # elements of q in a sequence that costs less to copy than to call the operator for
 _WORTH_CROPPING = 2**17  # scores in one batch row of a piece
@@ -32,16 +35,29 @@ class Piece(NamedTuple):
     own_keys: bool = False  # no other piece reads these keys
 
 
-def pieces(call: Call, dtype: torch.dtype) -> Iterator[Piece]:
+def pieces(call: Call, dtype: torch.dtype) -> Iterable[Piece]:
     """Queries that see no key may be left out. The masks have this dtype."""
     packing, kv_packing = call.packing, call.kv_packing
-    if call.neighborhood is not None or call.alibi_slopes is not None or call.block_mask is not None:
-        return _strips(call, dtype)
+    if any(option is not None for option in (call.mask, call.block_mask, call.neighborhood, call.alibi_slopes)):
+        return _from_blocks(call, dtype)
+    if call.bias is not None:
+        whole = _is_read_in_place(call, call.bias, dtype)
+        return [Piece(EVERYTHING, EVERYTHING, mask=call.bias, own_keys=True)] if whole else _from_blocks(call, dtype)
     if kv_packing is None:
-        return _dense(call, dtype)
-    if packing is None or kv_packing.groups is not None or kv_packing.starts is not None:
-        return _strips(call, dtype)
-    return _sequences(call, packing.host_offsets, kv_packing.host_offsets, dtype)
+        if whole_mask := _whole(call, call.q.shape[1], call.k.shape[1], dtype):
+            return [Piece(EVERYTHING, EVERYTHING, *whole_mask, own_keys=True)]
+        return _sequence(call, (ALL, slice(0, call.q.shape[1])), (ALL, slice(0, call.k.shape[1])), dtype)
+    if packing is not None and kv_packing.groups is None and kv_packing.starts is None:
+        return _packed(call, packing.host_offsets, kv_packing.host_offsets, dtype)
+    if packing is None and kv_packing.starts is not None and kv_packing.block_table is None:
+        return _cached(call, kv_packing.cached("host_starts", kv_packing.starts.tolist), kv_packing.host_offsets, dtype)
+    return _from_blocks(call, dtype)
+
+
+def _is_read_in_place(call: Call, bias: Tensor, dtype: torch.dtype) -> bool:
+    """Whether the operator takes this bias as it is, however large."""
+    plain = call.left is None and call.right is None and call.q.shape[2] == call.k.shape[2]
+    return plain and bias.is_cpu and bias.dtype == dtype and bias.stride(3) == 1 and bias.shape[3] > 1
 
 
 def _whole(call: Call, q_length: int, k_length: int, dtype: torch.dtype) -> tuple[bool, Tensor | None] | None:
@@ -67,22 +83,39 @@ def triangle(dtype: torch.dtype, size: int) -> Tensor:
     return torch.full((1, 1, size, size), -math.inf, dtype=dtype, device="cpu").triu(1)
 
 
-def _dense(call: Call, dtype: torch.dtype) -> Iterator[Piece]:
-    whole = None if call.mask is not None else _whole(call, call.q.shape[1], call.k.shape[1], dtype)
-    if whole is not None and call.bias is None:
-        yield Piece(EVERYTHING, EVERYTHING, *whole, own_keys=True)
-    elif whole == (False, None) and call.bias is not None and call.bias.dtype == dtype and _is_usable(call, call.bias):
-        yield Piece(EVERYTHING, EVERYTHING, mask=call.bias, own_keys=True)
-    else:
-        yield from _strips(call, dtype)
+def _sequence(call: Call, queries: Span, keys: Span, dtype: torch.dtype) -> Iterator[Piece]:
+    """One sequence, whole or in strips along its band. The strips' masks are all views of one."""
+    q_length, k_length = queries[1].stop - queries[1].start, keys[1].stop - keys[1].start
+    if whole := _whole(call, q_length, k_length, dtype):
+        yield Piece(queries, keys, *whole, own_keys=True)
+        return
+    shift = 0 if call.top_left else k_length - q_length
+    # Sides that reach past the sequence are cut to it.
+    left = q_length - 1 + shift if call.left is None else min(call.left, q_length - 1 + shift)
+    right = k_length - 1 - shift if call.right is None else min(call.right, k_length - 1 - shift)
+    height = min(q_length, _strip_height(call, left + right))
+    band = call.q.new_full((height, left + right + height), -math.inf, dtype=dtype)
+    band.as_strided((height, left + right + 1), (band.shape[1] + 1, 1)).zero_()
+    for first in range(0, q_length, height):
+        rows, origin = min(height, q_length - first), first + shift - left
+        low, high = max(origin, 0), min(k_length, first + rows + shift + right)
+        if low < high:
+            yield Piece(
+                (queries[0], _within(queries[1], slice(first, first + rows))),
+                (keys[0], _within(keys[1], slice(low, high))),
+                mask=band[None, None, :rows, low - origin : high - origin],
+            )
 
 
-def _is_usable(call: Call, bias: Tensor) -> bool:
-    """Whether the operator reads this bias where it is, however large."""
-    return bias.is_cpu and bias.stride(3) == 1 and bias.shape[3] > 1 and call.q.shape[2] == call.k.shape[2]
+def _strip_height(call: Call, reach: int) -> int:
+    """Taller strips run faster and compute more of what the band hides. Grouped heads make a strip taller for free."""
+    if not call.q.is_cpu:
+        return 1024
+    grouped = call.q.shape[-2] >= 3 * call.k.shape[-2]
+    return (192 if reach > 1000 else 96) // (1 + grouped) * (1 + (reach > 4000))
 
 
-def _sequences(call: Call, q_offsets: list[int], k_offsets: list[int], dtype: torch.dtype) -> Iterator[Piece]:
+def _packed(call: Call, q_offsets: list[int], k_offsets: list[int], dtype: torch.dtype) -> Iterator[Piece]:
     """Packed sequences, never padded. Small ones of equal lengths make one batch."""
     by_lengths: dict[tuple[int, int], list[tuple[int, int]]] = {}
     for q_start, q_end, k_start, k_end in zip(q_offsets, q_offsets[1:], k_offsets, k_offsets[1:]):
@@ -90,21 +123,25 @@ def _sequences(call: Call, q_offsets: list[int], k_offsets: list[int], dtype: to
             by_lengths.setdefault((q_end - q_start, k_end - k_start), []).append((q_start, k_start))
     width = call.q.shape[1] * call.q.shape[2]
     for (q_length, k_length), starts in by_lengths.items():
-        whole = _whole(call, q_length, k_length, dtype)
-        if whole and len(starts) > 2 and max(q_length, k_length) * width <= GATHERED and not call.deterministic:
+        small = len(starts) > 2 and max(q_length, k_length) * width <= GATHERED and not call.deterministic
+        if small and (whole := _whole(call, q_length, k_length, dtype)):
             q_starts, k_starts = torch.tensor(starts, device=call.q.device).split(1, 1)
             rows, keys = (torch.arange(length, device=call.q.device) for length in (q_length, k_length))
             yield Piece((0, q_starts + rows), (0, k_starts + keys), *whole, own_keys=True)
             continue
         for q_start, k_start in starts:
-            rows_at, keys_at = slice(q_start, q_start + q_length), slice(k_start, k_start + k_length)
-            if whole:
-                yield Piece((ALL, rows_at), (ALL, keys_at), *whole, own_keys=True)
-                continue
-            alone = call._replace(q=call.q[None, rows_at], k=call.k[None, keys_at], packing=None, kv_packing=None)
-            for piece in _strips(alone, dtype):
-                queries, seen_keys = _within(rows_at, piece.queries[1]), _within(keys_at, piece.keys[1])
-                yield piece._replace(queries=(ALL, queries), keys=(ALL, seen_keys))
+            spans = slice(q_start, q_start + q_length), slice(k_start, k_start + k_length)
+            yield from _sequence(call, (ALL, spans[0]), (ALL, spans[1]), dtype)
+
+
+def _cached(call: Call, starts: list[int], offsets: list[int], dtype: torch.dtype) -> Iterator[Piece]:
+    """Dense queries over a padded cache. Neighbouring rows that fill the same places make one batch."""
+    first, rows = 0, slice(0, call.q.shape[1])
+    places = (slice(start, start + end - begin) for start, begin, end in zip(starts, offsets, offsets[1:]))
+    for keys, run in itertools.groupby(places):
+        batch = slice(first, first := first + len(list(run)))
+        if keys.stop > keys.start:
+            yield from _sequence(call, (batch, rows), (batch, keys), dtype)
 
 
 def _within(outer: slice, inner: slice) -> slice:
@@ -121,7 +158,7 @@ def _blocks(call: Call) -> Iterator[Block]:
     return blocks(call._replace(q=call.q[..., :heads, :]))
 
 
-def _strips(call: Call, dtype: torch.dtype) -> Iterator[Piece]:
+def _from_blocks(call: Call, dtype: torch.dtype) -> Iterator[Piece]:
     for block in _blocks(call):
         mask = given_mask(call, block)
         if mask is None:
