@@ -45,6 +45,8 @@ def padding(package: str, dtype: torch.dtype, shape: tuple[int, ...]) -> Steps:
     plain = x.detach()
     tokens, indices, *_ = module.unpad_input(plain, mask)
     other = indices.clone()
+    if package == "flash_attn":
+        print(f"  {len(indices) / mask.numel():.0%} of the tokens are real")
 
     def round_trip() -> None:
         tokens, indices, *_ = module.unpad_input(x, mask)
@@ -91,14 +93,17 @@ def main() -> None:
         both = []
         for package in ("anyattn.shims.flash_attn", "flash_attn"):
             torch.manual_seed(0)
-            both.append({name: measure(step) for name, step in steps(package, *case)})
-        for name, ours in both[0].items():
-            print(f"  {name:20} anyattn {ours:22} flash_attn {both[1][name]}", flush=True)
+            both.append(dict(steps(package, *case)))
+        for name in both[0]:
+            ours, peer = measure([one[name] for one in both])
+            print(f"  {name:20} anyattn {ours:22} flash_attn {peer}", flush=True)
 
 
-def measure(step: Callable[[], Any]) -> str:
-    time = f"{wall_ms(step, DEVICE) * 1000:7.0f} us"
-    return f"{time} {peak_megabytes(step, DEVICE):6.0f} MB" if DEVICE.type == "cuda" else time
+def measure(steps: list[Callable[[], Any]]) -> list[str]:
+    """The best of five medians, taken in turn: handing a backward to autograd's thread takes a varying time."""
+    times = [min(own) for own in zip(*([wall_ms(step, DEVICE) for step in steps] for _ in range(5)))]
+    memory = [f"{peak_megabytes(step, DEVICE):6.0f} MB" if DEVICE.type == "cuda" else "" for step in steps]
+    return [f"{time * 1000:7.0f} us {peak}" for time, peak in zip(times, memory)]
 
 
 if __name__ == "__main__":

@@ -55,6 +55,14 @@ def test_random_calls(seed):
 
 
 @on_both_paths
+@pytest.mark.parametrize(("classes", "spare"), [(3, 0), (21, 0), (21, 2)])
+def test_every_label_at_every_alignment(classes, spare):
+    logits, _, grad = problem(3 * classes, classes + spare)
+    given = logits[:, :classes], torch.arange(3 * classes, device=DEVICE) // 3, grad
+    torch.testing.assert_close(results(*given, **EVERYTHING), definition(*given, **EVERYTHING))
+
+
+@on_both_paths
 def test_banned_classes_and_nan_in_ignored_rows():
     logits, labels, grad = problem(3, 8200)
     logits[:, :8195], labels[::2] = -torch.inf, 8197

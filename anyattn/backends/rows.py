@@ -12,6 +12,9 @@ from torch import Tensor
 
 from anyattn.backends import host_rows, triton
 
+# What every device's indexing operators take.
+INDEXABLE = frozenset((torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64, torch.bool))
+
 
 def gather(x: Tensor, axes: int, index: Tensor, inverse: Tensor | None) -> Tensor:
     """Rows of x, whose first `axes` axes count as one: `[*rows, ...]` -> `[*index.shape, ...]`.
@@ -60,14 +63,18 @@ def _formula(x: Tensor, axes: int, index: Tensor) -> Tensor:
 
 
 def _move(x: Tensor, axes: int, index: Tensor, inverse: Tensor | None) -> Tensor:
-    if not is_plain(x) or x.numel() == 0 or index.numel() == 0:
+    if not is_plain(x):
         return _formula(x, axes, index)
+    if x.numel() == 0 or index.numel() == 0:
+        return x.new_zeros(index.shape + x.shape[axes:])
     if triton.backend.serves(x.device):
         return kernels("rows").gather_rows(x, axes, index)
     if x.is_cpu:
         return host_rows.gather_rows(x, axes, index, inverse)
-    out = x.flatten(0, axes - 1)[index.clamp(min=0)]
-    return out.masked_fill_((index < 0)[(..., *[None] * (x.dim() - axes))], 0)
+    rows = x if x.dtype in INDEXABLE or x.is_complex() else x.view(getattr(torch, f"int{8 * x.element_size()}"))
+    out = rows.flatten(0, axes - 1)[index.clamp(min=0)]
+    out.masked_fill_((index < 0)[(..., *[None] * (x.dim() - axes))], 0)
+    return out if rows is x else out.view(x.dtype)
 
 
 def _add_up(grad: Tensor, index: Tensor, shape: torch.Size) -> Tensor:

@@ -1,4 +1,7 @@
-"""Cross-entropy in one pass each way. `backends.cross_entropy` defines both; ignored rows are never read."""
+"""Cross-entropy in one pass each way. `backends.cross_entropy` defines both; ignored rows are never read.
+
+Vocabularies such as 50,257 leave rows unaligned, so a row is read as a body of whole vectors and its two short edges.
+"""
 
 import torch
 import triton
@@ -10,6 +13,21 @@ from anyattn.kernels.launch import cdiv, launch
 _Labelling = tuple[float, float, float, int, int]
 _VECTOR = 8
 _BLOCK = 4096
+
+
+@triton.jit
+def _split(start: tl.tensor, classes: tl.tensor, VECTOR: tl.constexpr) -> tl.tuple:
+    """For a row at element `start`: the body's first class and size, and the edges' classes with which are real."""
+    head = tl.minimum(-start & (VECTOR - 1), classes).to(tl.int32)
+    body = (classes - head) // VECTOR * VECTOR
+    lane = tl.arange(0, 2 * VECTOR)
+    edges = tl.where(lane < head, lane, lane + body)
+    return head, body, edges, edges < classes
+
+
+@triton.jit
+def _body(base: tl.tensor, start: tl.tensor, at: tl.tensor, stride: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    return base + tl.cdiv(start, VECTOR) * VECTOR + (at * stride if VECTOR == 1 else at)
 
 
 @triton.jit
@@ -30,37 +48,45 @@ def _statistics(
     BLOCK: tl.constexpr,
     SMOOTHED: tl.constexpr,
 ) -> None:
-    """`classes` and the row stride count vectors."""
     row = tl.program_id(0).to(tl.int64)
-    classes *= VECTOR
-    logits += row * row_stride * VECTOR
-    if VECTOR > 1:
-        column_stride = 1
-    label = tl.load(labels + row).to(tl.int64)
+    start, label = row * row_stride, tl.load(labels + row).to(tl.int64)
     lse, mass, target = 0.0, 0.0, 0.0
     if label != ignore_index:
         if given_lse is None:
-            top, total, summed = -3e38, 0.0, 0.0  # finite, as a whole block may be -inf
-            for first in range(0, classes, BLOCK):
+            _, body, edges, real = _split(start, classes, VECTOR)
+            ends = tl.load(logits + start + edges, real, -float("inf")).to(tl.float32) * scale
+            top = tl.maximum(tl.max(ends), -3e38)  # finite, as a whole block may be -inf
+            total, summed = tl.sum(tl.exp(ends - top)), tl.sum(tl.where(real & SMOOTHED, ends, 0.0))
+            for first in range(0, body, BLOCK):
                 at = first + tl.arange(0, BLOCK)
-                z = tl.load(logits + at * column_stride, at < classes, -float("inf")).to(tl.float32) * scale
+                z = (
+                    tl.load(_body(logits, start, at, column_stride, VECTOR), at < body, -float("inf")).to(tl.float32)
+                    * scale
+                )
                 if SMOOTHED:
-                    summed += tl.sum(tl.where(at < classes, z, 0.0))
+                    summed += tl.sum(tl.where(at < body, z, 0.0))
                 new_top = tl.maximum(top, tl.max(z))
                 total = total * tl.exp(top - new_top) + tl.sum(tl.exp(z - new_top))
                 top = new_top
-            lse = top + tl.log(total)
-            mass, target = classes * on_each, summed * on_each
+            lse, mass, target = top + tl.log(total), classes * on_each, summed * on_each
         else:
             lse = tl.load(given_lse + row).to(tl.float32)
         column = label - first_class
         if (column >= 0) & (column < classes):
             mass += on_label
-            target += on_label * scale * tl.load(logits + column * column_stride).to(tl.float32)
+            target += on_label * scale * tl.load(logits + start + column * column_stride).to(tl.float32)
     rows = tl.num_programs(0)
     tl.store(out + row, lse)
     tl.store(out + row + rows, mass)
     tl.store(out + row + rows + rows, target)
+
+
+@triton.jit
+def _write_gradient(out: tl.tensor, logits: tl.tensor, real: tl.tensor, is_label: tl.tensor, of_row: tl.tuple) -> None:
+    counts, grad, lse, mass, scale, on_label, on_each = of_row
+    z = tl.load(logits, real & counts, 0).to(tl.float32) * scale
+    weights = tl.exp(z - lse) * mass - tl.where(is_label, on_label + on_each, on_each)
+    tl.store(out, tl.where(counts, weights * (grad * scale), 0.0), real)
 
 
 @triton.jit
@@ -71,10 +97,10 @@ def _gradient(
     grad: tl.tensor,
     lse: tl.tensor,
     mass: tl.tensor,
+    classes: tl.tensor,
     grad_stride: tl.int64,
     out_row_stride: tl.int64,
     out_column_stride: tl.int64,
-    classes: tl.tensor,
     row_stride: tl.int64,
     column_stride: tl.int64,
     scale: tl.tensor,
@@ -85,33 +111,37 @@ def _gradient(
     VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    classes *= VECTOR
     strips = tl.cdiv(classes, BLOCK)
-    row = (tl.program_id(0) // strips).to(tl.int64)
-    at = tl.program_id(0) % strips * BLOCK + tl.arange(0, BLOCK)
-    if VECTOR > 1:
-        column_stride, out_column_stride = 1, 1
-    label = tl.load(labels + row).to(tl.int64)
-    counts = label != ignore_index
-    z = tl.load(logits + row * row_stride * VECTOR + at * column_stride, (at < classes) & counts, 0).to(tl.float32)
-    weights = tl.exp(z * scale - tl.load(lse + row)) * tl.load(mass + row)
-    weights -= tl.where(at == label - first_class, on_label + on_each, on_each)
-    result = tl.where(counts, weights * (tl.load(grad + row * grad_stride) * scale), 0.0)
-    tl.store(out + row * out_row_stride * VECTOR + at * out_column_stride, result, at < classes)
-
-
-def _vector(*tensors: Tensor) -> int:
-    return _VECTOR if all(x.stride(1) == 1 and (x.shape[1] | x.stride(0)) % _VECTOR == 0 for x in tensors) else 1
+    row, strip = (tl.program_id(0) // strips).to(tl.int64), tl.program_id(0) % strips
+    start, out_start, label = row * row_stride, row * out_row_stride, tl.load(labels + row).to(tl.int64)
+    of_row = (
+        label != ignore_index,
+        tl.load(grad + row * grad_stride),
+        tl.load(lse + row),
+        tl.load(mass + row),
+        scale,
+        on_label,
+        on_each,
+    )
+    head, body, edges, real = _split(start, classes, VECTOR)
+    at, column = strip * BLOCK + tl.arange(0, BLOCK), label - first_class
+    target, source = (
+        _body(out, out_start, at, out_column_stride, VECTOR),
+        _body(logits, start, at, column_stride, VECTOR),
+    )
+    _write_gradient(target, source, at < body, at == column - head, of_row)
+    if strip == 0:
+        _write_gradient(out + out_start + edges, logits + start + edges, real, edges == column, of_row)
 
 
 def statistics(logits: Tensor, labels: Tensor, lse: Tensor | None, how: _Labelling) -> Tensor:
     """logits: `[N, V]` -> float32 `[3, N]`: lse, mass and target."""
-    (rows, classes), vector = logits.shape, _vector(logits)
+    (rows, classes), vector = logits.shape, _VECTOR if logits.stride(1) == 1 else 1
     out = logits.new_empty((3, rows), dtype=torch.float32)
     launch(
         _statistics, logits.device, (rows,), out, logits, labels.contiguous(),
-        None if lse is None else lse.contiguous(), classes // vector, logits.stride(0) // vector, logits.stride(1),
-        *how, VECTOR=vector, BLOCK=2 * _BLOCK, SMOOTHED=how[2] > 0, num_warps=8,
+        None if lse is None else lse.contiguous(), classes, *logits.stride(), *how,
+        VECTOR=vector, BLOCK=2 * _BLOCK, SMOOTHED=how[2] > 0, num_warps=8,
     )  # fmt: skip
     return out
 
@@ -120,9 +150,10 @@ def gradient(
     out: Tensor, logits: Tensor, labels: Tensor, grad: Tensor, lse: Tensor, mass: Tensor, how: _Labelling
 ) -> None:
     """Writes the logits' gradient to `out`, which may be the logits."""
-    (rows, classes), vector = logits.shape, _vector(logits, out)
+    rows, classes = logits.shape
+    alike = out.stride(1) == logits.stride(1) == 1 and (out.stride(0) - logits.stride(0)) % _VECTOR == 0
     launch(
         _gradient, logits.device, (rows * cdiv(classes, _BLOCK),), out, logits, labels.contiguous(), grad, lse, mass,
-        grad.stride(0), out.stride(0) // vector, out.stride(1), classes // vector, logits.stride(0) // vector,
-        logits.stride(1), *how, VECTOR=vector, BLOCK=_BLOCK, num_warps=8,
+        classes, grad.stride(0), *out.stride(), *logits.stride(), *how,
+        VECTOR=_VECTOR if alike else 1, BLOCK=_BLOCK, num_warps=8,
     )  # fmt: skip

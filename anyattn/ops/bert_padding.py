@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from anyattn.backends.padding import check_rank, holds, mask_maps
-from anyattn.backends.rows import gather, savable
+from anyattn.backends.rows import INDEXABLE, gather, is_plain, savable
 from anyattn.core.integers import as_int, as_integers, on_host, require
 from anyattn.core.memo import TensorMemo
 
@@ -63,9 +63,22 @@ def put_rows(name: str, values: Tensor, indices: Tensor, shape: tuple[int, ...])
             f"{name} must have a row for each of the {len(indices)} indices, got shape {tuple(values.shape)}"
         )
     if slots is None:
+        if _too_small_for_a_map(values, math.prod(shape)):
+            return (
+                values.new_zeros(math.prod(shape), *values.shape[1:])
+                .index_copy_(0, indices, values)
+                .unflatten(0, shape)
+            )
         tokens = torch.arange(indices.shape[0], device=indices.device)
         slots = indices.new_full((math.prod(shape),), -1).scatter(0, indices, tokens).view(shape)
     return gather(values, 1, slots, indices)
+
+
+def _too_small_for_a_map(values: Tensor, rows: int) -> bool:
+    """Whether the launches that invert indices on a device would take longer than writing the result twice."""
+    if values.is_cpu or not is_plain(values) or values.dtype not in INDEXABLE:
+        return False
+    return rows * math.prod(values.shape[1:]) * values.element_size() < 2**24
 
 
 def _known_slots(indices: Tensor, shape: tuple[int, ...], x: Tensor) -> Tensor | None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from anyattn.backends.rotary import Rotation, rotate
@@ -55,9 +56,7 @@ def _packed_positions(packing: Packing, x: Tensor, seqlen_offsets: int | Tensor,
         shift = offsets
         if isinstance(offsets, Tensor):
             tokens = torch.arange(total, device=x.device)
-            shift = torch.nn.functional.pad(offsets, (0, 1))[
-                torch.searchsorted(packing.cu_seqlens[1:], tokens, right=True)
-            ]
+            shift = F.pad(offsets, (1, 1))[torch.searchsorted(packing.cu_seqlens, tokens, right=True)]
         positions = packing.positions(total) + shift
         require((positions >= 0) & (positions < limit), _PAST_TABLES, positions)
         return positions
