@@ -1,12 +1,13 @@
 """Runs torch's own samples of `scaled_dot_product_attention` through `anyattn.sdpa`, on each backend in turn.
 
     pip install expecttest  # torch's test helpers import it
-    python benchmarks/torch_sdpa_samples.py [backend ...]
+    python benchmarks/torch_sdpa_samples.py [--dtype float16 ...] [default | backend ...]
 
 Outputs and gradients are compared with torch's math backend in float64. The error may be twice that of the same
 formula in the sample's own dtype, plus a rounding step.
 """
 
+import argparse
 import sys
 from collections import Counter
 from typing import Any
@@ -20,6 +21,7 @@ import anyattn as aa
 
 DEVICE = aa.current_platform().device
 SLACK = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in SLACK}
 
 
 def ours(*tensors: Tensor, **options: Any) -> Tensor:
@@ -59,15 +61,20 @@ def outcome(sample: Any) -> str:
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("backends", nargs="*", default=["default"])
+    parser.add_argument("--dtype", action="append", choices=DTYPES)
+    arguments = parser.parse_args()
     torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
     info = next(op for op in op_db if op.name == "nn.functional.scaled_dot_product_attention")
-    samples = [sample for dtype in SLACK for sample in info.sample_inputs(DEVICE.type, dtype, requires_grad=True)]
+    dtypes = [DTYPES[name] for name in arguments.dtype or DTYPES]
+    samples = [sample for dtype in dtypes for sample in info.sample_inputs(DEVICE.type, dtype, requires_grad=True)]
     print(f"torch {torch.__version__} on {DEVICE}: {len(samples)} samples")
     failed = 0
-    for backends in ["", *sys.argv[1:]]:
-        with aa.use_backends(backends):
+    for backends in arguments.backends:
+        with aa.use_backends("" if backends == "default" else backends):
             counts = Counter(map(outcome, samples))
-        print(f"{backends or 'default'}: {dict(counts)}")
+        print(f"{backends}: {dict(counts)}")
         failed += counts["FAILED"]
     return int(failed > 0)
 

@@ -44,7 +44,7 @@ def check(tensors, mask=None, function=aa.sdpa, **options):
 
         return call
 
-    compare(run(function), run(formula), tensors, ["dq", "dk", "dv", "dmask"])
+    compare(run(function), run(formula), tensors, ["dq", "dk", "dv", "bias"])
 
 
 def route_of(*arguments, **options):
@@ -99,13 +99,13 @@ def test_any_call_equals_the_math_backend(seed, handed_to_torch, monkeypatch):
         monkeypatch.setattr("anyattn.platforms.sdpa._torch_kernels", lambda *_: {})
     rng = random.Random(seed)
     with aa.use_backends(f"{FUSED},reference"):
-        for _ in range(50):
+        for _ in range(50 if DEVICE.type == "cpu" else 15):  # cuDNN plans each new shape
             tensors, mask, options = draw(rng)
             print([(x.dtype, x.shape, x.stride()) for x in (*tensors, mask) if x is not None], options)
             check(tensors, mask, **options)
 
 
-@pytest.mark.parametrize("size", [(1, 2, 40), (2, 4, 300)], ids=["small", "large"])
+@pytest.mark.parametrize("size", [(1, 2, 43), (2, 4, 300)], ids=["small", "large"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("hidden", ["false", "minus_infinity", "finfo_min"])
 def test_wholly_hidden_rows(hidden, dtype, size):
@@ -206,6 +206,24 @@ def test_dropout_is_replayed_under_checkpointing(reentrant, length):
     torch.testing.assert_close(*results)
     assert not torch.allclose(out, aa.sdpa(q, k, v), atol=0.05)
     assert not aa.sdpa(q, k, v, dropout_p=1.0).any()
+
+
+def test_dropout_beside_a_finfo_min_row_does_not_depend_on_gradients():
+    x, mask = torch.randn(1, 2, 9, 8, requires_grad=True), torch.full((9, 9), torch.finfo(torch.float32).min)
+    outs = []
+    for training in (False, True):
+        with torch.set_grad_enabled(training):
+            torch.manual_seed(1)
+            outs.append(aa.sdpa(x, x, x, mask, 0.5))
+    torch.testing.assert_close(*outs)
+
+
+def test_sdpa_kernel_and_strides_are_followed():
+    x = torch.randn(1, 2, 9, 8)
+    assert route_of(x, x, x) == "torch:cpu"
+    assert route_of(x.mT.contiguous().mT, x, x) == "torch:math"
+    with sdpa_kernel(SDPBackend.MATH):
+        assert route_of(x, x, x) == "torch:math"
 
 
 def test_filters_hold_for_calls_that_torch_could_serve():

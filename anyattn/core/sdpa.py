@@ -15,6 +15,9 @@ from anyattn.core.describe import autocast, describe
 # query, key, value, attn_mask, dropout_p, is_causal, scale and enable_gqa
 Arguments = tuple[Tensor, Tensor, Tensor, Any, float, bool, float | None, bool]
 
+# Not `F.scaled_dot_product_attention`, which may be patched to lead here.
+TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
+
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -22,8 +25,8 @@ class SdpaArgumentError(ValueError, RuntimeError):
     """A bad argument. It is a RuntimeError too, because callers of torch's function catch that."""
 
 
-def call_torch(*arguments: Any, function: Callable[..., Tensor] = torch._C._nn.scaled_dot_product_attention) -> Tensor:
-    """By default the C++ function itself, since `F.scaled_dot_product_attention` may be patched to lead here."""
+def call_torch(*arguments: Any, function: Callable[..., Tensor] = TORCH_SDPA) -> Tensor:
+    """`arguments` are torch's eight, all by position."""
     query, key, value, mask, dropout_p, is_causal, scale, enable_gqa = arguments
     if mask is not None and type(mask) is not Tensor and is_causal_bias(mask):
         # It knows only the current `F.scaled_dot_product_attention`, and to any other function is garbage.

@@ -6,7 +6,7 @@ A route is a backend's name, or `"torch:" + name` when torch's function ran the 
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import _C, Tensor
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend
 
@@ -17,14 +17,16 @@ from anyattn.backends.fused.gpu import GRID_LIMIT
 from anyattn.backends.reference import backend as reference
 from anyattn.core.call import FAINT_LSE, Call
 from anyattn.core.describe import autocast
-from anyattn.core.sdpa import Arguments, call_torch, only_torch_serves, restore, translate
+from anyattn.core.sdpa import TORCH_SDPA, Arguments, call_torch, only_torch_serves, restore, translate
 from anyattn.platforms import routing
 
 if TYPE_CHECKING:
     from anyattn.platforms.base import Platform
 
-# A call that an H100 finishes within our own host time is faster through torch, whatever the kernel.
-_HOST_SECONDS, _FLOPS, _BYTES_PER_SECOND = 40e-6, 400e12, 2.5e12
+# A call that an H100 finishes this soon is bound by the host, where torch's C++ beats any Python. Scanning a mask
+# costs us more launches.
+_HOST_SECONDS, _MASKED_HOST_SECONDS = 60e-6, 150e-6
+_FLOPS, _BYTES_PER_SECOND = 400e12, 2.5e12
 _MATH_SCORES = 2**22  # up to here torch's unfused formula keeps up with an unfused route, in little memory
 _READ_MASK_SCORES = 2**20  # from here a CPU call is planned afresh each time, from the values of its mask
 _MOST_PLANS = 4096
@@ -36,48 +38,53 @@ def run(platform: "Platform", *arguments: Any) -> Tensor:
 
 
 def serve(platform: "Platform", arguments: Arguments) -> tuple[Tensor, str]:
-    """The output and the route, for an eager call on plain tensors."""
+    """The output and the route, for an eager call on plain tensors. Every microsecond here shows in small calls."""
     query, key, value, mask, dropout_p, is_causal, scale, enable_gqa = arguments
-    if torch._C._is_any_autocast_enabled():
+    if casts := _C._is_any_autocast_enabled():
         query, key, value = autocast(query), autocast(key), autocast(value)
         arguments = query, key, value, mask, dropout_p, is_causal, scale, enable_gqa
-    training = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
-    signature = (
-        *(query.shape, key.shape, value.shape, query.dtype, key.dtype, value.dtype, query.device, training),
-        None if mask is None else _mask_signature(mask),
-        *(dropout_p, is_causal, scale is None or bool(scale > 0), enable_gqa),
-        torch._C._get_deterministic_algorithms(),
+    # fmt: off
+    signature = (  # all that torch's choice of kernel, or ours, depends on
+        query.shape, key.shape, value.shape, query.stride(), key.stride(), value.stride(),
+        query.dtype, key.dtype, value.dtype, query.device, casts,
+        _C.is_grad_enabled(), query.requires_grad or key.requires_grad or value.requires_grad,
+        (mask.shape, mask.stride(), mask.dtype, mask.requires_grad) if type(mask) is Tensor else type(mask),
+        dropout_p, is_causal, scale is None or scale > 0, enable_gqa,
+        _C._get_deterministic_algorithms(), _C._are_functorch_transforms_active(), forward_ad._current_level,
+        _C._get_flash_sdp_enabled(), _C._get_mem_efficient_sdp_enabled(), _C._get_cudnn_sdp_enabled(),
+        _C._get_math_sdp_enabled(), query.is_cpu or tuple(_C._get_sdp_priority_order()),
     )
+    # fmt: on
     plans = routing.decisions.get(serve)
     if plans is None or len(plans) > _MOST_PLANS:
         plans = routing.decisions[serve] = {}
     translated = None
-    if (kernels := plans.get(signature)) is None:
-        translated = translate(*arguments)
-        call = translated[0]
-        kernels = _torch_kernels(platform, call, arguments)
+    if (route := plans.get(signature)) is None:
+        call, _ = translated = translate(*arguments)
+        route = _torch_route(platform, call, arguments)
         if not (call.mask is not None and call.q.is_cpu and _scores(call) >= _READ_MASK_SCORES):
-            plans[signature] = kernels
-    if kernels and forward_ad._current_level < 0 and not torch._C._are_functorch_transforms_active():
-        # Torch's choice also depends on strides and on `sdpa_kernel`, so it is asked every time.
-        choice = torch._fused_sdp_choice(query, key, value, mask, dropout_p, is_causal, enable_gqa=enable_gqa)
-        route = kernels.get(choice)
-        if route and not (training and mask is not None and _has_faint_row(mask)):
-            return call_torch(*arguments), route
+            plans[signature] = route
+    if route and not (mask is not None and route == "torch:cpu" and _has_faint_row(mask, arguments)):
+        if mask is not None and route == "torch:cudnn" and mask.dtype == torch.bool:
+            mask = mask.to(query.dtype).log_()  # torch would hide with a finite number, and then no row is empty
+        return TORCH_SDPA(query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa), route
     call, leading = translated or translate(*arguments)
     backend = platform.route(call)
     return restore(autograd.run(backend, call)[0], leading), backend.name
 
 
-def _mask_signature(mask: Tensor) -> Any:
-    if type(mask) is not Tensor:
-        return type(mask)
-    return mask.shape, mask.dtype, mask.requires_grad, torch._C._is_any_autocast_enabled()
-
-
-def _has_faint_row(mask: Tensor) -> bool:
+def _has_faint_row(mask: Tensor, arguments: Arguments) -> bool:
     """Torch's CPU operator gets the gradients of a row wrong when a huge finite bias hides all of it."""
-    return mask.dtype != torch.bool and mask.is_cpu and mask.amax(-1).min().item() < FAINT_LSE
+    training = _C.is_grad_enabled() and (
+        arguments[0].requires_grad or arguments[1].requires_grad or arguments[2].requires_grad
+    )
+    return training and mask.dtype != torch.bool and mask.amax(-1).min().item() < FAINT_LSE
+
+
+def _torch_route(platform: "Platform", call: Call, arguments: Arguments) -> str:
+    """The route if torch's function is to serve the call, or else an empty string."""
+    kernels = {} if autograd.needs_formula(call) else _torch_kernels(platform, call, arguments)
+    return kernels.get(torch._fused_sdp_choice(*arguments[:6], enable_gqa=arguments[7]), "") if kernels else ""
 
 
 def _torch_kernels(platform: "Platform", call: Call, arguments: Arguments) -> dict[int, str]:
@@ -96,7 +103,7 @@ def _torch_kernels(platform: "Platform", call: Call, arguments: Arguments) -> di
         int(backend.kernel): f"torch:{backend.name}"
         for backend in platform.backends
         if isinstance(backend, FusedBackend) and backend.kernel is not None and not allowed.excludes(backend.name)
-        if _is_exact(backend.kernel, call, arguments)
+        if _fused_is_exact(call, arguments)
     }
     small = _scores(call) <= (_MATH_SCORES if ours is reference or call.bias_grad else _MATH_SCORES // 16)
     raises = mask is not None and call.right == 0
@@ -120,11 +127,12 @@ def _torch_keeps_up(ours: Backend, call: Call) -> bool:
         return False
     flops = 4 * call.q.numel() * call.k.shape[1]
     moved = 2 * (call.q.numel() + call.k.numel()) * call.q.element_size()
-    return max(flops / _FLOPS, moved / _BYTES_PER_SECOND) < _HOST_SECONDS
+    limit = _HOST_SECONDS if call.mask is None else _MASKED_HOST_SECONDS
+    return max(flops / _FLOPS, moved / _BYTES_PER_SECOND) < limit
 
 
-def _is_exact(kernel: SDPBackend, call: Call, arguments: Arguments) -> bool:
-    """Whether the fused kernel, should torch choose it, gives what torch's formula does."""
+def _fused_is_exact(call: Call, arguments: Arguments) -> bool:
+    """Whether torch's fused kernels give what torch's formula does."""
     query, key, value, mask = arguments[:4]
     if call.scale <= 0 or call.dropout == 1 or query.dim() != 4 or key.shape[:-1] != value.shape[:-1]:
         return False
@@ -132,10 +140,11 @@ def _is_exact(kernel: SDPBackend, call: Call, arguments: Arguments) -> bool:
         return False
     if mask is None:
         return True
-    if mask.shape[-1] != key.shape[-2] or kernel == SDPBackend.CUDNN_ATTENTION:
+    if mask.shape[-1] != key.shape[-2]:
         return False
     if call.bias is None:
         return True
     if query.is_cpu:
         return call.right is None and call.bias.dtype == query.dtype
-    return call.bias.dtype == query.dtype == torch.float16  # a wider `finfo.min` overflows in the GPU kernels
+    # A wider `finfo.min` overflows in the GPU kernels. A bias's gradient changes the kernel, and so what is dropped.
+    return call.bias.dtype == query.dtype == torch.float16 and call.dropout == 0
