@@ -32,7 +32,9 @@ class _View(NamedTuple):
 
 
 @triton.jit
-def _tile(tokens, heads, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def _tile(
+    tokens: tl.tensor, heads: tl.tensor, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """Some tokens of one head. Neighbouring programs take neighbouring heads, as memory has them."""
     program, strips = tl.program_id(0), tl.cdiv(tokens, ROWS)
     token = (program // heads % strips * ROWS + tl.arange(0, ROWS)).to(tl.int64)
@@ -42,23 +44,27 @@ def _tile(tokens, heads, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.con
 
 
 @triton.jit
-def _x(view, batch, token, head, column, VECTOR: tl.constexpr):
+def _x(
+    view: _View, batch: tl.tensor, token: tl.tensor, head: tl.tensor, column: tl.tensor, VECTOR: tl.constexpr
+) -> tl.tensor:
     return view.x + (batch * view.x_batch + token * view.x_token + head * view.x_head)[:, None] * VECTOR + column
 
 
 @triton.jit
-def _lse(view, batch, token, head):
+def _lse(view: _View, batch: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
     return view.lse + batch * view.lse_batch + token * view.lse_token + head * view.lse_head
 
 
 @triton.jit
-def _load_lse(view, batch, token, head, live):
+def _load_lse(view: _View, batch: tl.tensor, token: tl.tensor, head: tl.tensor, live: tl.tensor) -> tl.tensor:
     lse = tl.load(_lse(view, batch, token, head), live, float("-inf")).to(tl.float32)
     return tl.where(lse == float("inf"), float("-inf"), lse)
 
 
 @triton.jit
-def _normalizer(parts, batch, token, head, live, COUNT: tl.constexpr):
+def _normalizer(
+    parts: tl.tuple, batch: tl.tensor, token: tl.tensor, head: tl.tensor, live: tl.tensor, COUNT: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """The largest LSE, the mass around it, and whether all parts are empty; the first two are then 0 and 1."""
     top = tl.full(token.shape, float("-inf"), tl.float32)
     for n in tl.static_range(COUNT):
@@ -72,9 +78,16 @@ def _normalizer(parts, batch, token, head, live, COUNT: tl.constexpr):
 
 @triton.jit
 def _forward(
-    parts, merged, tokens, heads,
-    COUNT: tl.constexpr, SIZE: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    parts: tl.tuple,
+    merged: _View,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    COUNT: tl.constexpr,
+    SIZE: tl.constexpr,
+    VECTOR: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     batch, token, head, column, live, inside = _tile(tokens, heads, SIZE, ROWS, COLUMNS)
     top, mass, empty = _normalizer(parts, batch, token, head, live, COUNT)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -88,9 +101,17 @@ def _forward(
 
 @triton.jit
 def _backward(
-    parts, results, incoming, tokens, heads,
-    COUNT: tl.constexpr, SIZE: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    parts: tl.tuple,
+    results: tl.tuple,
+    incoming: _View,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    COUNT: tl.constexpr,
+    SIZE: tl.constexpr,
+    VECTOR: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     batch, token, head, column, live, inside = _tile(tokens, heads, SIZE, ROWS, COLUMNS)
     top, mass, _ = _normalizer(parts, batch, token, head, live, COUNT)
     grad = tl.load(_x(incoming, batch, token, head, column, VECTOR), inside, 0).to(tl.float32)
