@@ -49,7 +49,7 @@ def refusal(backend: Backend, traits: MergeTraits) -> str | None:
 
 def formula(outputs: Sequence[Tensor], lses: Sequence[Tensor], traits: MergeTraits) -> tuple[Tensor, Tensor]:
     """Plain torch, which autograd follows to any order and the compiler fuses."""
-    stacked = torch.stack(lses).to(traits.lse_dtype)
+    stacked = torch.stack(list(lses)).to(traits.lse_dtype)
     # Where looking is free, parts with no empty row skip the passes that hide such rows.
     if stacked.is_cpu and is_plain(stacked) and not is_transformed() and math.isfinite(stacked.detach().sum()):
         weights, lse = _normalized(stacked)
