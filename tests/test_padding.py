@@ -13,7 +13,6 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import anyattn as aa
-from anyattn.backends import host_rows
 from anyattn.shims import verl
 from anyattn.shims.flash_attn import bert_padding
 from tests.harness import DEVICE
@@ -88,6 +87,13 @@ def test_every_dtype_keeps_its_bits(round_trip, dtype):
 
 
 @on_both_paths
+def test_unaligned_views():
+    for start in (0, 1, 0):
+        x, keep = randn(97)[start : start + 96].view(3, 4, 8), mask().repeat(2, 1).bool()[3 * start :][:3]
+        assert torch.equal(through_indices(x, keep)[1], masked(x, keep))
+
+
+@on_both_paths
 def test_lazily_conjugated_values():
     x = randn(3, 4, 2, dtype=torch.complex64).conj()
     assert torch.equal(through_packing(x, mask())[1], masked(x, mask()))
@@ -116,10 +122,10 @@ def test_long_many_and_no_rows(shape):
     assert torch.equal(back, masked(x, keep))
 
 
-def test_large_host_tensors():
-    keep, x = torch.rand(4, 300) < 0.95, torch.randn(4, 300, 1024)
-    assert x[keep].nbytes > host_rows._HUGE_FROM
-    assert torch.equal(through_indices(x, keep)[1], masked(x, keep))
+@pytest.mark.parametrize("round_trip", ROUND_TRIPS)
+def test_tensors_too_large_for_the_shortcuts(round_trip):
+    keep, x = torch.rand(4, 300, device=DEVICE) < 0.95, randn(4, 300, 4096)
+    assert torch.equal(round_trip(x, keep)[1], masked(x, keep))
 
 
 @on_both_paths
@@ -314,7 +320,7 @@ def test_bad_input(call, error, words):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("call", ["pad_input(x, bad, 2, 2)", "index_first_axis(x, bad)"])
+@pytest.mark.parametrize("call", ["pad_input(x, bad, 2, 2)", "pad_input(x, bad, 2, 2**20)", "index_first_axis(x, bad)"])
 def test_a_bad_device_index_is_an_error(call):
     code = (
         f"import torch, anyattn; x = torch.ones(2, 8).cuda(); bad = torch.tensor([0, -1]).cuda(); anyattn.{call}.cpu()"

@@ -1,18 +1,43 @@
 """Padding's kernels: a gather of rows that writes each output element once, and the index maps of a mask."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from anyattn.kernels.launch import cdiv, launch
+from anyattn.kernels.launch import cdiv, launch, prepare
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _VECTOR_BYTES = 16
 _TILE_BYTES = 8192
 _SCAN = 2048
+_INT32, _INT64 = torch.int32, torch.int64
+
+_prepared: dict[tuple[Any, ...], Callable[..., None]] = {}
+
+
+def _launch(
+    kernel: Any,
+    programs: int,
+    tensors: tuple[Tensor, ...],
+    dtypes: tuple[torch.dtype, ...],
+    *numbers: int,
+    **constants: int,
+) -> None:
+    """`launch`, with the tensors read as `dtypes`. Small batches are all host time, so it prefers bare addresses."""
+    device, addresses = tensors[0].device, [x.data_ptr() for x in tensors]
+    usual = tensors[0].is_cuda and math.gcd(_VECTOR_BYTES, *addresses) == _VECTOR_BYTES
+    key = id(kernel), device, dtypes, *constants.values()
+    if not usual or (run := _prepared.get(key)) is None:
+        arguments = *(x.view(dtype) for x, dtype in zip(tensors, dtypes)), *numbers
+        if not usual:
+            return launch(kernel, device, (programs,), *arguments, **constants)
+        run = _prepared[key] = prepare(kernel, device, *arguments, **constants)
+    run(programs, *addresses, *numbers)
 
 
 @triton.jit
@@ -47,7 +72,7 @@ def _gather(
 def gather_rows(x: Tensor, axes: int, index: Tensor) -> Tensor:
     """`[*rows, ...]` -> `[*index.shape, ...]`, where `rows` is one or two axes and index -1 gives zeros."""
     shape, size = x.shape, x.element_size()
-    out = x.new_empty(index.shape + shape[axes:])
+    out = x.new_empty((*index.shape, *shape[axes:]))
     target = out
     if size not in _WORDS:
         x, target, size = torch.view_as_real(x), torch.view_as_real(out), size // 2
@@ -62,9 +87,9 @@ def gather_rows(x: Tensor, axes: int, index: Tensor) -> Tensor:
         vector = 1
     columns = 1 if width == 1 else 8 if width <= 8 else 64 if width <= 96 else 256 if width < 4096 else 1024
     rows, count, word = min(_TILE_BYTES // size // columns, 512), index.numel(), _WORDS[size]
-    launch(
-        _gather, x.device, (cdiv(count, rows) * cdiv(width, columns),), target.view(word), x.view(word), index, count,
-        width // vector, shape[axes - 1], outer_stride // vector, row_stride // vector, column_stride,
+    _launch(
+        _gather, cdiv(count, rows) * cdiv(width, columns), (target, x, index), (word, word, _INT64),
+        count, width // vector, shape[axes - 1], outer_stride // vector, row_stride // vector, column_stride,
         NESTED=nested, VECTOR=vector, ROWS=rows, COLUMNS=columns,
     )  # fmt: skip
     return out
@@ -116,11 +141,12 @@ def suits(mask: Tensor) -> bool:
 
 def mask_maps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
     """mask: `[B, S]` -> the two `Packing.padded_maps`, offsets, the longest length and lengths. It syncs once."""
-    (batch, length), device, mask = mask.shape, mask.device, mask.contiguous()
-    lengths = mask.new_empty(batch, dtype=torch.int32)
-    launch(_count, device, (batch,), lengths, mask, length, BLOCK=_SCAN, num_warps=8)
-    slots, offsets = mask.new_empty((batch, length), dtype=torch.int64), lengths.new_empty(batch + 1)
+    (batch, length), mask = mask.shape, mask.contiguous()
+    lengths = mask.new_empty(batch, dtype=_INT32)
+    _launch(_count, batch, (lengths, mask), (_INT32, mask.dtype), length, BLOCK=_SCAN, num_warps=8)
+    slots, offsets = mask.new_empty((batch, length), dtype=_INT64), lengths.new_empty(batch + 1)
     on_host = lengths.tolist()
     indices = slots.new_empty(sum(on_host))
-    launch(_number, device, (batch,), indices, slots, offsets, lengths, mask, length, BLOCK=_SCAN, num_warps=8)
+    tensors, dtypes = (indices, slots, offsets, lengths, mask), (_INT64, _INT64, _INT32, _INT32, mask.dtype)
+    _launch(_number, batch, tensors, dtypes, length, BLOCK=_SCAN, num_warps=8)
     return indices, slots, offsets, max(on_host), lengths
