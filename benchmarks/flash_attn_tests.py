@@ -68,10 +68,11 @@ def cases(checkout: Path, worker: int, seed: int) -> Iterator[tuple[Any, Case]]:
         "softcap": 50.0 if index % 4 == 3 else 0.0,
         **{name: draw.random() < 0.5 for name in ("causal", "local", "alibi", "deterministic")},
     }
-    seen = set()
+    seen: set[Any] = set()
     for test in itertools.islice(itertools.cycle(tests), max(index, 0), 100 * len(tests)):
-        drawn = (draw_case(test, fixed if index >= 0 else {}, draw) for _ in range(50))
-        for case in itertools.islice(filter(fits, drawn), 1 if "race" in test.__name__ else 6):
+        helpers = {"compiled": False} if len(seen) < 100 else {}  # each compiled case takes many seconds
+        drawn = (draw_case(test, fixed if index >= 0 else helpers, draw) for _ in range(100))
+        for case in itertools.islice(filter(fits, drawn), 1 if "race" in test.__name__ else 12):
             if (key := (test, repr(case))) not in seen:
                 seen.add(key)
                 yield test, case
