@@ -1,5 +1,8 @@
 """`patch_sdpa`."""
 
+import importlib
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -64,6 +67,13 @@ def test_init_is_called_and_lasts_until_the_last_patch_ends(monkeypatch):
     assert events == ["init", "init", "undo", "undo"]
 
 
+def test_patching_again_uses_the_same_function():
+    with aa.patch_sdpa():
+        first = F.scaled_dot_product_attention
+    with aa.patch_sdpa():
+        assert F.scaled_dot_product_attention is first
+
+
 def test_a_bad_filter_patches_nothing():
     with pytest.raises(ValueError, match="unknown backends"):
         aa.patch_sdpa("trtion")
@@ -100,8 +110,9 @@ def test_subclasses_and_nested_tensors_go_to_the_original(x):
 
 def test_dtensor_goes_to_the_original(x):
     from torch.distributed.tensor import DTensor, Replicate, init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    torch.distributed.init_process_group("fake", store=pytest.importorskip(_FAKE).FakeStore(), rank=0, world_size=1)
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
     try:
         spread = DTensor.from_local(x[0], init_device_mesh("cpu", (1,)), [Replicate()])
         with aa.patch_sdpa() as router:
@@ -112,9 +123,6 @@ def test_dtensor_goes_to_the_original(x):
     torch.testing.assert_close(out.to_local(), attend(x[0]))
 
 
-_FAKE = "torch.testing._internal.distributed.fake_pg"
-
-
 @pytest.mark.parametrize("backends", [None, "cudnn"], ids=["served", "left_to_the_original"])
 def test_causal_bias_is_recognised(x, backends):
     arguments = x[:, :, :2], x, x, causal_lower_right(2, 6)
@@ -122,6 +130,19 @@ def test_causal_bias_is_recognised(x, backends):
         out = F.scaled_dot_product_attention(*arguments)
     assert list(router.routes) == ["original" if backends else "cpu"]
     torch.testing.assert_close(out, F.scaled_dot_product_attention(*arguments))
+
+
+@pytest.mark.parametrize("imported", ["before", "after"])
+def test_causal_bias_reaches_a_function_imported_before_the_patch(x, imported, monkeypatch):
+    expected, name = attend(x, is_causal=True), "torch.nn.attention.bias"
+    if imported == "after":
+        monkeypatch.delitem(sys.modules, name)
+        monkeypatch.delattr(torch.nn.attention, "bias")
+    finders = list(sys.meta_path)
+    with aa.patch_sdpa():
+        bias = importlib.import_module(name).causal_lower_right(6, 6)
+        torch.testing.assert_close(TORCH(x, x, x, bias), expected)
+    assert sys.meta_path == finders and type(bias).__torch_function__.__module__ == name
 
 
 def test_torchs_own_modules_are_routed():

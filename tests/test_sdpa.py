@@ -249,9 +249,9 @@ def test_large_calls_never_fall_to_the_quadratic_formula():
 
 def test_the_cpu_skips_padded_keys_and_leaves_dense_masks_to_torch(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    x = torch.randn(2, 2, 600, 8)
-    for lengths, route in (([600, 590], "torch:cpu"), ([600, 50], "cpu"), ([600, 600], "torch:cpu")):
-        mask = torch.arange(600) < torch.tensor(lengths).view(2, 1, 1, 1)
+    x = torch.randn(2, 2, 1100, 8)
+    for lengths, route in (([1100, 1000], "torch:cpu"), ([1100, 50], "cpu"), ([1100, 1100], "torch:cpu")):
+        mask = torch.arange(1100) < torch.tensor(lengths).view(2, 1, 1, 1)
         assert route_of(x, x, x, mask) == route
         check([x, x, x], mask)
 

@@ -79,8 +79,8 @@ class Efficient(GpuBackend, PiecewiseBackend):
         return Gradients(dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2))
 
 
-def _by_token(*tensors: Tensor) -> list[Tensor]:
-    return [aligned(x.transpose(1, 2)) for x in tensors]
+def _by_token(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return aligned(q.transpose(1, 2)), aligned(k.transpose(1, 2)), aligned(v.transpose(1, 2))
 
 
 def _bias(mask: Tensor | None, q: Tensor) -> Tensor | None:

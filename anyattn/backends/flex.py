@@ -105,7 +105,7 @@ def _band(call: Call, diagonal: Tensor) -> Any:
     start = torch.arange(math.ceil(keys / _BLOCK), device=diagonal.device) * _BLOCK
     full = (first[bottom] <= start) & (start + _BLOCK - 1 <= last[top].clamp(max=keys - 1))
     partial = (first[top] < start + _BLOCK) & (start <= last[bottom]) & ~full
-    lists = [
+    lists: Any = [
         part[None, None].int()
         for flags in (partial, full)
         for part in (flags.sum(1), flags.byte().argsort(dim=1, descending=True, stable=True))

@@ -17,6 +17,7 @@ Arguments = tuple[Tensor, Tensor, Tensor, Any, float, bool, float | None, bool]
 
 # Not `F.scaled_dot_product_attention`, which may be patched to lead here.
 TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
+CAUSAL_BIAS_MODULE = "torch.nn.attention.bias"
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -38,7 +39,7 @@ def call_torch(*arguments: Any, function: Callable[..., Tensor] = TORCH_SDPA) ->
 
 def is_causal_bias(mask: Any) -> bool:
     # Its module imports the compiler, and no instance exists until someone else has paid for that.
-    module = sys.modules.get("torch.nn.attention.bias")
+    module = sys.modules.get(CAUSAL_BIAS_MODULE)
     return module is not None and isinstance(mask, module.CausalBias)
 
 
@@ -81,7 +82,8 @@ def translate(
     else:
         given = None if mask is None else mask.shape
     if torch._C._is_any_autocast_enabled():
-        query, key, value, mask = (x if x is None else autocast(x) for x in (query, key, value, mask))
+        query, key, value = autocast(query), autocast(key), autocast(value)
+        mask = None if mask is None else autocast(mask)
     _check_types(query, key, value, mask, dropout_p)
     leading, scores = _leading_axes(query, key, value, enable_gqa)
     if given is not None and not _broadcasts(given, scores):

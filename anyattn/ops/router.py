@@ -1,28 +1,31 @@
 """`patch_sdpa`: sends every call of `F.scaled_dot_product_attention` here."""
 
+import functools
 import operator
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyattn.core.call import Traits
+from anyattn.core.call import Call
 from anyattn.core.errors import BackendError
 from anyattn.core.sdpa import Arguments, call_torch, only_torch_serves, translate
 from anyattn.core.undo import Undo
+from anyattn.ops import causal_bias
 from anyattn.ops.sdpa import routed
 from anyattn.platforms import routing
 from anyattn.platforms.selection import current_platform, init, platform_for
 
+_TYPICAL_LENGTH = 1024
+
 _lock = threading.Lock()
 _active: list["Router"] = []
 _originals: dict[Callable[..., Tensor], Callable[..., Tensor]] = {}  # what each of our functions replaced
-_initialized = ExitStack()
+_last_undo = ExitStack()  # what ends with the last patch
 
 
 class Router(Undo):
@@ -52,7 +55,7 @@ class Router(Undo):
                 # If another library has wrapped ours since, ours stays inside theirs and passes calls on.
                 current = F.scaled_dot_product_attention
                 F.scaled_dot_product_attention = _originals.pop(current, current)
-                _initialized.close()
+                _last_undo.close()
 
 
 def patch_sdpa(backends: str | Iterable[str] | None = None) -> Router:
@@ -65,7 +68,7 @@ def patch_sdpa(backends: str | Iterable[str] | None = None) -> Router:
         initialized = on_error.enter_context(init())
         router = install(backends)
         on_error.pop_all()
-    _initialized.push(initialized)
+    _last_undo.push(initialized)
     return router
 
 
@@ -73,14 +76,16 @@ def install(backends: str | Iterable[str] | None = None) -> Router:
     """`patch_sdpa` without `init`, so it starts no device."""
     router = Router(backends)
     with _lock:
+        if not _active:
+            causal_bias.mend(_last_undo)
         _active.append(router)
         if (original := F.scaled_dot_product_attention) not in _originals:
             F.scaled_dot_product_attention = _replacement(original)
             _originals[F.scaled_dot_product_attention] = original
-            torch.jit._builtins._register_builtin(F.scaled_dot_product_attention, "aten::scaled_dot_product_attention")
     return router
 
 
+@functools.cache  # TorchScript remembers the function by its address, so it must never be freed
 def _replacement(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def scaled_dot_product_attention(
         query: Tensor,
@@ -109,6 +114,7 @@ def _replacement(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
             router.routes[route] += 1
         return call_torch(*arguments, function=original) if out is None else out
 
+    torch.jit._builtins._register_builtin(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
     return scaled_dot_product_attention
 
 
@@ -121,18 +127,28 @@ def _will_serve(arguments: Arguments) -> bool:
     if all(router.filter is None for router in _active):
         return True
     call = translate(*arguments)[0]
-    # Lengths and numbers may be symbolic, so typical ones stand in.
-    lengths = 1024, 1024 if call.q.shape[1] == call.k.shape[1] else 2048
-    q, k, v = (
-        x.new_empty(1, lengths[index > 0], *map(operator.index, x.shape[2:])) for index, x in enumerate(call[:3])
-    )
-    scale, dropout = (0.5 if number > 0 else 0.0 for number in (call.scale, call.dropout))
-    return _has_route(*call._replace(q=q, k=k, v=v, scale=scale, dropout=dropout, stateless=True).traits())
+    # Only constants can leave the trace, so lengths and numbers, which may be symbolic, stay behind.
+    sizes = [operator.index(x.shape[axis]) for x in (call.q, call.k, call.v) for axis in (2, 3)]
+    facts = {
+        "square": call.q.shape[1] == call.k.shape[1],
+        "positive_scale": call.scale > 0,
+        "dropout": call.dropout > 0,
+        "mask": call.mask is not None,
+        "bias": call.bias is not None,
+        "top_left": call.top_left,
+        "deterministic": call.deterministic,
+        "training": call.training,
+        "bias_grad": call.bias_grad,
+        "stateless": True,
+    }
+    return _has_route(call.q.device, call.q.dtype, sizes, call.right, [name for name, on in facts.items() if on])
 
 
-def _has_route(*fields: Any) -> bool:
-    traits = Traits(*fields)
-    return routing.explain(platform_for(traits.device).backends, traits, None).backend is not None
+def _has_route(device: torch.device, dtype: torch.dtype, sizes: list[int], right: int | None, facts: list[str]) -> bool:
+    q, k, v = (torch.empty(1, _TYPICAL_LENGTH, *sizes[at : at + 2], dtype=dtype, device="meta") for at in (0, 2, 4))
+    plain = Call(q, k, v, scale=0.0, right=right).traits()._replace(device=device, square=False)
+    traits = plain._replace(**dict.fromkeys(facts, True))  # type: ignore[arg-type]
+    return routing.explain(platform_for(device).backends, traits, None).backend is not None
 
 
 # As `torch.compiler.assume_constant_result`, which would import Dynamo.

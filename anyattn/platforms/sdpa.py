@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _HOST_SECONDS, _MASKED_HOST_SECONDS = 60e-6, 150e-6
 _FLOPS, _BYTES_PER_SECOND = 400e12, 2.5e12
 _MATH_SCORES = 2**22  # up to here torch's unfused formula keeps up with an unfused route, in little memory
-_READ_MASK_SCORES = 2**20  # from here a CPU call is planned afresh each time, from the values of its mask
+_READ_MASK_SCORES = 2**22  # from here a CPU call is planned afresh each time, from the values of its mask
 _MOST_PLANS = 4096
 
 
@@ -100,7 +100,7 @@ def _torch_kernels(platform: "Platform", call: Call, arguments: Arguments) -> di
         return {}
     allowed = routing.active_filter("attention")
     kernels = {
-        int(backend.kernel): f"torch:{backend.name}"
+        backend.kernel.value: f"torch:{backend.name}"
         for backend in platform.backends
         if isinstance(backend, FusedBackend) and backend.kernel is not None and not allowed.excludes(backend.name)
         if _fused_is_exact(call, arguments)
@@ -108,7 +108,7 @@ def _torch_kernels(platform: "Platform", call: Call, arguments: Arguments) -> di
     small = _scores(call) <= (_MATH_SCORES if ours is reference or call.bias_grad else _MATH_SCORES // 16)
     raises = mask is not None and call.right == 0
     if small and not raises and (call.q.is_cpu or ours is reference) and not allowed.excludes(reference.name):
-        kernels[int(SDPBackend.MATH)] = "torch:math"
+        kernels[SDPBackend.MATH.value] = "torch:math"
     return kernels
 
 

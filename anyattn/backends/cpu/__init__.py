@@ -18,7 +18,7 @@ from anyattn.core.call import Attended, Call, Gradients
 _BFLOAT16_KEYS = 512  # from here the processor's bfloat16 products beat widening to float32
 _SIZEABLE = 2**15  # scores in a batch row, below which our own host time outweighs any gain
 _SPARSE = 0.75  # the share of scores below which skipping the rest repays cutting a call into pieces
-_CAUSAL_LENGTHS = range(288, 1024)  # where strips beat the operator's own causal blocks of 512 keys
+_CAUSAL_LENGTHS = range(384, 1024)  # where strips beat the operator's own causal blocks of 512 keys
 
 
 class Cpu(PiecewiseBackend):

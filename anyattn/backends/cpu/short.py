@@ -48,7 +48,7 @@ def forward(call: Call) -> Attended | None:
     shares = torch.cat(first_weights, 1)
     if shares.min() < torch.finfo(dtype).tiny:
         return None
-    return Attended(out, torch.cat(first_scores, 1).sub_(shares.log_()).T, kept)
+    return Attended(out, torch.cat(first_scores, 1).sub_(shares.log_()).T, kept or None)
 
 
 def backward(call: Call, kept: list[Tensor], grad_out: Tensor) -> Gradients:

@@ -86,7 +86,7 @@ class PiecewiseBackend(FusedBackend):
                     _put(total, piece.keys, part)
                 else:
                     accumulate(total.transpose(1, 2), piece.keys, part.to(total.dtype))
-        dq, dk, dv = (_by_token(total, x).to(x.dtype) for total, x in zip(totals or layout.blank_gradients(), call))
+        dq, dk, dv = (_by_token(total, x).to(x.dtype) for total, x in zip(totals or layout.blank_gradients(), call[:3]))
         return Gradients(dq, dk, dv, None if dbias is None or call.bias is None else dbias.to(call.bias.dtype))
 
 
