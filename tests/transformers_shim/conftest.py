@@ -3,6 +3,12 @@ import sys
 import pytest
 
 
+@pytest.fixture(autouse=True)
+def _unpad_even_short_rows(request, monkeypatch):
+    if "short" not in request.node.name:
+        monkeypatch.setattr("anyattn.shims.transformers.layout.SHORT_ROW", 0)
+
+
 @pytest.fixture
 def calls(monkeypatch):
     """The queries' shape and the options of each call that reaches `anyattn.attention`."""

@@ -199,6 +199,16 @@ def test_a_packing_that_would_have_no_effect_is_an_error(model, message):
         model()(tokens(1, 6), packing=aa.Packing.from_lengths([2, 4]))
 
 
+def test_a_row_may_end_in_padding_after_its_packing():
+    (ours, eager), ids, mask = pair("llama"), tokens(1, 12), rows("111111111100")
+    got = ours(ids, mask, packing=aa.Packing.from_lengths([4, 6])).logits
+    assert_near(got[:, :10], separately(eager, ids[:, :10], [4, 6]))
+    groups = aa.Packing.from_groups([4], [[3, 3]])
+    assert_near(ours(ids, mask, packing=groups).logits[:, :10], ours(ids[:, :10], packing=groups).logits)
+    with pytest.raises(ValueError, match="must not hide a token"):
+        ours(ids, mask.flip(1), packing=groups)
+
+
 def test_a_packing_cannot_continue_a_cache():
     ours, _ = pair("llama")
     past = transformers.DynamicCache(config=ours.config)

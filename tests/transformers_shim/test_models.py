@@ -8,6 +8,7 @@ import torch
 import anyattn as aa
 from tests.harness import DEVICE
 from tests.transformers_shim.models import (
+    CONFIGS,
     DECODER,
     DECODERS,
     ENCODERS,
@@ -54,6 +55,14 @@ def test_padded_decoder(name, padding, calls):
         assert {call["q"][0] for call in calls} == {int(mask.sum())}
 
 
+@pytest.mark.parametrize("name", ["gemma2", "llama4_text", "bert"])
+def test_short_rows_are_masked_in_place(name, calls):
+    mask = rows(*PADDINGS["gapped"])
+    assert_match(*pair(name), mask.bool(), input_ids=tokens(2, 10), attention_mask=mask)
+    assert_no_square_mask(calls)
+    assert name == "llama4_text" or not any("packing" in call for call in calls)
+
+
 @pytest.mark.parametrize("padding", PADDINGS)
 @pytest.mark.parametrize("name", ENCODERS)
 def test_padded_encoder_matches_at_the_padding_too(name, padding, calls):
@@ -82,11 +91,11 @@ def test_offsets_alone_mark_documents():
     assert_same(ours, ours(ids, **offsets(LENGTHS)).logits, eager, separately(eager, ids, LENGTHS))
 
 
-@pytest.mark.parametrize("marks", ["offsets", "packing"])
+@pytest.mark.parametrize("marks", ["ids", "offsets", "packing"])
 @pytest.mark.parametrize("name", ENCODERS)
 def test_packed_encoder(name, marks):
     (ours, eager), ids = pair(name), tokens(1, 14)
-    inputs = offsets(LENGTHS) if marks == "offsets" else {"packing": aa.Packing.from_lengths(LENGTHS)}
+    inputs = {"ids": {}, "offsets": offsets(LENGTHS), "packing": {"packing": aa.Packing.from_lengths(LENGTHS)}}[marks]
     got = ours(ids, position_ids=positions(*LENGTHS), **inputs).logits
     assert_same(ours, got, eager, separately(eager, ids, LENGTHS))
 
@@ -148,6 +157,14 @@ def test_cross_attention_and_position_bias(name, decoded):
     assert_match(*pair(name), decoder_input_ids=tokens(2, decoded), **inputs)
 
 
+def test_documents_of_a_decoder_do_not_cut_its_cross_attention():
+    config = transformers.GPT2Config(**CONFIGS["gpt2"], add_cross_attention=True)
+    (ours, eager), ids = pair_of(transformers.AutoModelForCausalLM, config), tokens(1, 9)
+    states = {"encoder_hidden_states": torch.randn(1, 9, 32, device=DEVICE)}
+    expected = torch.cat([eager(part, **states).logits for part in ids.split([4, 5], 1)], 1)
+    assert_same(ours, ours(ids, position_ids=positions(4, 5), **states).logits, eager, expected)
+
+
 def test_a_decoder_made_bidirectional():
     mask = rows(*PADDINGS["right"])
     assert_match(*pair("gemma2", is_causal=False), input_ids=tokens(2, 10), attention_mask=mask)
@@ -201,6 +218,21 @@ def test_packing_describes_only_the_text_of_a_vision_language_model():
     assert_same(ours, got.view(2, 10, -1), eager, eager(**inputs).logits)
 
 
+def test_a_vision_tower_that_loops_over_images_and_positions_on_three_axes():
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=DECODER | {"rope_parameters": rope},
+        vision_config={"depth": 2, "hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 32, "num_heads": 2}
+        | {"patch_size": 2, "window_size": 4, "fullatt_block_indexes": [1], "initializer_range": 0.3},
+        image_token_id=VOCAB - 1,
+    )
+    ids, mask = tokens(2, 10), rows(*PADDINGS["left"])
+    ids[:, 4:8] = VOCAB - 1
+    inputs = {"input_ids": ids, "attention_mask": mask, "mm_token_type_ids": (ids == VOCAB - 1).int()}
+    inputs |= {"pixel_values": torch.randn(32, 24, device=DEVICE), "image_grid_thw": rows("144", "144")}
+    assert_match(*pair_of(transformers.AutoModelForImageTextToText, config), mask.bool(), **inputs)
+
+
 def test_a_model_with_its_own_attention_gets_eagers_mask(calls):
     config = transformers.BloomConfig(vocab_size=VOCAB, hidden_size=32, n_head=2, initializer_range=0.3)
     models, mask = pair_of(transformers.AutoModelForCausalLM, config), rows(*PADDINGS["left"])
@@ -212,6 +244,8 @@ def test_a_model_with_its_own_attention_gets_eagers_mask(calls):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gpt_oss", "llama4_text", "t5", "bart"])
 def test_generate(name, cache, padded):
+    if (name, cache) == ("llama4_text", "static") and transformers.__version__.startswith("5.17"):
+        pytest.skip("this version cannot build the mask, under eager either")
     mask = rows("000111", "111111") if padded else rows("111111", "111111")
     options = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False, "cache_implementation": cache}
     options |= {"output_logits": True, "return_dict_in_generate": True, "disable_compile": True}

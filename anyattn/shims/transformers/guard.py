@@ -8,8 +8,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from anyattn.core.packing import Packing
-from anyattn.shims.transformers.layout import is_padded
 from anyattn.shims.transformers.mask import running
+from anyattn.shims.transformers.stated import is_padded
 
 NAME = "anyattn"
 
@@ -49,11 +49,19 @@ def call_model(model: Any, *args: Any, **kwargs: Any) -> Any:
 def _call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if getattr(model.config, "_attn_implementation", None) != NAME:
         return nn.Module.__call__(model, *args, **kwargs)
-    outer, running.position_ids = getattr(running, "position_ids", None), kwargs.get("position_ids")
+    outer, ids = getattr(running, "call", (None, False)), kwargs.get("position_ids")
+    running.call = ids, ids is not None and _reads_only_text(model, args, kwargs)
     try:
         return nn.Module.__call__(model, *args, **kwargs)
     finally:
-        running.position_ids = outer
+        running.call = outer
+
+
+def _reads_only_text(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the call brings nothing to cross-attend to."""
+    inputs = [*args, *(x for name, x in kwargs.items() if name != "inputs_embeds")]
+    states = any(isinstance(x, torch.Tensor) and x.is_floating_point() for x in inputs)
+    return model.main_input_name == "input_ids" and not model.config.is_encoder_decoder and not states
 
 
 def _takes_position_ids(model: Any) -> bool:
@@ -69,7 +77,8 @@ def _check_model(model: Any) -> None:
     if model.config.is_encoder_decoder:
         raise ValueError(f"one packing cannot describe both the encoder's and the decoder's tokens of {name}")
     kinds = getattr(config, "layer_types", None) or ()
-    if getattr(model, "_is_stateful", False) or any(kind not in _ATTENTION_LAYERS for kind in kinds):
+    mixing = getattr(model, "_is_stateful", False) or getattr(config, "trigram_input", False)
+    if mixing or any(kind not in _ATTENTION_LAYERS for kind in kinds):
         raise ValueError(f"{name} mixes tokens outside plain attention, where packing cannot keep sequences apart")
 
 

@@ -49,3 +49,8 @@ class Host:
             for x, part in zip(missing.values(), joined.split([x.numel() for x in missing.values()])):
                 self._copies[id(x)] = x, part.view(x.shape).to(x.dtype)
         return [x if x is None or x.is_cpu else self._copies[id(x)][1] for x in tensors]
+
+
+def read(host: Host | None, device: torch.device, *tensors: Tensor | None) -> list[Any]:
+    """The tensors on the host, or on `device` if there is none to read them."""
+    return [None if x is None else x.to(device) for x in tensors] if host is None else host.read(device, *tensors)

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from anyattn.core.packing import Packing
 from anyattn.ops.attention import attention
 from anyattn.ops.padding import pad, unpad
-from anyattn.shims.transformers.layout import Marks, layout_for
+from anyattn.shims.transformers.layout import layout_for
 from anyattn.shims.transformers.mask import LazyMask, Plan, additive
 from anyattn.shims.transformers.pattern import Pattern
+from anyattn.shims.transformers.stated import Marks
 
 _REFUSED = {
     "block_indices": "a selection of key blocks",
@@ -38,7 +39,7 @@ def attend(
     marks = _marks(kwargs)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     plan, mask, bias, window = _read_mask(module, attention_mask, q, k, kwargs)
-    causal, reach = plan.pattern[:2]
+    causal, reach = plan.pattern.causal, plan.pattern.reach
     if (position_bias := kwargs.get("position_bias")) is not None:
         bias = position_bias if bias is None else bias + position_bias
     if (indices := kwargs.get("indices")) is not None:
@@ -51,7 +52,7 @@ def attend(
     token_sinks = kwargs.get("sinks")
     dense = mask is not None or bias is not None or token_sinks is not None or plan.evaluated is not None
     layout = layout_for(plan, marks, q, k.shape[1], dense)
-    options = {
+    options: dict[str, Any] = {
         "causal": causal,
         "window": window if reach is None or reach >= k.shape[1] - 1 else (reach, reach),
         "scale": scaling,
@@ -97,7 +98,7 @@ def _read_mask(
     shape = q.shape[0], q.shape[1], k.shape[1]
     if given is None:
         causal = _is_causal(module, kwargs)
-        plan = Plan(shape, shape[2] - shape[1] if causal else None, causal, None)
+        plan = Plan(shape, q.device, shape[2] - shape[1] if causal else None, causal)
         window = kwargs.get("sliding_window")
         if window is None or isinstance(window, tuple | list):
             plan.pattern = Pattern(causal)
@@ -110,7 +111,7 @@ def _read_mask(
         if plan.additive is None and plan.shape == shape:
             return plan, None, None, None
         if plan.additive is None and plan.evaluated is None and plan.keep is None and plan.pattern == Pattern():
-            return Plan(shape, None, False, None), None, None, None  # it hides nothing, at any size
+            return Plan(shape, q.device, None, False), None, None, None  # it hides nothing, at any size
         given, decoder = additive(given), plan.decoder and not plan.past
     if not isinstance(given, Tensor):
         raise TypeError(f"attention_mask must be a tensor or None, got {type(given).__name__}")
@@ -119,7 +120,7 @@ def _read_mask(
             "a layer's attention_mask must be bool or additive, and broadcast to [B, H, Sq, Sk], "
             f"got {given.dtype} of shape {tuple(given.shape)}"
         )
-    given, plan = _first_keys(given, shape[2]), Plan(shape, None, decoder, None)
+    given, plan = _first_keys(given, shape[2]), Plan(shape, q.device, None, decoder)
     return (plan, given, None, None) if given.dtype == torch.bool else (plan, None, given, None)
 
 

@@ -1,12 +1,13 @@
 """Turns a forward's mask, position ids, offsets or packing into the arguments that all its layers pass on."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from anyattn.core.integers import on_host, require
 from anyattn.core.packing import Packing
+from anyattn.shims.transformers import stated
 from anyattn.shims.transformers.documents import (
     chunked,
     first_tokens,
@@ -16,17 +17,11 @@ from anyattn.shims.transformers.documents import (
     same_document,
     within_rows,
 )
-from anyattn.shims.transformers.host import Host, must_not_sync
+from anyattn.shims.transformers.host import Host, must_not_sync, read
 from anyattn.shims.transformers.mask import Plan
+from anyattn.shims.transformers.stated import Marks
 
-
-class Marks(NamedTuple):
-    """What a layer's keywords say about documents. The first that is given decides."""
-
-    packing: Packing | None
-    cu_q: Tensor | None
-    cu_k: Tensor | None
-    position_ids: Tensor | None
+SHORT_ROW = 64  # up to this length, masking the padding costs less than moving the tokens
 
 
 class Layout(NamedTuple):
@@ -52,71 +47,51 @@ def layout_for(plan: Plan, marks: Marks, q: Tensor, kv_length: int, dense: bool)
 
 
 def _work_out(plan: Plan, marks: Marks, q: Tensor, kv_length: int, dense: bool, host: Host | None) -> Layout:
+    """With a host, the flags are read there; without one they stay on the device, and nothing branches on them."""
     batch, q_length = q.shape[:2]
     causal, reach, chunk, _ = plan.pattern
-    keep = None if plan.keep is None else plan.keep[:, :kv_length]
     square = q_length == kv_length and not plan.past
-    ids = fitting_ids(marks.position_ids, batch, q_length) if plan.decoder and square else None
-    stated = marks.packing is not None or marks.cu_q is not None
-    documents = stated or ids is not None or plan.starts is not None or chunk is not None
-    worth_unpadding = keep is not None and not dense and q_length > 1 and (square if causal else reach is None)
-    if not documents and not worth_unpadding:
-        return _dense(plan, keep, None, q.device)
+    marks = marks._replace(
+        position_ids=fitting_ids(marks.position_ids, batch, q_length) if plan.decoder and square else None
+    )
+    is_stated = marks.packing is not None or marks.cu_q is not None
+    # Queries after cached tokens, and an encoder's padded ones in a window, need their keys where they are.
+    unpad = not dense and not plan.pooled and q_length > 1 and (square if causal else reach is None)
+    unpad = unpad and (host is None or kv_length > SHORT_ROW)
+    unmarked = not is_stated and marks.position_ids is None and plan.starts is None and chunk is None
+    if unmarked and (plan.keep is None or not unpad):
+        return _dense(plan, plan.keep, None, kv_length, q.device)
 
-    starts, cu_q, cu_k, rows, flags = plan.starts, marks.cu_q, marks.cu_k, None, None
-    if marks.packing is not None and is_padded(marks.packing, batch, q_length):
-        rows = marks.packing.padded_maps(q_length)[1] >= 0
-    elif marks.packing is not None and (dense or chunk is not None or keep is not None):
-        flags = marks.packing.positions(batch * q_length) == 0
-    padding = plan.keep
-    checked_here = marks.packing is None or (marks.packing.groups is not None and marks.packing.cu_seqlens.is_cpu)
-    if host is not None and (checked_here or rows is not None or flags is not None):
-        padding, starts, cu_q, cu_k, ids, rows, flags = host.read(
-            q.device, padding, starts, cu_q, cu_k, ids, rows, flags
-        )
-    padding = None if padding is None else padding[:, :kv_length]
-    if stated:
-        packing, kv_packing = (marks.packing,) * 2 if marks.packing is not None else _from_offsets(cu_q, cu_k, host)
-        if plan.past or (marks.packing is not None and not square):
-            raise ValueError(
-                "packing and cu_seq_lens describe self attention with no cached tokens, "
-                f"got {q_length} queries and {kv_length} keys"
-            )
-        if rows is not None:
-            rows = rows if host is not None else rows.to(q.device)
-            starts, padding = None, rows if padding is None else rows & padding
-            keep = padding
-        elif _suffices(plan, packing, kv_packing, padding, ids, q, kv_length, dense or chunk is not None):
-            return Layout(None, packing.to(q.device), kv_packing.to(q.device))
-        else:
-            starts = (packing.positions(batch * q_length) == 0 if flags is None else flags).view(batch, q_length)
-            starts = starts if host is not None else starts.to(q.device)
-    elif starts is None and ids is not None:
-        starts = restarts(ids, padding, batch)
+    if is_stated:
+        packings, keep, starts = stated.resolve(plan, marks, q, kv_length, dense or chunk is not None, host)
+        if packings is not None:
+            return Layout(None, *packings)
+    else:
+        keep, starts, ids = read(host, q.device, plan.keep, plan.starts, marks.position_ids)
+        keep = None if keep is None else keep[:, :kv_length]
+        starts = restarts(ids, keep, batch) if starts is None and ids is not None else starts
     if chunk is not None:
         nowhere = torch.zeros((batch, q_length), dtype=torch.bool, device=q.device if host is None else "cpu")
-        starts = chunked(nowhere if starts is None else starts, padding, chunk)
-
-    inner = None if starts is None else within_rows(starts, padding)
+        starts = chunked(nowhere if starts is None else starts, keep, chunk)
+    starts = None if starts is None else within_rows(starts, keep)
     if host is not None:
-        padding = None if padding is None or padding.all() else padding
-        inner = None if inner is None or not inner.any() else inner
-    if dense or (padding is None and inner is None) or (plan.pooled and padding is not None):
-        return _dense(plan, None if padding is None else keep, inner, q.device)
-    if reach is not None and padding is not None:
-        # Unpadding would close a gap and so widen the window; and an encoder's padded queries must see their keys.
-        if host is None and inner is not None and not stated:
-            require(~inner, "a traced sliding window cannot take both attention_mask and position_ids that restart")
-            inner = None
-        if host is None or not causal or has_gaps(padding):
-            return _dense(plan, keep, inner, q.device)
-    return _packed(padding, inner, causal, q, host)
+        keep = None if keep is None or keep.all() else keep
+        starts = None if starts is None or not starts.any() else starts
+
+    if keep is not None and reach is not None and (host is None or not causal or has_gaps(keep)):
+        dense = True  # unpadding would close a gap, and so widen the window
+        if host is None and starts is not None and not is_stated:
+            require(~starts, "a traced sliding window cannot take both attention_mask and position_ids that restart")
+            starts = None
+    if dense or (starts is None and (keep is None or not unpad)):
+        return _dense(plan, keep, starts, kv_length, q.device)
+    return _packed(keep, starts, causal, q, host)
 
 
-def _dense(plan: Plan, keep: Tensor | None, starts: Tensor | None, device: torch.device) -> Layout:
+def _dense(plan: Plan, keep: Tensor | None, starts: Tensor | None, kv_length: int, device: torch.device) -> Layout:
     mask = None if plan.evaluated is None else plan.evaluated.to(device)
     if keep is not None:
-        keys = keep.to(device, non_blocking=True)[:, None, None]
+        keys = keep.to(device, non_blocking=True)[:, None, None, :kv_length]
         mask = keys if mask is None else mask & keys
     if starts is not None:
         together = same_document(starts.to(device, non_blocking=True))
@@ -156,60 +131,3 @@ def _build_packed(keep: Tensor | None, starts: Tensor | None, causal: bool, q: T
     offsets = before[first] if on_host(first) else torch.where(first, before, total).sort().values
     packing = Packing.from_cu_seqlens(torch.cat([offsets, total])).to(q.device)
     return Layout(None, packing, packing, rows, rows)
-
-
-def _from_offsets(cu_q: Any, cu_k: Any, host: Host | None) -> tuple[Packing, Packing]:
-    """The queries' and the keys' packing; one object if they are known to be equal."""
-    known = {} if host is None else host.packings
-
-    def packing(offsets: Tensor) -> Packing:
-        key = offsets is cu_q if host is None else tuple(offsets.tolist())
-        if key not in known:
-            known[key] = Packing.from_cu_seqlens(offsets if host is None else offsets.clone())
-        return known[key]
-
-    return packing(cu_q), packing(cu_k)
-
-
-def is_padded(packing: Packing, batch: int, length: int) -> bool:
-    """Whether `packing` has one sequence for each row of a padded `[batch, length]`."""
-    return packing.groups is None and packing.count == batch and packing.padded_maps(length)[1].shape[1] == length
-
-
-def _suffices(
-    plan: Plan,
-    packing: Packing,
-    kv_packing: Packing,
-    keep: Tensor | None,
-    ids: Tensor | None,
-    q: Tensor,
-    kv_length: int,
-    dense: bool,
-) -> bool:
-    """Checks the caller's packings. They do not suffice if they have to be merged with a mask first."""
-    batch, length = q.shape[:2]
-    for one, tokens in ((packing, batch * length), (kv_packing, batch * kv_length)):
-        end = one.cu_seqlens[-1]
-        may_trail = plan.decoder and batch == 1  # a vision tower that is handed the text's offsets must not pass
-        require(end <= tokens if may_trail else end == tokens, "packing or cu_seq_lens must end at the last token", end)
-    if packing.groups is None and (dense or (keep is not None and not (on_host(keep) and keep.all()))):
-        if length != kv_length:
-            raise ValueError("cu_seq_lens cannot be combined with a mask or a bias in cross attention")
-        if packing is not kv_packing:
-            message = "cu_seq_lens_q and cu_seq_lens_k must be equal beside a mask or a bias"
-            require(packing.positions(batch * length) == kv_packing.positions(batch * length), message)
-        return False
-    if dense:
-        raise ValueError(
-            "a packing from from_groups cannot be combined with a custom mask, a position bias or chunked attention"
-        )
-    if packing.groups is not None:
-        inside = torch.arange(batch * length, device=packing.device) < packing.cu_seqlens[-1]
-        if keep is not None:
-            hidden = ~keep.flatten().to(inside.device, non_blocking=not inside.is_cpu)
-            require(~(inside & hidden), "attention_mask must not hide a token of a packing from from_groups")
-        if ids is not None:
-            given = ids.expand(batch, length).flatten().to(inside.device, non_blocking=not inside.is_cpu)
-            offset = given - packing.positions(batch * length)
-            require(~inside | (offset == offset[0]), "position_ids must follow packing.position_ids on groups", given)
-    return True

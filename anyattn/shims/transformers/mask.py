@@ -13,9 +13,12 @@ from anyattn.shims.transformers.documents import chunked, fitting_ids, restarts,
 from anyattn.shims.transformers.host import Host, must_not_sync
 from anyattn.shims.transformers.pattern import Pattern, recognise
 
-# `position_ids` of the model being called. Mask builders ignore them beside a cache, and some layers drop them.
+# The `position_ids` of the model being called, and whether all its attention is self attention. Mask builders ignore
+# the ids beside a cache and in most encoders, and some layers drop them.
 running = threading.local()
-running.position_ids = None
+running.call = None, False
+
+_TRACEABLE = torch.__version__ >= "2.11"  # older compilers cannot follow a LazyMask, nor the reading of a pattern
 
 
 class Plan:
@@ -31,8 +34,11 @@ class Plan:
         pooled: it is for a text encoder like CLIP's, whose users read the states at the padding too.
     """
 
-    def __init__(self, shape: tuple[int, int, int], past: int | None, decoder: bool, keep: Tensor | None) -> None:
-        self.shape, self.past, self.decoder, self.keep = shape, past, decoder, keep
+    def __init__(
+        self, shape: tuple[int, int, int], device: torch.device | str, past: int | None, decoder: bool
+    ) -> None:
+        self.shape, self.device, self.past, self.decoder = shape, device, past, decoder
+        self.keep: Tensor | None = None
         self.pattern, self.pooled = Pattern(), False
         self.starts: Tensor | None = None
         self.evaluated: Tensor | None = None
@@ -40,11 +46,11 @@ class Plan:
         self.host: Host | None = None
         self.layout: Any = None
 
-    def visible(self, device: torch.device) -> Tensor:
+    def visible(self) -> Tensor:
         """bool `[B, 1, Sq, Sk]`."""
         if self.evaluated is not None:
             return self.evaluated if self.starts is None else self.evaluated & same_document(self.starts)
-        batch, q_length, kv_length = self.shape
+        (batch, q_length, kv_length), device = self.shape, self.device
         causal, reach, chunk, _ = self.pattern
         rows = torch.arange(q_length, device=device)[:, None] + (self.past or 0)
         behind = rows - torch.arange(kv_length, device=device)
@@ -106,11 +112,14 @@ def additive(mask: LazyMask) -> Tensor:
     """The plain tensor that `mask` stands for."""
     plan, dtype, device = mask.plan, mask.dtype, mask.device
     if plan.additive is None:
-        visible = plan.visible(device if plan.keep is None else plan.keep.device)
-        plan.additive = torch.where(visible, visible.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
+        plan.additive = _as_additive(plan.visible(), dtype)
         if plan.host is not None:
             plan.host.open = False
     return plan.additive.to(device, dtype)
+
+
+def _as_additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(visible, visible.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
 
 
 def _lazy(plan: Plan, dtype: torch.dtype, device: torch.device | str) -> LazyMask:
@@ -150,8 +159,11 @@ def make_mask(
     if attention_mask is not None and attention_mask.dim() == 2 and attention_mask.shape[0] == batch_size:
         keep = attention_mask.bool()[:, kv_offset : kv_offset + kv_length]
         keep, usual = F.pad(keep, (0, kv_length - keep.shape[1])), True
-    plan = Plan((batch_size, q_length, kv_length), past, decoder, keep)
-    pattern = recognise(mask_function) if usual and not use_vmap else None
+    plan = Plan((batch_size, q_length, kv_length), device, past, decoder)
+    plan.keep = keep
+    sample = torch.empty(0, device=device)  # under torch.export it is a fake, which cannot become a LazyMask
+    lazy = type(sample) is Tensor and (_TRACEABLE or not torch.compiler.is_compiling())
+    pattern = recognise(mask_function) if usual and lazy and not use_vmap else None
     if pattern is None or not _fits(pattern, past, q_length, kv_length, kv_offset):
         plan.evaluated = masking_utils.sdpa_mask(
             *arguments, allow_is_causal_skip=False, use_vmap=use_vmap, device=device
@@ -162,10 +174,16 @@ def make_mask(
             rows, column = torch.arange(batch_size, device=device)[:, None], torch.arange(q_length, device=device)
             plan.starts = ~mask_function(rows, 0, column, (column - 1).clamp(min=0))
     plan.pooled = decoder and "config" in kwargs and not hasattr(kwargs["config"], "use_cache")
-    if decoder and usual and plan.starts is None and past == 0 and q_length == kv_length:
-        ids = fitting_ids(getattr(running, "position_ids", None), batch_size, q_length)
-        plan.starts = None if ids is None else restarts(ids.to(device), keep, batch_size)
-    if not must_not_sync(torch.empty(0, device=device)):
+    if usual and plan.starts is None and past == 0 and q_length == kv_length:
+        ids, self_attention = getattr(running, "call", (None, False))
+        ids = fitting_ids(ids, batch_size, q_length)
+        if ids is not None and decoder:
+            plan.starts = restarts(ids.to(device), keep, batch_size)
+        elif ids is not None and self_attention and keep is None:  # a sentence pair may restart too, but has a mask
+            plan.starts = (ids.to(device) == 0).expand(batch_size, -1)
+    if not lazy:
+        return _as_additive(plan.visible(), dtype)
+    if not must_not_sync(sample):
         plan.host = Host.expecting(plan.keep, plan.starts)
     return _lazy(plan, dtype, device)
 
