@@ -106,5 +106,13 @@ def test_sparse_blocks_are_gathered(dtype, shared, options, monkeypatch):
     grid = torch.rand(*shared, 4, 6) < 0.4
     grid[:, :, 1], grid[0, 0, 2] = False, False
     tensors = inputs(CPU, (2, 130), (2, 111), size=8, value_size=5, dtype=dtype)
-    assert sparse.serves(aa.core.describe.describe(*tensors, block_mask=(blocks := aa.BlockMask(grid, (40, 20)))))
+    blocks = aa.BlockMask(grid, (40, 20))
+    assert sparse.serves(aa.core.describe.describe(*tensors, block_mask=blocks))
     check("cpu", *tensors, block_mask=blocks, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"softcap": 2.0}], ids=str)
+def test_tokens_that_share_their_memory(options):
+    q, k, v = inputs(CPU, (2, 200), heads=2, dtype=torch.float32)
+    agree([q[:, :1].expand_as(q), k, v[:, :1].expand_as(v)], **options)
+    agree([q, k[:, :1].expand_as(k), v], **options)

@@ -21,7 +21,7 @@ def mend(undo: ExitStack) -> None:
         _mend_class(module.CausalBias, undo)
     else:
         sys.meta_path.insert(0, finder := _Finder(undo))
-        undo.callback(lambda: finder in sys.meta_path and sys.meta_path.remove(finder))
+        undo.callback(lambda: sys.meta_path.remove(finder) if finder in sys.meta_path else None)
 
 
 def _mend_class(causal_bias: Any, undo: ExitStack) -> None:
