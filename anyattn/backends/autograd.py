@@ -89,9 +89,10 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
         q, k, v, bias, sinks, backend, call = arguments
-        out, lse, ctx.saved = forward(backend, call)
+        out, lse, saved = forward(backend, call)
+        ctx.saved, held = (None, saved) if isinstance(saved, list) else (saved, [])
         # Large tensors go through autograd alone, so that checkpointing and offloading can free them.
-        ctx.save_for_backward(q, k, v, bias, sinks, call.mask, out, lse)
+        ctx.save_for_backward(q, k, v, bias, sinks, call.mask, out, lse, *held)
         ctx.backend = backend
         ctx.options = call[3:] if bias is None and call.mask is None else call._replace(mask=None, bias=None)[3:]
         ctx.set_materialize_grads(False)
@@ -99,13 +100,13 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        q, k, v, bias, sinks, mask, out, lse = ctx.saved_tensors
+        q, k, v, bias, sinks, mask, out, lse, *held = ctx.saved_tensors
         call = Call(q, k, v, *ctx.options)
         if bias is not None or sinks is not None or mask is not None:
             call = call._replace(bias=bias, sinks=sinks, mask=mask)
         grad_out, grad_lse = torch.zeros_like(out) if grads[0] is None else grads[0], grads[1]
         if not torch.is_grad_enabled() and not is_batched(grad_out, grad_lse):
-            return *backward(ctx.backend, call, Attended(out, lse, ctx.saved), grad_out, grad_lse), None, None
+            return *backward(ctx.backend, call, Attended(out, lse, held or ctx.saved), grad_out, grad_lse), None, None
         if ctx.backend.own_dropout and call.dropout > 0:
             raise RuntimeError(
                 f"higher derivatives cannot replay {ctx.backend.name}'s dropout: use backend='reference'"

@@ -148,7 +148,9 @@ class Traits(NamedTuple):
 class Attended(NamedTuple):
     out: Tensor  # q.shape[:-1] + [Dv], in q's dtype; any strides
     lse: Tensor  # q.shape[:-1], natural log, in `Call.lse_dtype`; any strides
-    saved: Any = None  # what else this backend's backward can use; never `out` or `lse` themselves
+    # What else this backend's backward can use; never `out` or `lse` themselves. A list must hold tensors, which
+    # checkpointing and offloading can then free.
+    saved: Any = None
 
 
 class Gradients(NamedTuple):

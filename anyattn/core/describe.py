@@ -42,7 +42,7 @@ def describe(
         raise TypeError(f"q, k and v must be tensors, got {', '.join(type(x).__name__ for x in (q, k, v))}")
     if torch._C._is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
-    if kv_packing is None:
+    if kv_packing is None or _same(packing, kv_packing):
         kv_packing = packing
     sequences = _check_tensors(q, k, v, packing, kv_packing)
     left, right, top_left = _band(causal, window)
@@ -109,6 +109,13 @@ def autocast(x: Tensor) -> Tensor:
     return x
 
 
+def _same(packing: Any, other: Any) -> bool:
+    """By their tensors, since a trace loses the identity of other objects."""
+    if not (isinstance(packing, Packing) and isinstance(other, Packing)) or other.starts is not None:
+        return False
+    return packing.cu_seqlens is other.cu_seqlens and (packing.groups is None) == (other.groups is None)
+
+
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, kv_packing: Packing | None) -> int:
     """Returns the number of sequences."""
     if not (q.dtype == k.dtype == v.dtype and q.dtype in _FLOATS):
@@ -168,11 +175,12 @@ def _band(causal: Any, window: Any) -> tuple[int | None, int | None, bool]:
         return None, 0 if causal else None, top_left
     if isinstance(window, str) or not hasattr(window, "__len__") or len(window) != 2:
         raise TypeError(f"window must be (left, right), such as (W - 1, 0) for the last W keys, got {window!r}")
-    left, right = (
-        None if side is None else min(as_int("each side of window (None is unbounded)", side), MAX_TOKENS)
-        for side in window
-    )
+    left, right = _side(window[0]), _side(window[1])
     return left, 0 if causal else right, top_left
+
+
+def _side(side: Any) -> int | None:
+    return None if side is None else min(as_int("each side of window (None is unbounded)", side), MAX_TOKENS)
 
 
 def _number(name: str, value: Any) -> float:

@@ -13,7 +13,7 @@ MAX_TOKENS = 2**30  # offsets are int32, and kernels add a window or a tile to t
 
 
 def as_int(name: str, value: Any, minimum: int = 0) -> int:
-    if not isinstance(value, int | torch.SymInt):
+    if not isinstance(value, (int, torch.SymInt)):
         try:
             value = operator.index(value)
         except TypeError:

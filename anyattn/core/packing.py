@@ -1,6 +1,7 @@
 """Where the sequences of a batch lie along a packed token axis."""
 
 import itertools
+import operator
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
@@ -74,7 +75,7 @@ class Packing:
         if mask.is_floating_point():
             require(mask >= 0, "mask must be 1 at real tokens and 0 at padding, not an additive mask", mask)
         keep = mask.bool()
-        packing = cls(_offsets(keep.sum(1)).int())
+        packing = cls(_offsets(keep.sum(1, dtype=torch.int32)).int())
         if capacity is None:
             size = packing.total
         else:
@@ -82,8 +83,9 @@ class Packing:
             total = packing.cu_seqlens[-1]
             require(total <= size, "the number of tokens that mask keeps must not exceed capacity", total)
         flat = keep.flatten()
-        slots = torch.where(flat, flat.cumsum(0) - 1, -1).view(keep.shape)
-        packing._mask_maps = _set_places(flat, size, -1), slots
+        slots = flat.cumsum(0).mul_(flat).sub_(1).view(keep.shape)
+        indices = flat.nonzero()[:, 0] if capacity is None and on_host(flat) else _set_places(flat, size, -1)
+        packing._mask_maps = indices, slots
         return packing
 
     @classmethod
@@ -101,7 +103,6 @@ class Packing:
             raise ValueError("cu_seqlens must start at 0, got an empty list")
         packing = cls(_narrowed(cu_seqlens))
         if on_host(cu_seqlens):
-            _check_offsets(cu_seqlens, MAX_TOKENS)
             packing._learn_sizes()
         return packing
 
@@ -167,6 +168,7 @@ class Packing:
 
     @property
     def device(self) -> torch.device:
+        """Where the offsets are. `attention` moves them to its tensors' device, once."""
         return self.cu_seqlens.device
 
     @property
@@ -280,15 +282,17 @@ class Packing:
             self._cache, self._total, self._longest, self._version = {}, None, None, version
 
     def _read_offsets(self) -> list[int]:
-        offsets = self.cu_seqlens.cpu()
-        _check_offsets(offsets, MAX_TOKENS)
-        return offsets.tolist()
+        with torch._C._DisableFuncTorch():  # the offsets are data, whatever transform is running
+            offsets = torch.func.debug_unwrap(self.cu_seqlens).tolist()
+        if offsets[0] != 0 or offsets[-1] > MAX_TOKENS or offsets != sorted(offsets):
+            _check_offsets(torch.tensor(offsets, device="cpu"), MAX_TOKENS)
+        return offsets
 
     def _learn_sizes(self) -> "Packing":
         offsets = self.host_offsets
         before = itertools.repeat(0) if self.groups is None else self.groups[:, 1].tolist()
         self._total = offsets[-1]
-        self._longest = max((b - a + extra for a, b, extra in zip(offsets, offsets[1:], before)), default=0)
+        self._longest = max(map(operator.add, map(operator.sub, offsets[1:], offsets), before), default=0)
         return self
 
     def _check_fits(self, shape: tuple[int, ...]) -> None:
@@ -327,7 +331,7 @@ class Packing:
         """Each token's sequence (`count` past the last one) and its index there."""
         tokens = torch.arange(total, device=self.device)
         offsets = self.cu_seqlens.long()
-        sequence = torch.searchsorted(offsets[1:], tokens, right=True)
+        sequence = torch.searchsorted(offsets, tokens, right=True) - 1
         return sequence, tokens - offsets[sequence]
 
     def _previous(self) -> Tensor:

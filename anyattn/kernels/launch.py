@@ -1,6 +1,7 @@
 """Launches Triton and Gluon kernels at little host cost, and never compiles again for a new number."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -33,10 +34,12 @@ def target(device: torch.device) -> Target:
     return Target(found.backend, f"sm{found.arch}" if found.backend == "cuda" else found.arch, processors)
 
 
-_compiled: dict[tuple[Any, ...], tuple[Any, tuple[Any, ...]]] = {}
+Grid = tuple[int, ...]
+
+_runners: dict[tuple[Any, ...], Callable[[Grid, tuple[Any, ...]], None]] = {}
 
 
-def launch(kernel: Any, device: torch.device, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+def launch(kernel: Any, device: torch.device, grid: Grid, *arguments: Any, **constants: Any) -> None:
     """Runs `kernel` on the device's current stream. On the meta device it only compiles, for the active driver.
 
     `arguments` are its first parameters: tensors, descriptors, numbers, None, and named tuples of these (but not of
@@ -45,24 +48,47 @@ def launch(kernel: Any, device: torch.device, grid: tuple[int, ...], *arguments:
 
     `constants` are the remaining parameters, all compile-time (a named tuple as a whole), and Triton's options.
     """
-    if 0 in grid:
-        return
-    if is_interpreted(kernel):
-        kernel[grid](*map(_interpretable, arguments), **{name: _interpretable(x) for name, x in constants.items()})
-        return
+    if 0 not in grid:
+        runner(kernel, device, arguments, constants)(grid, arguments)
+
+
+def prepare(kernel: Any, device: torch.device, *examples: Any, **constants: Any) -> Callable[..., None]:
+    """`launch` for the hottest paths: `run(programs, *arguments)`, on a grid of one axis that is not empty."""
+    run = runner(kernel, device, examples, constants)
+    return lambda programs, *arguments: run((programs,), arguments)
+
+
+def runner(
+    kernel: Any, device: torch.device, examples: tuple[Any, ...], constants: dict[str, Any]
+) -> Callable[[Grid, tuple[Any, ...]], None]:
+    """`run(grid, arguments)`, which the caller may keep for arguments of the examples' types, constants and alignment."""
     index = device.index
+    if is_interpreted(kernel):
+        plain = {name: _interpretable(value) for name, value in constants.items()}
+        return lambda grid, arguments: kernel[grid](*map(_interpretable, arguments), **plain)
     if index is None:
-        _compile(kernel, arguments, constants)
-    elif index != torch._C._cuda_getDevice():
+        _compile(kernel, examples, constants)
+        return lambda grid, arguments: None
+    key = id(kernel), index, _signature(examples), tuple(constants.items())
+    run = _runners.get(key)
+    if run is None:
         with torch.cuda.device(index):
-            launch(kernel, device, grid, *arguments, **constants)
-    else:
-        key = id(kernel), index, _signature(arguments), tuple(constants.items())
-        entry = _compiled.get(key)
-        if entry is None:
-            entry = _compiled[key] = _compile(kernel, arguments, constants)
-        compiled, rest = entry
-        compiled[(*grid, 1, 1)](*arguments, *rest, stream=driver.active.get_current_stream(index))
+            run = _runners[key] = _bind(*_compile(kernel, examples, constants), index)
+    return run
+
+
+def _bind(compiled: Any, rest: tuple[Any, ...], index: int) -> Callable[[Grid, tuple[Any, ...]], None]:
+    start, current_device, stream = compiled.run, torch._C._cuda_getDevice, driver.active.get_current_stream
+    fixed = compiled.function, compiled.packed_metadata, None, None, None  # no launch hooks
+
+    def run(grid: Grid, arguments: tuple[Any, ...]) -> None:
+        if index == current_device():
+            start(*(*grid, 1, 1)[:3], stream(index), *fixed, *arguments, *rest)
+        else:
+            with torch.cuda.device(index):
+                run(grid, arguments)
+
+    return run
 
 
 def _compile(kernel: Any, arguments: tuple[Any, ...], constants: dict[str, Any]) -> tuple[Any, tuple[Any, ...]]:
@@ -93,29 +119,39 @@ def _interpretable(value: Any) -> Any:
     return type(type(value).__name__, (type(value),), constants)(*fields)
 
 
-def _signature(values: tuple[Any, ...]) -> tuple[Any, ...]:
+def _signature(values: Any) -> tuple[Any, ...]:
     """All that the compiled code depends on."""
-    parts: list[Any] = []
-    for value in values:
-        kind = type(value)
-        if value is None or kind is int or kind is float or kind is bool:
-            parts.append(kind)
-        elif isinstance(value, Tensor):
-            parts += value.dtype, value.data_ptr() % 16 == 0
-        elif isinstance(value, tuple):
-            count = _runtime_fields(kind)
-            parts += _signature(value[:count]), value[count:]
-        else:
-            parts += value.base.dtype, tuple(value.block_shape), getattr(value, "layout", None)
-    return tuple(parts)
+    return tuple([_SIGNERS[type(value)](value) for value in values])
 
 
-@functools.cache
-def _runtime_fields(kind: Any) -> int:
+def _sign_tensor(x: Tensor) -> Any:
+    return x.dtype if x.data_ptr() % 16 == 0 else (x.dtype,)
+
+
+def _sign_descriptor(x: Any) -> Any:
+    return x.base.dtype, tuple(x.block_shape), getattr(x, "layout", None)
+
+
+def _tuple_signer(kind: Any) -> Callable[[Any], Any]:
+    """Looks only at the fields that can matter: this is most of a launch's host time."""
     constant = [name.isupper() for name in kind._fields]
     if constant != sorted(constant):
         raise TypeError(f"{kind.__name__} must list its UPPER_CASE fields last")
-    return constant.count(False)
+    count, types = constant.count(False), getattr(kind, "__annotations__", {})
+    open_fields = [i for i, name in enumerate(kind._fields[:count]) if types.get(name) not in (int, float)]
+    if open_fields == [0] and types.get(kind._fields[0]) is Tensor:
+        return lambda value: (_sign_tensor(value[0]), value[count:])
+    return lambda value: (*[x if (x := value[i]) is None else _SIGNERS[type(x)](x) for i in open_fields], value[count:])
+
+
+class _Signers(dict[type, Callable[[Any], Any]]):
+    def __missing__(self, kind: type) -> Callable[[Any], Any]:
+        tensor, record = issubclass(kind, Tensor), issubclass(kind, tuple)
+        self[kind] = _sign_tensor if tensor else _tuple_signer(kind) if record else _sign_descriptor
+        return self[kind]
+
+
+_SIGNERS = _Signers(dict.fromkeys((int, float, bool, type(None)), type))
 
 
 def cdiv(a: int, b: int) -> int:

@@ -156,9 +156,22 @@ def rows(x: Tensor) -> Rows:
     strides, size = x.stride(), x.shape[-1]
     if strides[-1] != 1 and size > 1:
         return rows(x.contiguous())
-    batch = strides[0] if len(strides) == 4 else 0
+    batch = strides[0] if len(strides) == 4 and x.shape[0] > 1 else 0
     align = 1 if (batch | strides[-3] | strides[-2]) % 8 else 8
     return Rows(x, batch, strides[-2], strides[-3], size, align, *_PARTS[size])
+
+
+def operand(x: Tensor) -> Rows:
+    """`rows` of a tensor that is multiplied. It is copied, and its head filled up with zeros, unless it is aligned.
+
+    Unaligned rows load slowly and outside the pipeline, and ptxas 12.8 miscompiles some products of such blocks.
+    """
+    found = rows(x)
+    if found.ALIGN == 1 or found.SIZE % 8 or found.data.data_ptr() % 16:
+        copy = x.new_zeros((*x.shape[:-1], found.SIZE + -found.SIZE % 8))
+        copy[..., : found.SIZE] = x
+        return rows(copy)
+    return found
 
 
 def stats(x: Tensor) -> Stats:

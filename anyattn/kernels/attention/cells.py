@@ -53,7 +53,8 @@ def scan(call: Call, scalars: Scalars, features: Features, spec: Spec) -> Scan:
     grid = (batch * heads * rows * cdiv(keys, run),)
     by_row = spec.LEFT or spec.RIGHT or any(x.ROWS for x in given)
     spec = spec._replace(M=cell if by_row else 1, N=run, FOLD=1, HEADS_FIRST=0)
-    launch(kernel, device, grid, states, scalars._replace(softcap=None), features._replace(live=live), heads, spec=spec)
+    given_to_kernel = states, scalars._replace(softcap=None), features._replace(live=live), heads
+    launch(kernel, device, grid, *given_to_kernel, spec=spec, num_warps=max(1, spec.M * cell // 2048))
     return Scan(states, _lists(states, by_query=True), live)
 
 
@@ -113,21 +114,24 @@ def _classify_elements(states: tl.tensor, scalars: Scalars, features: Features, 
     for index in range(first, tl.minimum(first + spec.N, count)):
         at = _pairs(cell, rows, index * spec.CELL, keys, spec)
         visible = scores.is_visible(at, scalars, features, spec, False) & inside
+        readers = tl.sum(visible.to(tl.int32), 0)[None, :]
         if features.live is not None:
             live = features.live
             seen = live.data + cell.sequence * live.batch_stride + cell.head // spec.GROUP * live.head_stride
-            tl.store(seen + at.key + keys, 1, tl.max(visible.to(tl.int32), 0)[None, :] != 0)
-        plain = visible
-        if features.bias is not None:
-            bias = scores.element(features.bias, at).to(tl.float32)
-            plain = visible & (bias == 0)
-            best = tl.max(tl.where(visible, tl.where(bias == bias, bias, 0.0), -INFINITY), 1)[:, None]
-            covering = tl.min(tl.where(inside, best, 0.0)) > _ORDINARY_BIAS
-            state = tl.where(tl.max(best) > _FAINT_BIAS, tl.where(covering, COVERING, PARTIAL), FAINT)
-            state = tl.where(tl.max(best) == -INFINITY, EMPTY, state)
+            tl.store(seen + at.key + keys, 1, readers != 0)
+        pairs = tl.sum(readers)
+        full = pairs == tl.minimum(cell.q_len - cell.first, spec.M) * spec.CELL
+        if features.bias is None:
+            state = tl.where(full, FULL, tl.where(pairs > 0, PARTIAL, EMPTY))
         else:
-            state = tl.where(tl.max(visible.to(tl.int32)) != 0, PARTIAL, EMPTY)
-        tl.store(row + index, tl.where(tl.min((plain | ~inside).to(tl.int32)) != 0, FULL, state))
+            bias = scores.element(features.bias, at).to(tl.float32)
+            bias = tl.where(visible, tl.where(bias == bias, bias, 1.0), -INFINITY)
+            best = tl.max(bias, 1)[:, None]
+            top, covering = tl.max(best), tl.min(tl.where(inside, best, 0.0)) > _ORDINARY_BIAS
+            state = tl.where(top > _FAINT_BIAS, tl.where(covering, COVERING, PARTIAL), FAINT)
+            state = tl.where(top == -INFINITY, EMPTY, state)
+            state = tl.where(full & (top == 0) & (tl.min(tl.where(inside, bias, 0.0)) == 0), FULL, state)
+        tl.store(row + index, state)
 
 
 @triton.jit

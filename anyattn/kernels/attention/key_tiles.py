@@ -96,9 +96,9 @@ def key_gradients(
                     total_k = memory.add_product(total_k, grad_products, queries, spec.PRECISION)
     shift = tl.program_id(1) * part_size if PARTS else 0
     if grad_k is not None:
-        memory.store(grad_k, total_k, scalars.scale, tokens, tile.head, shift * k.SIZE)
+        memory.store(grad_k, total_k, scalars.scale, tokens, tile.head, shift * grad_k.SIZE)
     if grad_v is not None:
-        memory.store(grad_v, total_v, scores.kept_scale(features), tokens, tile.head, shift * v.SIZE)
+        memory.store(grad_v, total_v, scores.kept_scale(features), tokens, tile.head, shift * grad_v.SIZE)
 
 
 @triton.jit
@@ -172,5 +172,5 @@ def all_gradients(
             total_q = tl.dot(grad_products, keys[0], input_precision=spec.PRECISION)
         memory.store(grad_q, (total_q, total_q), scalars.scale, readers, head, 0)
     shift = tl.program_id(1) * part_size if PARTS else 0
-    memory.store(grad_k, total_k, scalars.scale, tokens, tile.head, shift * k.SIZE)
-    memory.store(grad_v, total_v, scores.kept_scale(features), tokens, tile.head, shift * v.SIZE)
+    memory.store(grad_k, total_k, scalars.scale, tokens, tile.head, shift * grad_k.SIZE)
+    memory.store(grad_v, total_v, scores.kept_scale(features), tokens, tile.head, shift * grad_v.SIZE)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anyattn.core.call import Attended, Call, Gradients, empty_lse, empty_output
 from anyattn.kernels.attention import arguments, bias_tiles, cells, key_tiles, plans, query_tiles, scratch
-from anyattn.kernels.attention.arguments import Features, Lists, Neighbors, Rows, Scalars, Scratch, rows, stats
+from anyattn.kernels.attention.arguments import Features, Lists, Neighbors, Rows, Scalars, Scratch, operand, rows, stats
 from anyattn.kernels.attention.memory import FAR
 from anyattn.kernels.attention.plans import Pass
 from anyattn.kernels.attention.shares import MOST_SHARES, add_up, empty_shares, join
@@ -16,7 +16,9 @@ from anyattn.kernels.launch import cdiv, launch
 from anyattn.kernels.tiles import Tiles, tile_list
 
 _UNBOUNDED = 2**29
-_DESCRIPTOR_ELEMENTS = 2**22  # below this, a descriptor costs the host more than it saves the device
+# In smaller calls a descriptor costs the host more than it saves the device. A packed call is judged by its width,
+# so that a batch of another length compiles nothing.
+_DESCRIPTOR_ELEMENTS, _DESCRIPTOR_WIDTH = 2**22, 1024
 _FEW_QUERIES = 64
 
 
@@ -42,14 +44,11 @@ class _Job(NamedTuple):
         return tile_list(self.call, axis, block, fold, short)
 
     def descriptors(self, step: Pass, block: int, *streamed: Rows) -> tuple[Any, ...]:
-        call = self.call
-        if (
-            step.tile.descriptors
-            and call.q.numel() >= _DESCRIPTOR_ELEMENTS
-            and call.neighborhood is None
-            and call.packing is call.kv_packing
-        ):
-            return tuple(_descriptor(x, block) for x in streamed)
+        call, shape = self.call, self.call.q.shape
+        if step.tile.descriptors and call.neighborhood is None and call.packing is call.kv_packing:
+            wide = shape[-2] * shape[-1] >= _DESCRIPTOR_WIDTH or call.dropout > 0
+            if wide if call.packing is not None else shape.numel() >= _DESCRIPTOR_ELEMENTS:
+                return tuple(_descriptor(x, block) for x in streamed)
         return None, None
 
 
@@ -58,7 +57,7 @@ def _descriptor(x: Rows, tokens: int) -> Any:
     from triton.tools.tensor_descriptor import TensorDescriptor
 
     data = x.data
-    if x.REST or x.MAIN > 256 or x.ALIGN == 1 or data.data_ptr() % 16 or 0 in data.stride():
+    if x.REST or x.MAIN > 256 or any(stride % 8 or not stride for stride in data.stride()[:-1]):
         return None
     if data.dim() == 4:
         return TensorDescriptor(data, data.shape, data.stride(), [1, tokens, 1, x.MAIN])
@@ -70,17 +69,18 @@ def _job(call: Call, scan: Any = None) -> _Job:
     passes, features, lists = plans.passes(call), arguments.features(call), None
     q_len, k_len = call.q.shape[-3], call.k.shape[-3]
     if call.neighborhood is not None:
-        layout = call.neighborhood.cells(plans.CELL, call.q.device)
+        layout = call.neighborhood.cells(passes.forward.spec.CELL, call.q.device)
         q_len = k_len = len(layout.tokens)
         features, lists = features._replace(neighbors=Neighbors(*layout[:5])), _shared_lists(layout.key_lists)
-    left, right = (_UNBOUNDED if side is None or side > _UNBOUNDED else side for side in (call.left, call.right))
+    left = _UNBOUNDED if call.left is None else min(call.left, _UNBOUNDED)
+    right = _UNBOUNDED if call.right is None else min(call.right, _UNBOUNDED)
     scalars = Scalars(call.scale, call.softcap, left, right, q_len, k_len)
     if passes.forward.spec.CELL and lists is None:
         if not isinstance(scan, cells.Scan):
             scan = cells.scan(call, scalars, features, passes.forward.spec)
         features, lists = features._replace(live=scan.live), scan.key_lists
     sinks = None if call.sinks is None else call.sinks.contiguous()
-    return _Job(call, passes, rows(call.q), rows(call.k), rows(call.v), sinks, scalars, features, lists, scan)
+    return _Job(call, passes, operand(call.q), operand(call.k), operand(call.v), sinks, scalars, features, lists, scan)
 
 
 def _shared_lists(lists: Tensor) -> Lists:
@@ -148,7 +148,7 @@ class _KeyGradients:
 def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
     job, q = _job(call, attended.saved), call.q
     passes, kv_heads = job.passes, call.k.shape[-2]
-    upstream, grad_q, lse = rows(grad_out), empty_output(q, q.shape[-1]), stats(attended.lse)
+    upstream, grad_q, lse = operand(grad_out), empty_output(q, q.shape[-1]), stats(attended.lse)
     fused = None
     if grad_lse is None and call.sinks is None:
         if call.kv_packing is None:
@@ -198,7 +198,7 @@ def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor 
     )
     lists = None
     if call.neighborhood is not None:
-        lists = _shared_lists(call.neighborhood.cells(plans.CELL, q.device).query_lists)
+        lists = _shared_lists(call.neighborhood.cells(step.spec.CELL, q.device).query_lists)
     elif job.key_lists is not None and job.scan is not None:
         lists = cells.query_lists(job.scan)
     grad_k, grad_v = grad_keys.targets

@@ -12,11 +12,12 @@ from anyattn.kernels.attention.cells import scans_bias
 from anyattn.kernels.attention.tables import Tile
 from anyattn.kernels.launch import TRITON_VERSION, target
 
-CELL = 64
+_CELL, _BLOCK_CELL = 64, 128
+_LONG = 1024
 
 
 class Kind(NamedTuple):
-    """All that the choice of tiles depends on. No length is among it."""
+    """All that the choice of tiles depends on."""
 
     device: torch.device
     dtype: torch.dtype
@@ -32,7 +33,9 @@ class Kind(NamedTuple):
     headed: bool  # and differ between heads
     bias: bool
     clear_bias: bool
-    extras: bool  # some option needs registers of its own
+    extras: int  # a rough count of the registers that options need: 1 fits under a cap
+    long: bool  # a dense call's lengths; a packed call's tiles never depend on them
+    large_blocks: bool  # a block mask alone chooses the cells, and its blocks are whole large cells
 
 
 class Pass(NamedTuple):
@@ -72,44 +75,46 @@ def passes(call: Call) -> Passes:
         bool(scanned) and any(x.shape[1] > 1 and x.stride(1) > 0 for x in scanned),
         bias is not None,
         call.bias_grad,
-        call.alibi_slopes is not None or call.noise is not None or call.softcap is not None,
+        (call.noise is not None) + 2 * (call.alibi_slopes is not None or call.softcap is not None),
+        call.kv_packing is None and call.left is None and q.shape[1] >= _LONG and call.k.shape[1] >= _LONG,
+        blocks is not None and len(scanned) == 1 and not any(size % _BLOCK_CELL for size in blocks.block_size),
     )
 
 
 @functools.cache
 def _passes(*fields: Any) -> Passes:
     kind = Kind(*fields)
-    found = target(kind.device)
-    return build(kind, tables.table(found)[tables.head_bytes(kind.size, kind.dtype)])
-
-
-def build(kind: Kind, plan: tables.Plan) -> Passes:
+    family, wide = tables.family(target(kind.device)), tables.head_bytes(kind.size, kind.dtype)
+    classes = {"blocks": kind.large_blocks, "listed": kind.listed, "bias": kind.bias, "long": kind.long}
+    name = next((name for name, fits in classes.items() if fits and (family, wide, name) in tables.CLASSES), "")
+    plan = tables.CLASSES.get((family, wide, name), tables.TABLES[family][wide])
+    cell = _BLOCK_CELL if name == "blocks" else _CELL
     fused = not (kind.listed or kind.bias or kind.prompts or kind.dtype == torch.float32)
     pad = max(tile.m for tile in (*plan.keys, plan.bias))
     return Passes(
-        _pass(kind, plan.forward, "q", pad),
-        _pass(kind, plan.query, "q", pad),
-        tuple(_pass(kind, tile, "k", pad) for tile in plan.keys),
-        _pass(kind._replace(listed=False), plan.bias, "bias", pad),
-        *(_pass(kind, tile, "k", pad) if tile and fused else None for tile in (plan.short, plan.few_keys)),
+        _pass(kind, plan.forward, "q", pad, cell),
+        _pass(kind, plan.query, "q", pad, cell),
+        tuple(_pass(kind, tile, "k", pad, cell) for tile in plan.keys),
+        _pass(kind._replace(listed=False), plan.bias, "bias", pad, cell),
+        *(_pass(kind, tile, "k", pad, cell) if tile and fused else None for tile in (plan.short, plan.few_keys)),
         target(kind.device).processors,
     )
 
 
-def _pass(kind: Kind, tile: Tile, axis: str, pad: int) -> Pass:
+def _pass(kind: Kind, tile: Tile, axis: str, pad: int, cell: int) -> Pass:
     found, group = target(kind.device), kind.heads // kind.kv_heads
     nvidia, half = found.backend == "cuda", kind.dtype != torch.float32
     fold = 1 if kind.headed else group
     if kind.listed and axis == "q":
         fold = min(fold & -fold, 16)  # so that tiles divide cells
-    tile = _adapted(kind, tile, axis, fold)
+    tile = _adapted(kind, tile, axis, fold, cell)
     spec = Spec(
         HEADS=kind.heads,
         GROUP=group,
         FOLD=fold,
         M=tile.m,
         N=tile.n,
-        CELL=CELL if kind.listed else 0,
+        CELL=cell if kind.listed else 0,
         LEFT=kind.left,
         RIGHT=kind.right,
         TOP_LEFT=kind.top_left,
@@ -129,22 +134,24 @@ def _pass(kind: Kind, tile: Tile, axis: str, pad: int) -> Pass:
     return Pass(spec, tile, constants)
 
 
-def _adapted(kind: Kind, tile: Tile, axis: str, fold: int) -> Tile:
+def _adapted(kind: Kind, tile: Tile, axis: str, fold: int, cell: int) -> Tile:
     """A table's tile, cut down to make room for what the call adds."""
     half, wide = kind.dtype != torch.float32, tables.head_bytes(kind.size, kind.dtype)
     if kind.listed:
-        m, n = min(tile.m, CELL * fold if axis == "q" else CELL), min(tile.n, CELL)  # a tile lies within one cell
+        m, n = min(tile.m, cell * fold if axis == "q" else cell), min(tile.n, cell)  # a tile lies within one cell
         if (m, n) != tile[:2] and wide <= 256:
             m, n = (m, min(n, 32)) if axis == "q" else (min(m, 32), n)
             tile = tile._replace(warps=4)
-        tile = tile._replace(m=m, n=n, split=True)
+        tile = tile._replace(m=m, n=n, branch=True)
     if not half:
         # Three products stand for one, and need room for their operands.
         owned, walked = (64, 32) if wide <= 256 else (32, 32) if wide <= 512 else (16, 16)
         m, n = (walked, owned) if axis == "k" else (owned, walked)
-        tile = tile._replace(m=min(tile.m, m), n=min(tile.n, n), warps=4, stages=min(tile.stages, 2))
-    if kind.bias and wide > 128:
-        tile = tile._replace(stages=max(1, tile.stages - 1))
-    if kind.listed or kind.bias or kind.extras or kind.prompts or not half or (kind.left and axis == "k"):
+        tile = tile._replace(
+            m=min(tile.m, m), n=min(tile.n, n), warps=4, stages=min(tile.stages, 2), split=False, branch=False
+        )
+    if ((kind.bias and wide > 128) or (kind.listed and wide > 256)) and tile.stages > 1:
+        tile = tile._replace(stages=tile.stages - 1 if wide > 256 else 2)
+    if kind.extras + kind.listed + kind.bias > 1 or kind.prompts or not half:
         tile = tile._replace(registers=None)
     return tile if half and TRITON_VERSION >= (3, 6) else tile._replace(descriptors=False)

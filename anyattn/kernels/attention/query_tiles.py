@@ -43,7 +43,7 @@ def forward(
     if tile.q_len == 0:
         return
     tokens, offset, head, kv_head = walk.query_rows(tile, features, spec)
-    queries = memory.load(q, tokens, head, True)
+    queries = memory.load(q, walk.if_visiting(tokens, tile, lists, spec), head, True)
     top, mass = tl.full([spec.M], LOWEST, tl.float32), tl.zeros([spec.M], tl.float32)
     if sinks is not None:
         sink = tl.where(tl.program_id(1) == 0, tl.load(sinks + head).to(tl.float32) * scores.unit(features), -INFINITY)
@@ -110,10 +110,11 @@ def query_gradient(
     if tile.q_len == 0:
         return
     tokens, offset, head, kv_head = walk.query_rows(tile, features, spec)
-    queries, upstream = memory.load(q, tokens, head, True), memory.load(grad_out, tokens, head, True)
+    needed = walk.if_visiting(tokens, tile, lists, spec)
+    queries, upstream = memory.load(q, needed, head, True), memory.load(grad_out, needed, head, True)
     natural = tl.load(memory.stats_at(lse, tokens, head), tokens.exists, -INFINITY)
     level = scores.in_units(natural, features)
-    delta = memory.row_products(memory.load(out, tokens, head, True), upstream)
+    delta = memory.row_products(memory.load(out, needed, head, True), upstream)
     delta = tl.where(tile.k_len + tile.prompt_len > 0, delta, 0.0)  # a token outside every sequence may hold NaN
     if grad_lse is not None:
         delta -= tl.load(memory.stats_at(grad_lse, tokens, head), tokens.exists, 0.0)

@@ -3,7 +3,7 @@
 The `hopper` rows are measured. The others are chosen to fit each target's shared memory without heavy spills.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -39,21 +39,39 @@ def _uniform(m: int, n: int, warps: int, stages: int, apart: bool = False) -> Pl
     )
 
 
-_NEAR = 2048
+def _streamed(*sizes: int, **rest: Any) -> Tile:
+    return Tile(*sizes, **{"branch": True, "descriptors": True, **rest})
+
+
+def _narrow(*sizes: int, **rest: Any) -> Tile:
+    return _streamed(*sizes, heads_first=2048, **rest)
+
+
+def _two_loops(*sizes: int) -> Tile:
+    return _streamed(*sizes, split=True)
+
+
+_HOPPER_64 = Plan(
+    _narrow(64, 32, registers=80),
+    _narrow(64, 32),
+    (_narrow(32, 64),),
+    Tile(64, 64),
+    short=Tile(16, 64, registers=128, descriptors=True),
+    few_keys=Tile(128, 128, 8, descriptors=True),
+)
+_HOPPER_128 = Plan(_streamed(64, 64), _streamed(128, 64, 8), (_streamed(64, 64, 4, 2),), Tile(64, 64, stages=2))
 
 # Rows are keyed on the bytes in a head, rounded up to a power of two: 128 is 64 half-precision elements.
 TABLES: dict[str, dict[int, Plan]] = {
     "hopper": {
-        128: Plan(
-            Tile(64, 32, registers=80, heads_first=_NEAR),
-            Tile(64, 32, heads_first=_NEAR),
-            (Tile(32, 64, registers=128, heads_first=_NEAR),),
-            Tile(64, 64, stages=2),
-            short=Tile(16, 64, registers=128),
-            few_keys=Tile(128, 128, 8),
+        128: _HOPPER_64,
+        256: _HOPPER_128,
+        512: Plan(
+            _streamed(128, 64, 8, 2),
+            _streamed(128, 32, 8),
+            (_streamed(32, 128, 8), _streamed(64, 128, 8, 2)),
+            Tile(64, 32, 4, 1),
         ),
-        256: Plan(Tile(64, 64, split=True), Tile(128, 64, 8, split=True), (Tile(64, 128, 8),), Tile(64, 64, stages=2)),
-        512: Plan(Tile(128, 64, 8, 2), Tile(128, 32, 8), (Tile(32, 128, 8), Tile(64, 128, 8, 2)), Tile(64, 32, 4, 1)),
         1024: _uniform(32, 32, 8, 2, apart=True),
         2048: _uniform(16, 16, 8, 1, apart=True),
     },
@@ -84,6 +102,24 @@ TABLES: dict[str, dict[int, Plan]] = {
     },
 }
 
+# Rows that replace a table's for a class of call: long dense sequences, a learned bias, listed cells, or blocks
+# of 128 tokens or more.
+CLASSES: dict[tuple[str, int, str], Plan] = {
+    ("hopper", 128, "long"): _HOPPER_64._replace(
+        forward=_streamed(64, 64), query=_streamed(64, 64), keys=(_streamed(64, 64, registers=168),)
+    ),
+    ("hopper", 128, "bias"): _HOPPER_64._replace(
+        forward=_narrow(64, 32, registers=96), keys=(_narrow(32, 64, 4, 2, registers=128),)
+    ),
+    ("hopper", 128, "listed"): _HOPPER_64._replace(keys=(_narrow(32, 64, 4, 2, registers=128),)),
+    ("hopper", 128, "blocks"): _HOPPER_64._replace(
+        forward=_two_loops(128, 64), query=_two_loops(128, 64, 4, 2), keys=(_two_loops(64, 64),)
+    ),
+    ("hopper", 256, "listed"): _HOPPER_128._replace(
+        forward=_two_loops(64, 64, 4, 2), query=_two_loops(64, 64, 4, 2), keys=(_two_loops(64, 64, 4, 2),)
+    ),
+}
+
 # Each target's table and its limit on shared memory, in bytes.
 TARGETS: dict[str, tuple[str, int]] = {
     "sm80": ("large", 166_912),
@@ -102,11 +138,15 @@ TARGETS: dict[str, tuple[str, int]] = {
 }
 
 
-def table(found: Target) -> dict[int, Plan]:
+def family(found: Target) -> str:
     """A chip that is not listed gets its vendor's most cautious table."""
     if found.arch in TARGETS:
-        return TABLES[TARGETS[found.arch][0]]
-    return TABLES["small" if found.backend == "cuda" else "cdna" if found.arch.startswith("gfx9") else "rdna"]
+        return TARGETS[found.arch][0]
+    return "small" if found.backend == "cuda" else "cdna" if found.arch.startswith("gfx9") else "rdna"
+
+
+def table(found: Target) -> dict[int, Plan]:
+    return TABLES[family(found)]
 
 
 def head_bytes(size: int, dtype: torch.dtype) -> int:

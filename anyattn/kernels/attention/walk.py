@@ -90,6 +90,15 @@ def query_rows(tile: Work, features: Features, spec: Spec) -> tl.tuple:
 
 
 @triton.jit
+def if_visiting(tokens: Tokens, tile: Work, lists: Lists, spec: Spec) -> Tokens:
+    """A query tile whose list is empty, as in padding, need not read its tokens."""
+    if lists is not None:
+        walk = listed(lists, tile.sequence, tile.head, tile.first // spec.FOLD // spec.CELL, 1)
+        tokens = Tokens(tokens.batch, tokens.start, tokens.offset, tokens.exists & (walk.clear + walk.edge > 0))
+    return tokens
+
+
+@triton.jit
 def key_run(tile: Work, spec: Spec, OWN: tl.constexpr) -> Keys:
     if OWN:
         keys = Keys(tile.k_start, tile.k_len, diagonal_shift(tile, spec))
