@@ -95,7 +95,14 @@ def test_bias(backend, shape, learned):
     check(backend, *tensors, bias=bias.to(HALF).requires_grad_(learned))
 
 
-@pytest.mark.parametrize("block_size", [(64, 64), (128, 64), (24, 50)], ids=str)
+@pytest.mark.parametrize("lengths", [(48, 80), (35, 70)], ids=str)
+def test_a_learned_bias_shared_by_a_batch(backend, lengths):
+    device = device_for(backend)
+    bias = torch.randn(2, *lengths, device=device, dtype=HALF, requires_grad=True)
+    check(backend, *inputs(device, (4, lengths[0]), (4, lengths[1]), heads=2, kv_heads=1), bias=bias, causal=True)
+
+
+@pytest.mark.parametrize("block_size", [(128, 128), (128, 64), (24, 50)], ids=str)
 @pytest.mark.parametrize("composed", [False, True])
 def test_block_mask(backend, block_size, composed):
     device = device_for(backend)

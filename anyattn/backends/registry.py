@@ -3,7 +3,6 @@
 import functools
 import importlib
 import importlib.metadata
-import importlib.util
 
 from anyattn.backends.base import Backend
 
@@ -45,8 +44,7 @@ def _load_plugin(entry: importlib.metadata.EntryPoint) -> Backend:
 @functools.cache
 def backends() -> dict[str, Backend]:
     """Every platform's backends, highest priority first. This imports no optional package."""
-    present = [name for name in BUILT_IN if importlib.util.find_spec(f"anyattn.backends.{name}")]
-    found = [importlib.import_module(f"anyattn.backends.{name}").backend for name in present]
+    found = [importlib.import_module(f"anyattn.backends.{name}").backend for name in BUILT_IN]
     found += map(_load_plugin, importlib.metadata.entry_points(group="anyattn.backends"))
     by_name: dict[str, Backend] = {}
     for backend in sorted(found, key=lambda backend: -backend.priority):

@@ -186,6 +186,12 @@ class Packing:
         """`cu_seqlens` as a list. It may cost one sync, once."""
         return self.cached("host_offsets", self._read_offsets)
 
+    def known_lengths(self) -> Tensor | None:
+        """`lengths` on the host, if that needs no sync and no graph is being captured for other lengths."""
+        if not self._knows_offsets():
+            return None
+        return self.cached("host_lengths", lambda: torch.tensor(self.host_offsets, device="cpu").diff())
+
     @property
     def total(self) -> int:
         """`T`: the tokens in all sequences, or the capacity. It may cost one sync, once."""
@@ -281,6 +287,11 @@ class Packing:
         if version != self._version:
             self._cache, self._total, self._longest, self._version = {}, None, None, version
 
+    def _knows_offsets(self) -> bool:
+        self._forget_if_edited()
+        capturing = self.cu_seqlens.is_cuda and torch.cuda.is_current_stream_capturing()
+        return "host_offsets" in self._cache and not capturing
+
     def _read_offsets(self) -> list[int]:
         with torch._C._DisableFuncTorch():  # the offsets are data, whatever transform is running
             offsets = torch.func.debug_unwrap(self.cu_seqlens).tolist()
@@ -297,9 +308,7 @@ class Packing:
 
     def _check_fits(self, shape: tuple[int, ...]) -> None:
         if self.starts is None:
-            if "host_offsets" not in self._cache or (
-                self.cu_seqlens.is_cuda and torch.cuda.is_current_stream_capturing()
-            ):
+            if not self._knows_offsets():
                 _check_offsets(self.cu_seqlens, shape[0])
             elif self.host_offsets[-1] > shape[0]:
                 raise ValueError(f"cu_seqlens ends at {self.host_offsets[-1]}, past the tensor's {shape[0]} tokens")

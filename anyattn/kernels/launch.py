@@ -61,7 +61,7 @@ def prepare(kernel: Any, device: torch.device, *examples: Any, **constants: Any)
 def runner(
     kernel: Any, device: torch.device, examples: tuple[Any, ...], constants: dict[str, Any]
 ) -> Callable[[Grid, tuple[Any, ...]], None]:
-    """`run(grid, arguments)`, which the caller may keep for arguments of the examples' types, constants and alignment."""
+    """`run(grid, arguments)`, good for any arguments of the examples' types, constants and alignment."""
     index = device.index
     if is_interpreted(kernel):
         plain = {name: _interpretable(value) for name, value in constants.items()}

@@ -56,7 +56,9 @@ def tile_list(call: Call, axis: str, block: int, fold: int = 1, short: int = 0) 
 
     def build() -> Tiles:
         count, cache = keys.count, keys.starts is not None
-        if axis == "whole":
+        if packing is keys and (lengths := keys.known_lengths()) is not None:
+            size = _exact_size(lengths, axis, block, fold, short, q_total if axis == "q" else k_total)
+        elif axis == "whole":
             size = count
         elif (packing is None) if axis == "q" else cache:
             size = count * cdiv((q_total if axis == "q" else k_total) * fold, block) + 1
@@ -80,6 +82,14 @@ def tile_list(call: Call, axis: str, block: int, fold: int = 1, short: int = 0) 
         return keys.cached((packing is None, key), build)
     # The entry depends on both packings, so it lives on one and is named by a token that the other renews.
     return keys.cached((packing.cached("token", object), key), build)
+
+
+def _exact_size(lengths: Tensor, axis: str, block: int, fold: int, short: int, total: int) -> int:
+    """For self-attention. On many short sequences, a mere bound would start more idle programs than busy ones."""
+    if axis == "whole":
+        return int(((lengths > 0) & (lengths <= short)).sum())
+    tiles = (lengths * fold + block - 1) // block * (lengths > short)
+    return int(tiles.sum()) + cdiv((total - int(lengths.sum())) * fold, block)
 
 
 class _Offsets(NamedTuple):

@@ -85,6 +85,7 @@ class Scores(NamedTuple):
     HEADED: bool
     CONTIGUOUS: bool
     ALIGN: int  # divides Sk and every other stride
+    TRANSPOSED: bool = False  # it is [B, H, Sk, Sq], and the fields above describe it as such
 
 
 class Slopes(NamedTuple):

@@ -20,6 +20,7 @@ _UNBOUNDED = 2**29
 # so that a batch of another length compiles nothing.
 _DESCRIPTOR_ELEMENTS, _DESCRIPTOR_WIDTH = 2**22, 1024
 _FEW_QUERIES = 64
+_BIAS_READERS = 4  # from this batch size, a shared bias is worth transposing once for the key tiles
 
 
 class _Job(NamedTuple):
@@ -201,6 +202,9 @@ def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor 
         lists = _shared_lists(call.neighborhood.cells(step.spec.CELL, q.device).query_lists)
     elif job.key_lists is not None and job.scan is not None:
         lists = cells.query_lists(job.scan)
+    features, bias = job.features, call.bias
+    if bias is not None and call.bias_grad and len(bias) == 1 and len(q) >= _BIAS_READERS and 1 not in bias.shape[2:]:
+        features = features._replace(bias=arguments.scores(bias.mT.contiguous())._replace(TRANSPOSED=True))
     grad_k, grad_v = grad_keys.targets
     targets = [(grad_k, grad_v)] if len(passes.keys) == 1 else [(grad_k, None), (None, grad_v)]
     for step, tiles, pair in zip(passes.keys, key_tiles_of, targets):
@@ -209,7 +213,7 @@ def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor 
             q.device,
             (tiles.size * kv_heads, grad_keys.shares),
             *(job.q, job.k, job.v, upstream, *job.descriptors(step, step.spec.M, job.q, upstream), *pair),
-            *(kept, tiles.table, lists, job.scalars, job.features, parts[0]),
+            *(kept, tiles.table, lists, job.scalars, features, parts[0]),
             PARTS=parts[1],
             **step.constants,
         )

@@ -67,9 +67,15 @@ def offsets(x: Scores, at: Pairs) -> tl.tuple:
 
 @triton.jit
 def element(x: Scores, at: Pairs) -> tl.tensor:
-    """A block of `[keys, queries]` is read in the order of memory, and turned afterwards."""
+    """Without a transposed copy, a block of `[keys, queries]` is read in memory's order and turned afterwards."""
     TURNED: tl.constexpr = at.rows.shape[1] > 1 and (x.ROWS > 0 and x.KEYS > 0)
-    if TURNED:
+    if x.TRANSPOSED:
+        swapped = Pairs(
+            at.sequence, at.head, at.k_start, at.k_len, at.key, at.keys, at.q_start, at.q_len, at.row, at.rows, at.shift
+        )
+        base, exists = offsets(x, swapped)
+        values = tl.load(x.data + base, exists, 0)
+    elif TURNED:
         rows, keys = tl.arange(0, at.rows.shape[1])[:, None], tl.arange(0, at.keys.shape[0])[None, :]
         turned = Pairs(
             at.sequence, at.head, at.q_start, at.q_len, at.row, rows, at.k_start, at.k_len, at.key, keys, at.shift
