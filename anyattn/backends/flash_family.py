@@ -69,7 +69,7 @@ class FlashFamily(FusedBackend):
         attended = Attended(aligned(out), lse.mT.contiguous(), attended.saved)
         with torch.cuda.device_of(call.q):
             gradients = self.run_backward(part, offsets, attended, aligned(grad_out))
-        dq, dk, dv = (_extended(gradient, x, 0) for gradient, x in zip(gradients, (call.q, call.k, call.v)))
+        dq, dk, dv = (_extended(gradient, x, 0) for gradient, x in zip(gradients[:3], (call.q, call.k, call.v)))
         if _is_captured(call) and call.packing is not None and call.kv_packing is not None:
             for gradient, packing in ((dq, call.packing), (dk, call.kv_packing), (dv, call.kv_packing)):
                 outside = torch.arange(len(gradient), device=gradient.device) >= packing.cu_seqlens[-1]

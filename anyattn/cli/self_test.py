@@ -87,8 +87,8 @@ def check_backend(backend: Backend, device: torch.device, dtype: torch.dtype) ->
     """Output and gradients, with grouped heads. Call it under a seed."""
     dtype = dtype if dtype in backend.dtypes else next(one for one in _TOLERANCE if one in backend.dtypes)
     tolerance = 0.1 if backend.lossy else _TOLERANCE[dtype]
-    for case, *description in _cases(backend, device):
-        yield _judged(backend.name, case, tolerance, functools.partial(_attention_error, device, dtype, *description))
+    for case in _cases(backend, device):
+        yield _judged(backend.name, case[0], tolerance, functools.partial(_attention_error, device, dtype, *case[1:]))
     if "merge" in backend.operations:
         yield _judged(backend.name, "merge", tolerance, functools.partial(_merge_error, device, dtype, backend.name))
 

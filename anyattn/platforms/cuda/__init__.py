@@ -25,7 +25,7 @@ class Cuda(Gpu):
             found.total_memory,
             found.multi_processor_count,
             found.warp_size,
-            found.shared_memory_per_block_optin,
+            found.shared_memory_per_block_optin,  # type: ignore[attr-defined]
             found.major >= 8,
         )
 

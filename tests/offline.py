@@ -1,0 +1,192 @@
+"""Compiles our Triton kernels for GPUs that are not there, and prints one JSON line of what each kernel needs.
+
+    python -m tests.offline gfx942 gfx950 [--binaries]
+
+It needs a process of its own, without TRITON_INTERPRET.
+"""
+
+import argparse
+import contextlib
+import json
+import re
+import subprocess
+import tempfile
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import torch
+import triton
+from triton._C.libtriton import amd, ir, nvidia
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+import anyattn as aa
+from anyattn.backends.cross_entropy import Labelling
+from anyattn.core.describe import describe
+from anyattn.core.dropout import draw_noise
+from anyattn.kernels import attention, cross_entropy, launch, merge, rotary, rows, tiles
+from anyattn.kernels.attention import plans, tables
+
+HALF = torch.bfloat16
+MAX_HEAD_SIZE = 512
+
+
+def meta(*shape, dtype=HALF):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def train(head_bytes, q_tokens=(4, 4096), k_tokens=None, dtype=HALF, short_by=0, **options):
+    dtype = torch.float32 if head_bytes > 2 * MAX_HEAD_SIZE else dtype  # no other type has heads that wide
+    size = head_bytes // dtype.itemsize - short_by
+    q, k = meta(*q_tokens, 8, size, dtype=dtype).requires_grad_(), meta(*(k_tokens or q_tokens), 2, size, dtype=dtype)
+    call = describe(q, k, k, **options)
+    call = call._replace(noise=draw_noise(q, k)) if call.dropout else call
+    with torch.no_grad():
+        attended = attention.forward(call)
+        attention.backward(call, attended, torch.empty_like(q), attended.lse if call.return_lse else None)
+
+
+def few_keys(head_bytes):
+    if tables.table(launch.target(torch.device("meta")))[head_bytes].few_keys:
+        train(head_bytes, k_tokens=(4, 100))
+
+
+PACKED = {"q_tokens": (16384,), "packing": aa.Packing(meta(51, dtype=torch.int32)), "causal": True}
+LEARNED_BIAS = {"bias": meta(1, 8, 4096, 4096, dtype=torch.float32).requires_grad_()}
+SCORES = {"softcap": 30.0, "sinks": meta(8), "alibi_slopes": meta(8), "dropout": 0.1, "return_lse": True}
+MASK = {"mask": meta(4, 1, 4096, 4096, dtype=torch.bool), "window": (99, 0)}
+EVERY_OPTION = {**SCORES, **MASK, "bias": meta(1, 8, 4096, 4096, dtype=torch.float32)}
+CASES = {
+    "packed": partial(train, **PACKED),
+    "few_keys": few_keys,
+    "scores": partial(train, **PACKED, **SCORES),
+    "mask": partial(train, **MASK, **SCORES),
+    "bias": partial(train, **LEARNED_BIAS),
+    "every_option": partial(train, **EVERY_OPTION),
+    "odd_size": partial(train, **PACKED, short_by=1),
+    "float32": partial(train, **PACKED, dtype=torch.float32),
+    "float32_bias": partial(train, **LEARNED_BIAS, dtype=torch.float32),
+    "float32_every_option": partial(train, **EVERY_OPTION, dtype=torch.float32),
+}
+# Between them these need the most shared memory, or within 2 KiB of it, of each row that is near its limit.
+WORST_CASES = ("packed", "few_keys", "mask", "bias", "float32")
+
+
+def others():
+    """The tile list, decoding, the block scan, padding, merging, rotary embeddings and the loss."""
+    tiles.tile_list(describe(*[meta(999, 2, 64)] * 3, packing=aa.Packing(meta(9, dtype=torch.int32))), "q", 64)
+    with torch.no_grad():
+        blocks = aa.BlockMask(meta(1, 1, 1, 32, dtype=torch.bool), 128)
+        attention.forward(describe(meta(1, 1, 8, 64), *[meta(1, 4096, 2, 64)] * 2, block_mask=blocks))
+    rows.gather_rows(meta(4, 512, 1024), 2, meta(999, dtype=torch.int64))
+    with mock.patch.object(torch.Tensor, "tolist", lambda lengths: [1]):
+        rows.mask_maps(meta(4, 512, dtype=torch.bool))
+    pair = meta(2, 512, 8, 128), meta(2, 512, 8, dtype=torch.float32)
+    merge.forward([pair, pair], pair)
+    merge.backward([pair, pair], pair)
+    rotary.rotate_into(torch.empty_like(pair[0]), pair[0], meta(512, 64), meta(512, 64), 0, False, False)
+    logits, labels, how = meta(64, 32000), meta(64, dtype=torch.int64), Labelling(1.0, 1.0, 0.0, -100, 0)
+    lse, mass, _ = cross_entropy.statistics(logits, labels, None, how)
+    cross_entropy.gradient(logits, logits, labels, lse, lse, mass, how)
+
+
+class Driver:
+    def __init__(self, arch):
+        self.number = list(tables.TARGETS).index(arch)  # Triton keeps its compiled kernels by device
+        if arch.startswith("sm"):
+            self.target = GPUTarget("cuda", int(arch[2:]), 32)
+        else:
+            self.target = GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return self.number
+
+    def get_current_stream(self, device):
+        return 0
+
+
+class Allocated(Exception):
+    pass
+
+
+class Compiler:
+    """Stands in for `launch._compile`. Two short cuts make every row of every table affordable."""
+
+    def __init__(self, folder):
+        self.folder, self.compile, self.make_ir = Path(folder), launch._compile, ASTSource.make_ir
+        self.labels, self.binary, self.module = {}, False, None
+
+    def shared_front_end(self, source, *arguments):
+        """Targets of one vendor that share a table also share the slowest step, from Python to Triton's IR."""
+        path, context = self.folder / f"{self.labels['target'][0]}{source.hash()}.ttir", arguments[-1]
+        if not path.exists():
+            path.write_text(str(self.make_ir(source, *arguments)))
+        self.module = ir.parse_mlir_module(str(path), context)
+        self.module.context = context
+        return self.module
+
+    def stop_once_allocated(self, passes, *options):
+        """Takes the place of the lowering to LLVM, which comes after shared memory is laid out."""
+        passes.run(self.module, *["allocate"] * (launch.TRITON_VERSION >= (3, 6)))
+        raise Allocated
+
+    def __call__(self, kernel, arguments, constants):
+        needs = {"kernel": kernel.__name__, **self.labels}
+        if spec := constants.get("spec"):
+            needs["tile"] = spec.M, spec.N, constants.get("num_warps"), constants.get("num_stages")
+        with contextlib.ExitStack() as patches:
+            if self.binary:
+                needs |= self.measured(self.compile(kernel, arguments, constants)[0])
+            else:
+                patches.enter_context(mock.patch.object(ASTSource, "make_ir", lambda *a: self.shared_front_end(*a)))
+                for vendor in (amd, nvidia):
+                    lowering = mock.patch.object(vendor.passes.ttgpuir, "add_to_llvmir", self.stop_once_allocated)
+                    patches.enter_context(lowering)
+                with contextlib.suppress(Allocated):
+                    needs |= self.measured(self.compile(kernel, arguments, constants)[0])  # it was built before
+                if "shared" not in needs:
+                    needs["shared"] = self.module.get_int_attr("ttg.shared")
+                    needs["tensor_memory"] = self.module.get_int_attr("ttg.tensor_memory_size")
+        print(json.dumps(needs), flush=True)
+        return None, ()
+
+    def measured(self, compiled):
+        metadata = compiled.metadata
+        assert metadata.target == triton.runtime.driver.active.get_current_target()
+        if "hsaco" in compiled.asm:
+            spilled = 4 * int(re.search(r"\.vgpr_spill_count:\s*(\d+)", compiled.asm["amdgcn"])[1])
+        else:
+            (cubin := self.folder / "kernel.cubin").write_bytes(compiled.asm["cubin"])
+            tool = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
+            spilled = int(re.search(r"STACK:(\d+)", subprocess.check_output([tool, "-res-usage", cubin], text=True))[1])
+        tensor_memory = getattr(metadata, "tmem_size", None)
+        return {"shared": metadata.shared, "tensor_memory": tensor_memory, "spilled_bytes": spilled}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("targets", nargs="+", choices=tables.TARGETS)
+    parser.add_argument("--cases", nargs="*", choices=CASES, default=WORST_CASES)
+    parser.add_argument("--binaries", action="store_true", help="build every kernel to the end, which shows spills")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        compiler = launch._compile = Compiler(folder)
+        for arch in options.targets:
+            triton.runtime.driver.set_active(Driver(arch))
+            launch.target.cache_clear()
+            plans._passes.cache_clear()
+            for head_bytes in tables.TABLES[tables.TARGETS[arch][0]]:
+                for case in options.cases:
+                    compiler.labels = {"target": arch, "row": head_bytes, "case": case}
+                    compiler.binary = options.binaries or (head_bytes, case) == (128, "mask")
+                    CASES[case](head_bytes)
+            compiler.labels, compiler.binary = {"target": arch, "row": None, "case": "others"}, True
+            others()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""Every kernel family builds for every target, and every row of the tile tables fits the target's shared memory.
+
+Triton checks that only when it loads a kernel, so on a GPU that we do not have it would be the user who found out.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from anyattn.kernels.attention.tables import TABLES, TARGETS
+
+BUILT = {
+    *("forward", "query_gradient", "key_gradients", "_fill_table", "_classify_elements", "_classify_blocks"),
+    *("_list_cells", "_gather", "_count", "_number", "_forward", "_backward", "_rotate", "_statistics", "_gradient"),
+}
+TENSOR_MEMORY_COLUMNS = 512
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it takes minutes, and a GPU adds nothing to it")
+@pytest.mark.parametrize("table", TABLES)
+def test_the_kernels_build_and_fit(table, tmp_path):
+    targets = [arch for arch, (name, _) in TARGETS.items() if name == table]
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.offline", *targets],
+        env=environment | {"TRITON_CACHE_DIR": str(tmp_path)},
+        cwd=Path(__file__).parent.parent,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    for arch in targets:
+        own = [one for one in kernels if one["target"] == arch]
+        assert {one["kernel"] for one in own if "spilled_bytes" in one} >= BUILT
+        for name in ("forward", "query_gradient", "key_gradients", "bias_gradient"):
+            assert {one["row"] for one in own if one["kernel"] == name and one["shared"] > 0} >= TABLES[table].keys()
+        assert [one for one in own if one["shared"] > TARGETS[arch][1]] == []
+        assert [one for one in own if (one["tensor_memory"] or 0) > TENSOR_MEMORY_COLUMNS] == []
