@@ -60,7 +60,7 @@ def _call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _reads_only_text(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether the call brings nothing to cross-attend to."""
     inputs = [*args, *(x for name, x in kwargs.items() if name != "inputs_embeds")]
-    states = any(isinstance(x, torch.Tensor) and x.is_floating_point() for x in inputs)
+    states = [x for x in inputs if isinstance(x, torch.Tensor) and x.dtype.is_floating_point]
     return model.main_input_name == "input_ids" and not model.config.is_encoder_decoder and not states
 
 

@@ -51,14 +51,13 @@ def _work_out(plan: Plan, marks: Marks, q: Tensor, kv_length: int, dense: bool, 
     batch, q_length = q.shape[:2]
     causal, reach, chunk, _ = plan.pattern
     square = q_length == kv_length and not plan.past
-    marks = marks._replace(
-        position_ids=fitting_ids(marks.position_ids, batch, q_length) if plan.decoder and square else None
-    )
+    ids = fitting_ids(marks.position_ids, batch, q_length) if plan.decoder and square else None
+    marks = Marks(marks.packing, marks.cu_q, marks.cu_k, ids)
     is_stated = marks.packing is not None or marks.cu_q is not None
     # Queries after cached tokens, and an encoder's padded ones in a window, need their keys where they are.
     unpad = not dense and not plan.pooled and q_length > 1 and (square if causal else reach is None)
     unpad = unpad and (host is None or kv_length > SHORT_ROW)
-    unmarked = not is_stated and marks.position_ids is None and plan.starts is None and chunk is None
+    unmarked = not is_stated and ids is None and plan.starts is None and chunk is None
     if unmarked and (plan.keep is None or not unpad):
         return _dense(plan, plan.keep, None, kv_length, q.device)
 
@@ -67,7 +66,7 @@ def _work_out(plan: Plan, marks: Marks, q: Tensor, kv_length: int, dense: bool, 
         if packings is not None:
             return Layout(None, *packings)
     else:
-        keep, starts, ids = read(host, q.device, plan.keep, plan.starts, marks.position_ids)
+        keep, starts, ids = read(host, q.device, plan.keep, plan.starts, ids)
         keep = None if keep is None else keep[:, :kv_length]
         starts = restarts(ids, keep, batch) if starts is None and ids is not None else starts
     if chunk is not None:
