@@ -1,0 +1,77 @@
+"""What the Hopper kernels are given."""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+from torch import Tensor
+
+ROWS = tl.constexpr(64)  # of a warpgroup's products
+TILE = tl.constexpr(128)  # rows that a program owns at a time, half to each warpgroup; also the side of a mask's cell
+UNBOUNDED = 2**29
+
+
+class Spec(NamedTuple):
+    """What a compiled kernel is specialised to, beyond the boxes of its descriptors."""
+
+    BLOCK: int  # keys that the forward streams past a tile at a time, or queries that the backward does
+    FOLD: int  # query heads that share a forward tile: a token is this many rows
+    SOFTCAP: bool
+    PROMPTS: bool
+
+
+class Sizes(NamedTuple):
+    """On the host these are ints, and in a kernel int32 scalars."""
+
+    sequences: Any
+    q_len: Any  # of the token axis
+    k_len: Any
+    heads: Any
+    kv_heads: Any
+    group: Any  # query heads per key head
+    left: Any
+    right: Any
+    top_left: Any
+    head_slots: Any  # the backward's slots for one head's queries
+    tickets: Any
+    units: Any  # programs' tickets per tile
+    together: Any  # this over a sequence's length is how many units advance through its tiles side by side
+
+
+class Strided(NamedTuple):
+    """A `[batch, token, head, size]` tensor whose rows are contiguous and aligned to 8 elements."""
+
+    data: Tensor
+    batch_stride: int
+    token_stride: int
+    head_stride: int
+    size: int
+
+
+class Scales(NamedTuple):
+    logits: float  # turns a product, or its tanh under a soft cap, into a base-2 logit
+    tanh: float  # turns a product into the soft cap's argument
+    gradient: float
+
+
+class Cells(NamedTuple):
+    """A mask, cut into cells of `TILE` by `TILE`. `masks` describes the entries of the lists."""
+
+    by_query: Tensor  # int32 [B, query cells, 1 + key cells]: how many cells have visible pairs, then their entries
+    by_key: Tensor  # int32 [B, key cells, 1 + query cells], likewise
+    bits: Tensor  # int32 [stored cells, 2, TILE, 4]: a partial cell by query, then by key
+    spoiled: Tensor  # int8 [B, key heads, key cells, TILE]: keys that no query sees, and whose values would spread
+    batch_stride: Any  # in stored cells; 0 along an axis that the mask is broadcast on
+    row_stride: Any
+    key_stride: Any
+
+
+class Split(NamedTuple):
+    """How the backward shares out its work, and where it keeps the sums that several programs add to."""
+
+    spread: Any  # programs among which a key head's query heads are shared
+    heads: Any  # query heads to each of them
+    intact: Any  # tickets from this one on are each a part of a tile's queries
+    parts: Any
+    by_head: Any  # walk a tile's queries once for each head
+    ordered: Any  # sum in a fixed order
+    key_slots: Any  # the first slot for keys

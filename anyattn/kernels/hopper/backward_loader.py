@@ -1,0 +1,189 @@
+"""The backward's loader warp. It alone knows the schedule: the other warps follow its notes.
+
+A step is one block of one head's queries against a tile of keys. `t` counts a program's tiles that have steps, `n` its
+steps, `m` its sends, and `c` its cues, which are the notes for the warpgroups. A cue starts with a state: its send's
+action, plus `ENDS` unless it is a step's, plus `KEY` times the keys in the tile. A step's goes on (low, high, word):
+the tile's first key is seen by the block's queries `low` to `high`, and `word` finds the mask's bits, or is negative.
+The cue that ends a tile goes on (sequence, token, head).
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from anyattn.kernels.hopper import copies, masks, pipeline, schedule, sums
+from anyattn.kernels.hopper.arguments import ROWS, TILE, Cells, Sizes, Spec, Split
+from anyattn.kernels.hopper.copies import Place, feed_keys
+from anyattn.kernels.hopper.pipeline import Ring, post, stage, wait_empty
+from anyattn.kernels.hopper.primitives import copy_in
+from anyattn.kernels.tiles import Work
+
+ENDS, KEY = gl.constexpr(8), gl.constexpr(16)
+
+
+class Shared(NamedTuple):
+    k: Ring
+    v: Ring
+    q: Ring  # a stage is two buffers: queries, then the output's gradient
+    statistics: Any  # these travel with q
+    grad_scores: Ring
+    cues: Ring
+    spare: Any
+
+
+class Readers(NamedTuple):
+    """The queries of one sequence, as they read a tile of keys."""
+
+    sequence: Any
+    start: Any
+    length: Any
+    shift: Any  # of the diagonal
+    prompt_len: Any  # of a prompt whose tiles add to these queries first
+    final: Any  # no other sequence's tiles add to them later
+
+
+@gluon.jit
+def _feed_queries(
+    q: tma.tensor_descriptor,
+    grad_out: tma.tensor_descriptor,
+    statistics: tma.tensor_descriptor,
+    shared: Shared,
+    n: gl.tensor,
+    at: Place,
+    slot: gl.tensor,
+) -> None:
+    wait_empty(shared.q, n)
+    full = stage(shared.q.full, n)
+    mbarrier.expect(full, 2 * q.block_type.nbytes + statistics.block_type.nbytes)
+    copies.load(q, at, full, pipeline.paired(shared.q, n, 0))
+    copies.load(grad_out, at, full, pipeline.paired(shared.q, n, 1))
+    copy_in(statistics, [slot * statistics.block_shape[0]], full, stage(shared.statistics, n))
+
+
+@gluon.jit
+def _readers(offsets: gl.tensor, sizes: Sizes, tile: Work, sequence: gl.tensor, spec: Spec) -> Readers:
+    """A prompt's responses, from `sequence` on, read it first. Then, as for any tile, come its own queries."""
+    if spec.PROMPTS:
+        start = gl.load(offsets + sequence)
+        own = start >= tile.q_start + tile.q_len
+        length = gl.where(own, gl.minimum(tile.q_len, tile.k_len), gl.load(offsets + sequence + 1, ~own, 0) - start)
+        sequence, start = gl.where(own, tile.sequence, sequence), gl.where(own, tile.q_start, start)
+        found = Readers(sequence, start, length, gl.where(own, 0, tile.k_len), gl.where(own, tile.prompt_len, 0), own)
+    else:
+        shift = schedule.diagonal(tile.q_len, tile.k_len, sizes)
+        found = Readers(tile.sequence, tile.q_start, tile.q_len, shift, tile.prompt_len, gl.to_tensor(True))
+    return found
+
+
+@gluon.jit
+def _visit(cells: Cells, sizes: Sizes, tile: Work, readers: Readers, block: gl.tensor, spec: Spec) -> gl.tuple:
+    """A block's first query, this tile's rank among those that add to it, whether it is the last, and `word`."""
+    M: gl.constexpr = spec.BLOCK
+    if cells is None:
+        row, word = block * M, gl.to_tensor(-1)
+        first, count = schedule.key_blocks(row, M, readers.length, tile.k_len, readers.shift, sizes, TILE)
+        rank = tile.first // TILE - first
+        last = (rank == count - 1) & readers.final
+        if spec.PROMPTS:
+            rank += schedule.key_blocks(row, M, readers.length, readers.prompt_len, readers.prompt_len, sizes, TILE)[1]
+    else:
+        entry = gl.load(masks.key_list(cells, sizes, tile.sequence, tile.first // TILE) + 1 + block // (TILE // M))
+        row = (entry & masks.INDEX) * TILE + block % (TILE // M) * M
+        rank, last = entry >> masks.RANK & masks.INDEX, entry & masks.IS_LAST != 0
+        cell = masks.stored_cell(cells, tile.sequence, entry & masks.INDEX, tile.first // TILE)
+        word = gl.where(entry & masks.IS_PARTIAL != 0, (2 * cell + 1) * TILE * 4 + row % TILE // 32, -1)
+    return row, rank, last, word
+
+
+@gluon.jit
+def _share(total: gl.tensor, part: gl.tensor, parts: gl.tensor) -> gl.tuple:
+    """How many of `total` come before a part, and how many are in it."""
+    before, count = total * 0, total
+    if parts > 1:
+        before = total * part // parts
+        count = total * (part + 1) // parts - before
+    return before, count
+
+
+@gluon.jit
+def load(
+    q: tma.tensor_descriptor,
+    k: tma.tensor_descriptor,
+    v: tma.tensor_descriptor,
+    grad_out: tma.tensor_descriptor,
+    statistics: tma.tensor_descriptor,
+    table: gl.tensor,
+    offsets: gl.tensor,
+    counter: gl.tensor,
+    cells: Cells,
+    sizes: Sizes,
+    split: Split,
+    shared: Shared,
+    sends: Ring,
+    spec: Spec,
+) -> None:
+    """The last queries go first, so that neighbouring tiles meet in L2."""
+    M: gl.constexpr = spec.BLOCK
+    PIECES: gl.constexpr = 2 * shared.k.buffers.shape[2] // ROWS  # in a warpgroup's rows of the two gradients
+    t, n, m, c = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
+    # Even the first ticket is drawn: a program that has not started must hold none that others wait for.
+    request, working = pipeline.request_ticket(counter, True), gl.to_tensor(True)
+    while working:
+        ticket, part, parts = pipeline.collect_ticket(request), gl.to_tensor(0), gl.to_tensor(1)
+        if ticket >= split.intact:
+            parts = split.parts
+            ticket, part = split.intact + (ticket - split.intact) // parts, (ticket - split.intact) % parts
+        tile, index = schedule.draw(table, sizes, ticket, 1, False)
+        working = tile.k_len > 0
+        if working:
+            kv_head, present = tile.head // split.spread, gl.minimum(tile.k_len - tile.first, TILE) * KEY
+            # This tile's gradients are shared by its parts, or by the programs that its heads are spread over.
+            own_slot = gl.where(split.spread > 1, index * sizes.kv_heads + kv_head, ticket - split.intact)
+            own_rank = part + tile.head - kv_head * split.spread
+            own_action, own_turn = sums.role(own_rank, own_rank == parts * split.spread - 1, split.ordered)
+            first_step, sequence, reading = n, tile.sequence + 1, gl.to_tensor(True)
+            while reading:
+                readers = _readers(offsets, sizes, tile, sequence, spec)
+                sequence, reading = sequence + 1, ~readers.final
+                first, total = schedule.query_blocks(tile.first, readers.length, tile.k_len, readers.shift, sizes, M)
+                if cells is not None:
+                    first = 0
+                    total = gl.load(masks.key_list(cells, sizes, tile.sequence, tile.first // TILE)) * (TILE // M)
+                before, count = _share(total, part, parts)
+                top, block, member = first + total - 1 - before, n * 0, n * 0
+                for _ in range(count * split.heads):
+                    row, rank, last, word = _visit(cells, sizes, tile, readers, top - block, spec)
+                    if cells is None or row < readers.length:
+                        head, gap = tile.head * split.heads + member, tile.first - readers.shift - row
+                        slot = schedule.query_slot(table, sizes, readers.sequence, readers.start, row, head, M)
+                        at = copies.place(q, readers.sequence, readers.start, readers.length, row, head)
+                        action, turn = sums.role(rank, last, split.ordered)
+                        post(shared.cues, c, (action + present, gap - sizes.right, gap + sizes.left, word))
+                        post(sends, m, (action, slot, turn, at.outer, at.token, head))
+                        _feed_queries(q, grad_out, statistics, shared, n, at, slot)
+                        if n == first_step:
+                            keys = copies.place(k, tile.sequence, tile.k_start, tile.k_len, tile.first, kv_head)
+                            feed_keys(v, keys, shared.v, t, cells, sizes, True, shared.spare)
+                            feed_keys(k, keys, shared.k, t, cells, sizes, True, shared.spare)
+                            t += 1
+                        n, m, c = n + 1, m + 1, c + 1
+                    if split.by_head != 0:
+                        block, member = _advance(block, member, count)
+                    else:
+                        member, block = _advance(member, block, split.heads)
+            request = pipeline.request_ticket(counter, True)
+            post(shared.cues, c, (own_action + ENDS + present, tile.sequence, tile.k_start + tile.first, kv_head))
+            c += 1
+            for piece in range(gl.where(own_action == sums.ALONE, 0, PIECES)):
+                post(sends, m, (own_action, split.key_slots + own_slot * PIECES + piece, own_turn, 0, 0, -1))
+                m += 1
+    post(shared.cues, c, (sums.STOP + ENDS,))
+    post(sends, m, (sums.STOP,))
+
+
+@gluon.jit
+def _advance(inner: gl.tensor, outer: gl.tensor, size: gl.tensor) -> gl.tuple:
+    wraps = inner + 1 == size
+    return gl.where(wraps, 0, inner + 1), outer + wraps.to(gl.int32)

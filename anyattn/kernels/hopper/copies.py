@@ -1,0 +1,172 @@
+"""Blocks of tokens, moved by the copy engine. It reads zeros and drops writes past a sequence's or a head's end."""
+
+import functools
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from anyattn.kernels.hopper import masks
+from anyattn.kernels.hopper.arguments import TILE, Cells, Sizes, Strided
+from anyattn.kernels.hopper.pipeline import LANES, PLAIN, Ring, stage, wait_empty
+from anyattn.kernels.hopper.primitives import copy_in, copy_out, sync_warps, view
+
+FAR = gl.constexpr(2**30)
+SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
+_ENDLESS = 0x7FFF0000
+
+
+class Place(NamedTuple):
+    """Where a block starts, in a descriptor's terms."""
+
+    outer: Any  # the batch row or, if packed, the token at which the sequence ends
+    token: Any  # from the sequence's start or, if packed, from `FAR` before its end
+    head: Any
+
+
+def copyable(x: Tensor) -> Tensor:
+    """`x`, or a copy if its rows are not contiguous and aligned to 16 bytes."""
+    strides = x.stride()
+    if strides[-1] == 1 and not (strides[0] | strides[-3] | strides[-2]) % 8 and not x.data_ptr() % 16:
+        return x
+    return x.new_empty(x.shape).copy_(x)
+
+
+@functools.cache
+def _layout(swizzle: int, bits: int, rank: int) -> Any:
+    return gl.NVMMASharedLayout(swizzle, bits, rank=rank)
+
+
+def blocks_of(x: Tensor, tokens: int, columns: int, heads: int = 1) -> TensorDescriptor:
+    """x: `[B, S, H, D]` or `[T, H, D]`.
+
+    A packed tensor's token axis ends where the sequence does, by the trick of `triton.tools.ragged_tma`: one more axis
+    moves on to the sequence's end, and another back by `FAR` tokens, as its addresses wrap around.
+    """
+    *outer_shape, length, head_count, size = x.shape
+    *outer_strides, step, head_stride, _ = x.stride()
+    if not outer_shape:
+        outer_shape, outer_strides, length = [_ENDLESS, _ENDLESS], [2**34 - step, step], FAR.value
+    if heads == 1:
+        shape, strides, box = (head_count, length), (head_stride, step), (1, tokens)
+    else:
+        shape, strides, box = (length, head_count), (step, head_stride), (tokens, heads)
+    whole = [*[1] * len(outer_shape), *box, columns]
+    layout = _layout(128, 16, len(whole))
+    return TensorDescriptor(x, [*outer_shape, *shape, size], [*outer_strides, *strides, 1], whole, layout)
+
+
+def strided(x: Tensor) -> Strided:
+    return Strided._make((x, *(0, *x.stride())[-4:-1], x.shape[-1]))
+
+
+def floats_of(x: Tensor, box: list[int]) -> TensorDescriptor:
+    return TensorDescriptor(x, x.shape, x.stride(), box, _layout(0, 32, len(box)))
+
+
+@gluon.jit
+def place(
+    blocks: tma.tensor_descriptor,
+    sequence: gl.tensor,
+    start: gl.tensor,
+    length: gl.tensor,
+    token: gl.tensor,
+    head: gl.tensor,
+) -> Place:
+    if len(blocks.block_shape) == 4:
+        at = Place(sequence, token, head)
+    else:
+        at = Place(start + length, FAR - length + token, head)
+    return at
+
+
+@gluon.jit
+def _coordinates(blocks: tma.tensor_descriptor, at: Place, column: gl.tensor) -> gl.tuple:
+    if blocks.block_shape[len(blocks.block_shape) - 3] == 1:
+        inner = (at.outer, at.head, at.token, gl.to_tensor(column))
+    else:
+        inner = (at.outer, at.token, at.head, gl.to_tensor(column))
+    if len(blocks.block_shape) == 5:
+        inner = (gl.to_tensor(FAR),) + inner  # type: ignore[assignment]  # noqa: RUF005
+    return inner
+
+
+@gluon.jit
+def load(
+    blocks: tma.tensor_descriptor, at: Place, barrier: gl.shared_memory_descriptor, buffer: gl.shared_memory_descriptor
+) -> None:
+    """The barrier must expect the bytes."""
+    copy_in(blocks, _coordinates(blocks, at, 0), barrier, view(buffer, blocks.dtype, blocks.block_shape, blocks.layout))
+
+
+@gluon.jit
+def fetch(
+    blocks: tma.tensor_descriptor, at: Place, barrier: gl.shared_memory_descriptor, buffer: gl.shared_memory_descriptor
+) -> None:
+    """Arrives once on the barrier."""
+    mbarrier.expect(barrier, blocks.block_type.nbytes)
+    load(blocks, at, barrier, buffer)
+
+
+@gluon.jit
+def store(blocks: tma.tensor_descriptor, at: Place, column: gl.tensor, buffer: gl.shared_memory_descriptor) -> None:
+    copy_out(blocks, _coordinates(blocks, at, column), view(buffer, blocks.dtype, blocks.block_shape, blocks.layout))
+
+
+@gluon.jit
+def store_now(
+    x: Strided, at: Place, rows: gl.tensor, COLUMN: gl.constexpr, piece: gl.tensor, spare: gl.shared_memory_descriptor
+) -> None:
+    """A warpgroup stores the first `rows` of a piece itself, at a batch row and a token of the tensor.
+
+    The copy engine holds a buffer for a microsecond; this only passes through one, to write whole lines.
+    """
+    LINES: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    sync_warps()
+    spare.store(piece.to(spare.dtype))
+    sync_warps()
+    zero = (at.token >> 31) * 8  # what does not seem to change is computed ahead of the main loop, and spills
+    row = zero + gl.arange(0, piece.shape[0], gl.SliceLayout(1, LINES))[:, None]
+    column = zero + COLUMN + gl.arange(0, piece.shape[1], gl.SliceLayout(0, LINES))[None, :]
+    start = (at.outer * x.batch_stride + at.token * x.token_stride + at.head * x.head_stride) // 8 * 8
+    offset = row * (x.token_stride.to(gl.int32) // 8 * 8) + column
+    gl.store(x.data + start + offset, spare.load(LINES), (row < rows) & (column < x.size.to(gl.int32) // 8 * 8))
+
+
+@gluon.jit
+def feed_keys(
+    blocks: tma.tensor_descriptor,
+    at: Place,
+    ring: Ring,
+    n: gl.tensor,
+    cells: Cells,
+    sizes: Sizes,
+    partial: gl.tensor,
+    spare: gl.shared_memory_descriptor,
+) -> None:
+    """Fills use `n` of a ring with keys or values. Of a `partial` cell's, those that are spoiled become zeros."""
+    if cells is not None:
+        spoiled, flagged = masks.spoiled_keys(cells, sizes, at.outer, at.head, at.token // TILE), gl.to_tensor(False)
+        if partial:
+            flagged = gl.max(gl.load(spoiled.to(gl.pointer_type(gl.int32)) + gl.arange(0, TILE // 4, LANES)), 0) != 0
+    wait_empty(ring, n)
+    full, buffer = stage(ring.full, n), stage(ring.buffers, n)
+    if cells is None or not flagged:
+        fetch(blocks, at, full, buffer)
+    else:
+        fetch(blocks, at, spare.index(0), buffer)
+        mbarrier.wait(spare.index(0), 0)
+        sync_warps()
+        mbarrier.arrive(spare.index(0))  # back to an even phase
+        # The buffer is panels of 64 columns, and swizzling stays within a panel's row.
+        LINES: gl.constexpr = buffer.shape[1] // 64 * TILE
+        lines = view(buffer, gl.int32, [LINES, 32], PLAIN)
+        for line in range(LINES):
+            if gl.load(spoiled + line % TILE) != 0:
+                lines.index(line).store(gl.zeros([32], gl.int32, LANES))
+        fence_async_shared()
+        sync_warps()
+        mbarrier.arrive(full)

@@ -1,0 +1,226 @@
+"""The forward. Two warpgroups each multiply half of a tile's rows, following the loader's notes."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from anyattn.kernels.attention.scores import INFINITY, LOG2E
+from anyattn.kernels.hopper import copies, forward_loader, pipeline, products
+from anyattn.kernels.hopper.arguments import ROWS, Cells, Scales, Sizes, Spec
+from anyattn.kernels.hopper.copies import FAR, SWIZZLED, Place
+from anyattn.kernels.hopper.forward_loader import Shared
+from anyattn.kernels.hopper.pipeline import paired, signal, stage, wait
+from anyattn.kernels.hopper.primitives import log2, sync_warps, tanh
+
+_LOWEST = gl.constexpr(-1e36)
+
+
+@gluon.jit
+def _start_scores(q: gl.shared_memory_descriptor, shared: Shared, n: gl.tensor) -> gl.tensor:
+    wait(shared.k.full, n)
+    return products.start(q, stage(shared.k.buffers, n).permute((1, 0)))
+
+
+@gluon.jit
+def _start_values(weights: gl.tensor, shared: Shared, n: gl.tensor, total: gl.tensor) -> gl.tensor:
+    wait(shared.v.full, n)
+    return warpgroup_mma(weights, stage(shared.v.buffers, n), total, is_async=True)
+
+
+@gluon.jit
+def _finish_scores(
+    scores: gl.tensor,
+    cells: Cells,
+    scales: Scales,
+    shared: Shared,
+    n: gl.tensor,
+    spec: Spec,
+    HALF: gl.constexpr,
+    LATER: gl.constexpr,
+) -> gl.tensor:
+    """Waits for block `n`'s products, with `LATER` products left running, then caps and masks them."""
+    N: gl.constexpr = spec.BLOCK
+    right, left, last, word = pipeline.read_note(shared.block_notes, n)
+    edge = gl.minimum(right + HALF * ROWS // spec.FOLD, last) < N - 1
+    left_edge = left + (HALF * ROWS + ROWS - 1) // spec.FOLD > 0
+    partial = word >= 0 if cells is not None else False
+    if cells is not None:
+        words = products.load_bits(cells.bits, word, 0, HALF * ROWS, spec.FOLD, N)
+    x = warpgroup_mma_wait(LATER, deps=[scores])
+    signal(shared.k.empty, n)
+    if spec.SOFTCAP:
+        x = tanh(x * scales.tanh)
+    if edge | left_edge | partial:
+        token = (HALF * ROWS + products.row_index(N)) // spec.FOLD
+        if edge:
+            x = gl.where(products.between(None, gl.minimum(right + token, last), N), x, -INFINITY)
+        if left_edge:
+            x = gl.where(products.between(left + token, None, N), x, -INFINITY)
+        if cells is not None and partial:
+            x = gl.where(products.has_bits(words, N), x, -INFINITY)
+    return x
+
+
+@gluon.jit
+def _lane_sums(x: gl.tensor) -> gl.tensor:
+    """Row sums, left as four partial sums, one a lane, so that the loop needs no shuffle for them."""
+    return gl.sum(gl.sum(x.reshape(ROWS, x.shape[1] // 8, 4, 2), 3), 1)
+
+
+@gluon.jit
+def _softmax(x: gl.tensor, top: gl.tensor, scales: Scales) -> gl.tuple:
+    top = gl.maximum(top, gl.max(x, 1) * scales.logits)
+    weights = gl.exp2(x * scales.logits - top[:, None])
+    return weights, top, _lane_sums(weights)
+
+
+@gluon.jit
+def _times(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
+    return x * gl.convert_layout(factor, gl.SliceLayout(1, x.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def _normalizer(
+    lse: gl.tensor,
+    sinks: gl.tensor,
+    sizes: Sizes,
+    at: Place,
+    top: gl.tensor,
+    mass: gl.tensor,
+    spec: Spec,
+    PACKED: gl.constexpr,
+) -> gl.tensor:
+    """Stores the rows' LSE, and gives what their totals are multiplied by."""
+    row = products.row_index(spec.BLOCK)
+    token, head = at.token + row // spec.FOLD, at.head + row % spec.FOLD
+    whole, share = gl.convert_layout(gl.sum(mass, 1), top.type.layout), 1.0
+    if sinks is not None:
+        sink = gl.load(sinks + head).to(gl.float32) * LOG2E
+        share, top = gl.exp2(top - gl.maximum(top, sink)), gl.maximum(top, sink)
+        whole = whole * share + gl.exp2(sink - top)
+    natural = (top + log2(whole)) * (1.0 / LOG2E)
+    if PACKED:
+        gl.store(lse + head * sizes.q_len + (token - FAR + at.outer), natural, token < FAR)
+    else:
+        gl.store(lse + (at.outer * sizes.heads + head) * sizes.q_len + token, natural, token < sizes.q_len)
+    return gl.where(whole == 0, 0.0, share / whole)
+
+
+@gluon.jit
+def _store(
+    out: tma.tensor_descriptor, at: Place, COLUMN: gl.constexpr, staging: gl.shared_memory_descriptor, x: gl.tensor
+) -> None:
+    tma.store_wait(0)
+    sync_warps()
+    staging.store(x.to(out.dtype))
+    fence_async_shared()
+    sync_warps()
+    copies.store(out, at, COLUMN, staging)
+
+
+@gluon.jit
+def _multiply(
+    out: tma.tensor_descriptor,
+    lse: gl.tensor,
+    sinks: gl.tensor,
+    cells: Cells,
+    sizes: Sizes,
+    scales: Scales,
+    shared: Shared,
+    staging: gl.shared_memory_descriptor,
+    spec: Spec,
+    HALF: gl.constexpr,
+) -> None:
+    """Each step starts `q @ k[n + 1]` and `weights @ v[n]` together, and runs the first's softmax under the second."""
+    D: gl.constexpr = shared.v.buffers.shape[2]
+    t, n = gl.to_tensor(0), gl.to_tensor(0)
+    wait(shared.q.full, t)
+    note, q = pipeline.read_note(shared.tile_notes, t), paired(shared.q, t, HALF)
+    x = _finish_scores(_start_scores(q, shared, n), cells, scales, shared, n, spec, HALF, 0)
+    x, top, mass = _softmax(x, _LOWEST, scales)
+    weights = products.operand(x, out.dtype, D)
+    while note[0] > 0:
+        at, total = Place(note[1], note[2] + HALF * (ROWS // spec.FOLD), note[3]), products.zeros(D)
+        for _ in range(note[0] - 1):
+            scores = _start_scores(q, shared, n + 1)
+            values = _start_values(weights, shared, n, total)
+            x = _finish_scores(scores, cells, scales, shared, n + 1, spec, HALF, 1)
+            x, new_top, new_mass = _softmax(x, top, scales)
+            shrink = gl.exp2(top - new_top)
+            top, mass = new_top, _times(mass, shrink) + new_mass
+            mass = pipeline.settled(mass, shared.v.full, n)
+            total, weights = warpgroup_mma_wait(0, deps=[values, weights])
+            signal(shared.v.empty, n)
+            weights, total, n = products.operand(x, out.dtype, D), _times(total, shrink), n + 1
+
+        # This tile's last product runs with the next tile's first, so the pipeline never drains.
+        signal(shared.q.empty, t)
+        wait(shared.q.full, t + 1)
+        note, q = pipeline.read_note(shared.tile_notes, t + 1), paired(shared.q, t + 1, HALF)
+        scores = _start_scores(q, shared, n + 1)
+        values = _start_values(weights, shared, n, total)
+        factor = _normalizer(lse, sinks, sizes, at, top, mass, spec, len(out.block_shape) == 5)
+        x = _finish_scores(scores, cells, scales, shared, n + 1, spec, HALF, 1)
+        x, top, mass = _softmax(x, _LOWEST, scales)
+        mass = pipeline.settled(mass, shared.v.full, n)
+        total, weights = warpgroup_mma_wait(0, deps=[values, weights])
+        signal(shared.v.empty, n)
+        weights, total = products.operand(x, out.dtype, D), _times(total, factor)
+        if staging.shape[1] == D:
+            _store(out, at, 0, staging, total)
+        else:
+            left, right = products.halves(total)
+            _store(out, at, 0, staging, left)
+            _store(out, at, D // 2, staging, right)
+        t, n = t + 1, n + 1
+    tma.store_wait(0)
+
+
+@gluon.jit
+def attend(
+    q: tma.tensor_descriptor,
+    k: tma.tensor_descriptor,
+    v: tma.tensor_descriptor,
+    out: tma.tensor_descriptor,
+    lse: gl.tensor,
+    sinks: gl.tensor,
+    table: gl.tensor,
+    counter: gl.tensor,
+    cells: Cells,
+    sizes: Sizes,
+    scales: Scales,
+    spec: Spec,
+) -> None:
+    LAST: gl.constexpr = len(k.block_shape) - 1
+    D: gl.constexpr = k.block_shape[LAST]
+    Q_STAGES: gl.constexpr = 256 // D
+    STAGES: gl.constexpr = 4 if D == 64 else 2
+    shared = Shared(
+        pipeline.ring(gl.allocate_shared_memory(q.dtype, [2 * Q_STAGES, ROWS, D], SWIZZLED), Q_STAGES, 1, 2),
+        pipeline.ring(gl.allocate_shared_memory(q.dtype, [STAGES, spec.BLOCK, D], SWIZZLED), STAGES, 1, 2),
+        pipeline.ring(
+            gl.allocate_shared_memory(q.dtype, [STAGES, spec.BLOCK, v.block_shape[LAST]], SWIZZLED), STAGES, 1, 2
+        ),
+        pipeline.new_notes(Q_STAGES, 4),
+        pipeline.new_notes(STAGES, 4),
+        pipeline.barriers(1, 1),
+    )
+    plans = pipeline.ring(pipeline.new_notes(1, 16), 1, 1, 1)
+    upper = gl.allocate_shared_memory(q.dtype, [ROWS, out.block_shape[LAST]], SWIZZLED)
+    lower = gl.allocate_shared_memory(q.dtype, [ROWS, out.block_shape[LAST]], SWIZZLED)
+    fence_async_shared()
+    gl.warp_specialize(
+        [
+            (_multiply, (out, lse, sinks, cells, sizes, scales, shared, upper, spec, gl.constexpr(0))),
+            (_multiply, (out, lse, sinks, cells, sizes, scales, shared, lower, spec, gl.constexpr(1))),
+            (forward_loader.load, (q, k, v, cells, sizes, shared, plans, spec)),
+            (forward_loader.plan, (table, counter, cells, sizes, plans, spec)),
+        ],
+        [4, 1, 1],
+        [232, 40, 40],
+    )

@@ -1,0 +1,64 @@
+"""All that is private in Gluon, named differently between its releases, or written in PTX."""
+
+from typing import Any
+
+from triton._C.libtriton import ir
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language._core import builtin
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+copy_in = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+copy_out = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+
+
+@builtin
+def add_out(descriptor: Any, coordinates: Any, buffer: Any, _semantic: Any = None) -> None:
+    """`copy_out` that adds. Gluon 3.6 has no function for it, but its IR builder has the operation."""
+    at = _semantic._convert_to_ir_values(coordinates, require_i64=False)
+    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, at, buffer.handle)
+
+
+@builtin
+def view(buffer: Any, dtype: Any, shape: Any, layout: Any, _semantic: Any = None) -> Any:
+    """The same shared memory as another type."""
+    reinterpret = getattr(buffer, "reinterpret", None) or buffer._reinterpret
+    return reinterpret(dtype, shape, layout, _semantic=_semantic)
+
+
+@gluon.jit
+def tanh(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
+def log2(x: gl.tensor) -> gl.tensor:
+    """`gl.log2` is a long polynomial."""
+    return gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
+def pinned(x: gl.tensor) -> gl.tensor:
+    """`x`, computed by this point and not where it is first used."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], gl.float32, False, 1)
+
+
+@gluon.jit
+def observe(counter: gl.tensor) -> gl.tensor:
+    """Reads a counter. What its writers copied out before counting is then visible to this warp's copies."""
+    code: gl.constexpr = "ld.acquire.gpu.global.b32 $0, [$1]; fence.proxy.async.global;"
+    return gl.inline_asm_elementwise(code, "=r,l", [counter], gl.int32, False, 1)
+
+
+@gluon.jit
+def count_when_written(counter: gl.tensor) -> None:
+    """Adds one as soon as this warp's copies have reached global memory; `store_wait` only waits for their reads."""
+    code: gl.constexpr = """{
+        .reg .pred leader;
+        cp.async.bulk.wait_group 0;
+        fence.proxy.async.global;
+        elect.sync _|leader, 0xffffffff;
+        @leader red.release.gpu.global.add.s32 [$1], 1;
+    }"""
+    gl.inline_asm_elementwise(code, "=r,l", [counter], gl.int32, False, 1)

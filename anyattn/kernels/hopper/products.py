@@ -1,0 +1,82 @@
+"""A warpgroup's matrix products, and the masking of their results."""
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
+
+from anyattn.kernels.hopper.arguments import ROWS
+
+
+@gluon.constexpr_function
+def layout(columns: int) -> Any:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.jit
+def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.zeros([ROWS, COLUMNS], gl.float32, layout(COLUMNS))
+
+
+@gluon.jit
+def start(a: gl.shared_memory_descriptor, b: gl.shared_memory_descriptor) -> gl.tensor:
+    """`a @ b`, to be waited for."""
+    return warpgroup_mma(a, b, zeros(b.shape[1]), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def operand(x: gl.tensor, DTYPE: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
+    """A result as the left operand of a product with `COLUMNS` columns; no data moves."""
+    return gl.convert_layout(x.to(DTYPE), gl.DotOperandLayout(0, layout(COLUMNS), 2), assert_trivial=True)
+
+
+@gluon.jit
+def halves(x: gl.tensor) -> gl.tuple:
+    """The left and the right columns; no data moves."""
+    COLUMNS: gl.constexpr = x.shape[1] // 2
+    left, right = x.reshape(ROWS, 2, COLUMNS).permute(0, 2, 1).split()
+    return gl.convert_layout(left, layout(COLUMNS), True), gl.convert_layout(right, layout(COLUMNS), True)
+
+
+@gluon.jit
+def row_index(COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, ROWS, gl.SliceLayout(1, layout(COLUMNS)))
+
+
+@gluon.jit
+def column_index(COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, COLUMNS, gl.SliceLayout(0, layout(COLUMNS)))
+
+
+@gluon.jit
+def load_bits(
+    bits: gl.tensor, word: gl.tensor, SKIP: gl.constexpr, ROW: gl.constexpr, FOLD: gl.constexpr, COLUMNS: gl.constexpr
+) -> gl.tensor:
+    """A partial cell's bits for the rows from `ROW`, `SKIP` words after `word`. If that is negative, all are set."""
+    WORDS: gl.constexpr = gl.SliceLayout(2, zeros(COLUMNS).reshape(ROWS, COLUMNS // 32, 32).type.layout)
+    line = (ROW + gl.arange(0, ROWS, gl.SliceLayout(1, WORDS))[:, None]) // FOLD
+    at = 4 * line + SKIP + gl.arange(0, COLUMNS // 32, gl.SliceLayout(0, WORDS))[None, :]
+    return gl.load(bits + word // (COLUMNS // 32) * (COLUMNS // 32) + at, word >= 0, -1)
+
+
+@gluon.jit
+def has_bits(words: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
+    GROUPED: gl.constexpr = zeros(COLUMNS).reshape(ROWS, COLUMNS // 32, 32).type.layout
+    bit = 1 << gl.arange(0, 32, gl.SliceLayout(0, gl.SliceLayout(1, GROUPED)))
+    found = words[:, :, None] & bit[None, :][:, None, :] != 0
+    return gl.convert_layout(found.reshape(ROWS, COLUMNS), layout(COLUMNS), assert_trivial=True)
+
+
+@gluon.jit
+def between(low: gl.tensor, high: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
+    """The columns from each row's `low` to its `high`; either may be None."""
+    column = column_index(COLUMNS)
+    # Taking a lane's own offset from the bounds leaves constants to compare them with.
+    lane, constant = (column & 6)[None, :], (column & ~6)[None, :]
+    inside = gl.full([ROWS, COLUMNS], True, gl.int1, layout(COLUMNS))
+    if low is not None:
+        inside &= constant >= low[:, None] - lane
+    if high is not None:
+        inside &= constant <= high[:, None] - lane
+    return inside

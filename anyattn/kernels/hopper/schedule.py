@@ -1,0 +1,97 @@
+"""Which tile a ticket is, and which blocks it meets. This is all scalar, so plain Triton kernels share it."""
+
+import triton
+import triton.language as tl
+
+from anyattn.kernels.hopper.arguments import TILE, Sizes
+from anyattn.kernels.tiles import Work, work
+
+
+@triton.jit
+def narrowed(sizes: Sizes) -> Sizes:
+    return Sizes(*[size.to(tl.int32) for size in sizes])
+
+
+@triton.jit
+def draw(table: tl.tensor, sizes: Sizes, ticket: tl.tensor, FOLD: tl.constexpr, QUERIES: tl.constexpr) -> tl.tuple:
+    """A ticket's tile, whose `head` is the unit, and its index in the list. Past the last one, both lengths are 0.
+
+    A few units at a time run through a sequence's tiles, the causally heavy ones first: few enough that what they
+    share stays in L2, and enough that the last heavy tile starts well before the end.
+    """
+    exists, ticket = ticket < sizes.tickets, tl.minimum(ticket, sizes.tickets - 1)
+    index = ticket // sizes.units
+    count = tl.cdiv((sizes.q_len if QUERIES else sizes.k_len) * FOLD, TILE)
+    row = work(table, sizes.q_len, sizes.k_len, count, index, 1, 1, False, 2**30)
+    if table is None:
+        units, local = sizes.units * sizes.sequences, ticket
+    else:
+        count = tl.maximum(tl.cdiv((row.q_len if QUERIES else row.k_len) * FOLD, TILE), 1)
+        units, local = sizes.units, row.first * sizes.units + ticket % sizes.units
+    streamed = tl.minimum(row.k_len + row.prompt_len if QUERIES else row.q_len, sizes.left + sizes.right + TILE)
+    together = tl.minimum(tl.maximum(sizes.together // tl.maximum(streamed, TILE), 1), units)
+    # Counted from the end, so that a short last group of units comes first.
+    local = count * units - 1 - local
+    before, within = local // (count * together) * together, local % (count * together)
+    together = tl.minimum(together, units - before)
+    position, unit = within // together, units - 1 - before - within % together
+    position = position if QUERIES else count - 1 - position
+    if table is None:
+        sequence, unit = unit // sizes.units, unit % sizes.units
+        index = sequence * count + position
+    else:
+        sequence, index = row.sequence, index - row.first + position
+    q_len, k_len = tl.where(exists, row.q_len, 0), tl.where(exists, row.k_len, 0)
+    prompt_len = tl.where(exists, row.prompt_len, 0)
+    return Work(
+        row.q_start, q_len, row.k_start, k_len, sequence, row.prompt_start, prompt_len, position * TILE, unit
+    ), index
+
+
+@triton.jit
+def diagonal(q_len: tl.tensor, k_len: tl.tensor, sizes: Sizes) -> tl.tensor:
+    """Query `i` has its diagonal at key `i` plus this."""
+    return tl.where(sizes.top_left != 0, 0, k_len - q_len)
+
+
+@triton.jit
+def _blocks(low: tl.tensor, high: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+    low, high = tl.maximum(low, 0), tl.minimum(high, length - 1)
+    return low // BLOCK, tl.where(low <= high, high // BLOCK + 1 - low // BLOCK, 0)
+
+
+@triton.jit
+def key_blocks(
+    row: tl.tensor,
+    rows: tl.tensor,
+    q_len: tl.tensor,
+    k_len: tl.tensor,
+    shift: tl.tensor,
+    sizes: Sizes,
+    BLOCK: tl.constexpr,
+) -> tl.tuple:
+    """The first block of keys that `rows` queries from `row` see, and how many they see."""
+    return _blocks(row + shift - sizes.left, tl.minimum(row + rows, q_len) - 1 + shift + sizes.right, k_len, BLOCK)
+
+
+@triton.jit
+def query_blocks(
+    key: tl.tensor, q_len: tl.tensor, k_len: tl.tensor, shift: tl.tensor, sizes: Sizes, BLOCK: tl.constexpr
+) -> tl.tuple:
+    """The blocks of queries whose `key_blocks` hold the tile from `key`."""
+    return _blocks(key - shift - sizes.right, tl.minimum(key + TILE, k_len) - 1 - shift + sizes.left, q_len, BLOCK)
+
+
+@triton.jit
+def query_slot(
+    table: tl.tensor,
+    sizes: Sizes,
+    sequence: tl.tensor,
+    start: tl.tensor,
+    row: tl.tensor,
+    head: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The backward's slot for a block of queries. Each sequence starts on a slot of its own."""
+    skipped = sequence * tl.cdiv(sizes.q_len, BLOCK) if table is None else sequence + start // BLOCK
+    return head * sizes.head_slots + skipped + row // BLOCK

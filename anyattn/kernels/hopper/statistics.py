@@ -1,0 +1,56 @@
+"""The pass before the backward: each query's LSE and delta, in the slots that the copy engine reads them from."""
+
+import triton
+import triton.language as tl
+
+from anyattn.kernels.attention import memory
+from anyattn.kernels.attention.arguments import Rows, Stats
+from anyattn.kernels.attention.scores import INFINITY, LOG2E
+from anyattn.kernels.hopper import masks, schedule
+from anyattn.kernels.hopper.arguments import TILE, Cells, Sizes
+from anyattn.kernels.tiles import work
+
+
+@triton.jit
+def prepare(
+    out: Rows,
+    grad_out: Rows,
+    grad_q: Rows,
+    lse: Stats,
+    grad_lse: Stats,
+    sinks: tl.tensor,
+    sink_parts: tl.tensor,
+    statistics: tl.tensor,
+    counters: tl.tensor,
+    table: tl.tensor,
+    cells: Cells,
+    sizes: Sizes,
+    counter_count: tl.tensor,
+    M: tl.constexpr,
+) -> None:
+    """Also clears the counters, and the gradient of blocks that see no key. `sink_parts` has a number per program."""
+    sizes, program, offset = schedule.narrowed(sizes), tl.program_id(0), tl.arange(0, M)
+    for first in range(program * M, counter_count, tl.num_programs(0) * M):
+        tl.store(counters + first + offset, 0, first + offset < counter_count)
+    block = work(table, sizes.q_len, sizes.k_len, tl.cdiv(sizes.q_len, M), program // sizes.heads, 1, M, False, 2**30)
+    head, row = program % sizes.heads, block.first
+    if cells is None:
+        shift = schedule.diagonal(block.q_len, block.k_len, sizes)
+        senders = schedule.key_blocks(row, M, block.q_len, block.k_len, shift, sizes, TILE)[1]
+    else:
+        senders = tl.load(masks.query_list(cells, sizes, block.sequence, row // TILE))
+    tokens = memory.Tokens(block.sequence, block.q_start + row, offset, offset < block.q_len - row)
+    natural = tl.load(memory.stats_at(lse, tokens, head), tokens.exists, -INFINITY)
+    level = tl.where(natural == -INFINITY, INFINITY, natural * LOG2E)
+    delta = tl.zeros([M], tl.float32)
+    if grad_lse is not None:
+        delta -= tl.load(memory.stats_at(grad_lse, tokens, head), tokens.exists, 0.0)
+    if senders > 0:
+        delta += memory.row_products(memory.load(out, tokens, head, True), memory.load(grad_out, tokens, head, True))
+        slot = schedule.query_slot(table, sizes, block.sequence, block.q_start, row, head, M)
+        tl.store(statistics + slot.to(tl.int64) * (2 * M) + offset, level)
+        tl.store(statistics + slot.to(tl.int64) * (2 * M) + M + offset, delta)
+    else:
+        memory.store(grad_q, memory.zeros(grad_q, M), 1.0, tokens, head, 0)
+    if sinks is not None:
+        tl.store(sink_parts + program, -tl.sum(tl.exp2(tl.load(sinks + head).to(tl.float32) * LOG2E - level) * delta))

@@ -1,0 +1,138 @@
+"""Gradients that several programs add to, with no pass to clear or convert them.
+
+A warpgroup sends out 64 by 64 elements at a time, through its staging buffer and a writer warp of its own; `m` counts
+the sends. Such a piece has a float32 slot and a counter. Its first sender stores to the slot and the next ones add;
+the last reads it back and writes the gradient itself. Senders only ever wait for lower tickets, which are running.
+
+The loader describes each send in a note (action, slot, turn, outer, token, head): it may start once the slot's counter
+has reached `turn`. The writer stores finished queries' gradients; for keys' and values', `head` is negative.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+
+from anyattn.kernels.hopper import copies, pipeline, primitives
+from anyattn.kernels.hopper.arguments import ROWS
+from anyattn.kernels.hopper.copies import SWIZZLED, Place
+from anyattn.kernels.hopper.pipeline import Ring, signal, wait
+
+START, ADD, FINISH, ALONE, STOP = (gl.constexpr(action) for action in range(5))
+BOX = (32, 128)  # a piece in the order of the registers that hold it, which avoids bank conflicts
+
+
+class Outbox(NamedTuple):
+    staging: Any
+    ready: Any  # the warpgroup may fill the staging buffer which, to finish a piece, holds the others' sum
+    filled: Any
+
+
+@gluon.jit
+def outbox(slots: tma.tensor_descriptor) -> Outbox:
+    staging = gl.allocate_shared_memory(gl.float32, slots.block_shape, slots.layout)
+    return Outbox(staging, pipeline.barriers(1, 1), pipeline.barriers(1, 1))
+
+
+@gluon.jit
+def role(rank: gl.tensor, last: gl.tensor, ordered: gl.tensor) -> gl.tuple:
+    """The action and turn of a piece's sender. Unless `ordered`, those in the middle add in any order."""
+    action = gl.where(last, gl.where(rank == 0, ALONE, FINISH), gl.where(rank == 0, START, ADD))
+    return action, gl.where(last | (ordered != 0), rank, gl.minimum(rank, 1))
+
+
+@gluon.jit
+def _narrow(box: Outbox, DTYPE: gl.constexpr) -> gl.shared_memory_descriptor:
+    return primitives.view(box.staging, DTYPE, [2, ROWS, ROWS], SWIZZLED).index(0)
+
+
+@gluon.jit
+def _in_register_order(piece: gl.tensor) -> gl.tensor:
+    return piece.reshape(4, 2, 8, 8, 4, 2).permute(0, 3, 2, 4, 1, 5).reshape(32, 128)
+
+
+@gluon.jit
+def _completed(box: Outbox, piece: gl.tensor) -> gl.tensor:
+    others = box.staging.load(_in_register_order(piece).type.layout)
+    others = others.reshape(4, 8, 8, 4, 2, 2).permute(0, 4, 2, 1, 3, 5).reshape(ROWS, ROWS)
+    return piece + gl.convert_layout(others, piece.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def send(box: Outbox, m: gl.tensor, action: gl.tensor, piece: gl.tensor, scale: gl.tensor, DTYPE: gl.constexpr) -> None:
+    """A piece of the queries' gradient."""
+    wait(box.ready, m)
+    if action <= ADD:
+        box.staging.store(_in_register_order(piece))
+    else:
+        if action == FINISH:
+            piece = _completed(box, piece)
+            primitives.sync_warps()
+        _narrow(box, DTYPE).store((piece * scale).to(DTYPE))
+    fence_async_shared()
+    signal(box.filled, m)
+
+
+@gluon.jit
+def exchange(box: Outbox, m: gl.tensor, action: gl.tensor, piece: gl.tensor) -> gl.tensor:
+    """Sends a piece that the warpgroup will store itself if it is the one to finish it, and then gives the sum."""
+    wait(box.ready, m)
+    if action == FINISH:
+        piece = _completed(box, piece)
+    else:
+        box.staging.store(_in_register_order(piece))
+    fence_async_shared()
+    signal(box.filled, m)
+    return piece
+
+
+@gluon.jit
+def _read_back(slots: tma.tensor_descriptor, slot: gl.tensor, box: Outbox) -> None:
+    mbarrier.expect(box.ready.index(0), slots.block_type.nbytes)
+    primitives.copy_in(slots, [slot * slots.block_shape[0], 0], box.ready.index(0), box.staging)
+
+
+@gluon.jit
+def write(
+    grad_q: tma.tensor_descriptor,
+    slots: tma.tensor_descriptor,
+    counters: gl.tensor,
+    notes: Ring,
+    box: Outbox,
+    HALF: gl.constexpr,
+    SIDE_BY_SIDE: gl.constexpr,
+) -> None:
+    """The two warpgroups' pieces of the queries' gradient are one below the other, or `SIDE_BY_SIDE`."""
+    m, uncounted, action = gl.to_tensor(0), gl.to_tensor(-1), gl.to_tensor(START)
+    while action != STOP:
+        wait(notes.full, m)
+        action, slot, turn, outer, token, head, _, _ = pipeline.read_note(notes.buffers, m)
+        signal(notes.empty, m)
+        slot, count = 2 * slot + HALF, gl.to_tensor(0)
+        if turn > 0:
+            count = primitives.observe(counters + slot)
+        tma.store_wait(0)
+        primitives.sync_warps()
+        if action != FINISH:
+            mbarrier.arrive(box.ready.index(0))
+        elif count >= turn:
+            _read_back(slots, slot, box)
+        # Others may be waiting for the previous send, so it is counted before this one waits for them.
+        if uncounted >= 0:
+            primitives.count_when_written(counters + uncounted)
+        if count < turn:
+            while count < turn:
+                count = primitives.observe(counters + slot)
+            if action == FINISH:
+                _read_back(slots, slot, box)
+        if action != STOP:
+            wait(box.filled, m)
+            if action == ADD:
+                primitives.add_out(slots, [slot * slots.block_shape[0], 0], box.staging)
+            elif action == START:
+                primitives.copy_out(slots, [slot * slots.block_shape[0], 0], box.staging)
+            elif head >= 0:
+                at = Place(outer, token if SIDE_BY_SIDE else token + HALF * ROWS, head)
+                copies.store(grad_q, at, HALF * ROWS if SIDE_BY_SIDE else 0, _narrow(box, grad_q.dtype))
+        m, uncounted = m + 1, gl.where(action <= ADD, slot, -1)

@@ -1,0 +1,160 @@
+"""The Gluon kernels: on a Hopper GPU as they are, and elsewhere in a stand-in that runs their source."""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+import anyattn as aa
+from anyattn.backends import autograd
+from anyattn.backends.hopper import backend
+from anyattn.core.describe import describe
+from tests import harness
+from tests.harness import DEVICE, check, compare, device_for, inputs
+
+launchers = pytest.importorskip("anyattn.kernels.hopper.launchers")
+
+
+@pytest.fixture(autouse=True)
+def _kernels(monkeypatch):
+    if DEVICE.type == "cuda":
+        device_for("hopper")
+        return
+    from tests.stand_ins import gluon
+
+    real, target = launchers.launch, launchers.target(DEVICE)
+
+    def launch(kernel, *arguments, **constants):
+        (gluon.launch if type(kernel).__name__.startswith("Gluon") else real)(kernel, *arguments, **constants)
+
+    def attend(_, *tensors, **options):
+        results = autograd.run(backend, describe(*tensors, **options))
+        return results if options.get("return_lse") else results[0]
+
+    monkeypatch.setattr(launchers, "launch", launch)
+    monkeypatch.setattr(launchers, "target", lambda device: target._replace(processors=4))
+    monkeypatch.setattr(harness, "attend", attend)
+
+
+@pytest.fixture(autouse=True)
+def _unwritten_memory_is_nan():
+    empty = torch.Tensor.new_empty
+
+    def poisoned(self, *arguments, **options):
+        made = empty(self, *arguments, **options)
+        return made.fill_(torch.nan if made.is_floating_point() else 99)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.Tensor, "new_empty", poisoned)
+        yield
+
+
+def run(tensors, grad, **options):
+    leaves = [x.detach().requires_grad_() for x in tensors]
+    out = harness.attend("hopper", *leaves, **options)
+    return out.detach(), *torch.autograd.grad(out, leaves, grad)
+
+
+def random_band(draw):
+    window = draw.choice([None, (draw.randrange(300), draw.choice([None, draw.randrange(200)]))])
+    return {"causal": draw.choice([False, True, "top_left"]), "window": window}
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_packed_calls(seed):
+    draw = random.Random(seed)
+    lengths, kv_lengths = ([draw.choice([0, 1, 64, 127, 129, 256, 300, 400]) for _ in range(3)] for _ in "qk")
+    shapes = (sum(lengths) + draw.choice([1, 140]),), (sum(kv_lengths) + draw.choice([1, 140]),)
+    tensors = inputs(DEVICE, *shapes, heads=2, kv_heads=1, size=[64, 128][seed % 2])
+    check("hopper", *tensors, lengths=lengths, kv_lengths=kv_lengths, deterministic=seed > 5, **random_band(draw))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_dense_calls(seed):
+    draw = random.Random(seed)
+    shapes = [(2, draw.choice([1, 130, 256, 390])) for _ in "qk"]
+    check("hopper", *inputs(DEVICE, *shapes, heads=2, kv_heads=1, size=[64, 128][seed % 2]), **random_band(draw))
+
+
+@pytest.mark.parametrize("size, value_size", [(40, 24), (128, 72), (192, 128), (256, 256)])
+def test_every_score_option(size, value_size):
+    tensors = inputs(DEVICE, (450,), heads=4, kv_heads=1, size=size, value_size=value_size)
+    options = {"causal": True, "window": (150, 0), "softcap": 2.0, "sinks": torch.randn(4, device=DEVICE) + 2}
+    check("hopper", *tensors, lengths=[300, 140], lse_grad=True, **options)
+
+
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_heads_spread_over_programs(monkeypatch, size, deterministic):
+    monkeypatch.setattr(launchers, "_LONGEST_WALK", 1)
+    tensors = inputs(DEVICE, (1, 200), heads=6, kv_heads=2, size=size)
+    check("hopper", *tensors, causal=True, deterministic=deterministic)
+
+
+@pytest.mark.parametrize("keys, size", [(77, 64), (600, 128)])
+def test_the_last_wave_is_cut(monkeypatch, keys, size):
+    monkeypatch.setattr(launchers, "_SHORTEST_PART", 1)
+    check("hopper", *inputs(DEVICE, (1, 400), (1, keys), heads=1, kv_heads=1, size=size))
+
+
+@pytest.mark.parametrize("window, size", [(None, 128), ((170, 0), 64)])
+def test_shared_prompts(monkeypatch, window, size):
+    monkeypatch.setattr(launchers, "_LONGEST_WALK", 1 if window is None else 1000)
+    packing = aa.Packing.from_groups([140, 0, 3], [[300, 0, 70, 0], [9], [130]])
+    tensors = inputs(DEVICE, (packing.total + 5,), heads=2, kv_heads=1, size=size)
+    options = {"packing": packing, "causal": True, "window": window}
+    compare(
+        lambda *x: (harness.attend("hopper", *x, **options), None),
+        lambda *x: aa.attention(*x, backend="reference", return_lse=True, **options),
+        tensors,
+    )
+
+
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("shape", [(2, 1, 300, 400), (2, 1, 1, 400), (300, 1)], ids=str)
+def test_masks_with_empty_full_and_partial_cells(shape, size):
+    mask = torch.rand(shape, device=DEVICE) < 0.7
+    if len(shape) == 4:
+        mask[..., :128], mask[0, ..., 128:256], mask[1, :, 128:256], mask[1, ..., 384:] = True, False, False, False
+    tensors = inputs(DEVICE, (2, 300), (2, 400), heads=2, kv_heads=1, size=size)
+    check("hopper", *tensors, mask=mask, causal=size == 64)
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_hidden_keys_reach_nothing(size):
+    q, k, v = inputs(DEVICE, (1, 140), (1, 400), heads=2, kv_heads=1, size=size)
+    hidden = torch.tensor([3, 70, 139, 399], device=DEVICE)
+    options = {"mask": torch.ones(400, dtype=torch.bool, device=DEVICE).index_fill(0, hidden, False)}
+    clean = run((q, k, v), q, deterministic=True, **options)
+    spoiled = q, k.index_fill(1, hidden[:3], torch.nan), v.index_fill(1, hidden[1:], torch.inf)
+    assert all(map(torch.equal, run(spoiled, q, deterministic=True, **options), clean))
+
+
+def test_deterministic_gradients_do_not_depend_on_timing():
+    tensors = inputs(DEVICE, (1, 70), (1, 640), heads=2, kv_heads=1, size=128)
+    runs = [run(tensors, tensors[0], deterministic=True) for _ in range(3)]
+    assert all(all(map(torch.equal, a, b)) for a, b in itertools.pairwise(runs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("kind", ["packed", "window", "masked", "cut"])
+def test_a_thousand_repeats(kind, size):
+    """Ordered sums give the same bits every time, and unordered ones differ from them only by rounding."""
+    lengths = [2100, 1, 63, 700, 0, 129, 1300, 256, 40]
+    packed = kind in ("packed", "window")
+    tensors = inputs(DEVICE, (sum(lengths),) if packed else (2, 1100), heads=16, kv_heads=8, size=size)
+    options = {"packing": aa.Packing.from_lengths(lengths), "causal": True} if packed else {}
+    if kind == "window":
+        options["window"] = (200, 0)
+    if kind == "masked":
+        options["mask"] = torch.ones(1100, 1100, dtype=torch.bool, device=DEVICE).tril()
+        options["mask"][:, :300] = False
+    grad = torch.randn_like(tensors[0])
+    first = torch.cat([x.flatten() for x in run(tensors, grad, deterministic=True, **options)])
+    changed = torch.zeros((), dtype=torch.int64, device=DEVICE)
+    for repeat in range(1000):
+        again = torch.cat([x.flatten() for x in run(tensors, grad, deterministic=repeat % 2 == 0, **options)])
+        changed += (~((again - first).abs() <= (first.abs() / 64 + 1e-4) * (repeat % 2))).sum()
+    assert changed.item() == 0
