@@ -8,6 +8,7 @@ It needs a process of its own, without TRITON_INTERPRET.
 import argparse
 import contextlib
 import json
+import os
 import re
 import subprocess
 import tempfile
@@ -27,6 +28,7 @@ from anyattn.core.describe import describe
 from anyattn.core.dropout import draw_noise
 from anyattn.kernels import attention, cross_entropy, launch, merge, rotary, rows, tiles
 from anyattn.kernels.attention import plans, tables
+from tests.sass import undefined_reads
 
 HALF = torch.bfloat16
 MAX_HEAD_SIZE = 512
@@ -61,16 +63,18 @@ CASES = {
     "packed": partial(train, **PACKED),
     "few_keys": few_keys,
     "scores": partial(train, **PACKED, **SCORES),
-    "mask": partial(train, **MASK, **SCORES),
+    "listed": partial(train, **MASK, **SCORES),
     "bias": partial(train, **LEARNED_BIAS),
     "every_option": partial(train, **EVERY_OPTION),
+    "long": partial(train, causal=True),
+    "blocks": partial(train, block_mask=aa.BlockMask(meta(1, 8, 32, 32, dtype=torch.bool), 128)),
     "odd_size": partial(train, **PACKED, short_by=1),
     "float32": partial(train, **PACKED, dtype=torch.float32),
     "float32_bias": partial(train, **LEARNED_BIAS, dtype=torch.float32),
     "float32_every_option": partial(train, **EVERY_OPTION, dtype=torch.float32),
 }
 # Between them these need the most shared memory, or within 2 KiB of it, of each row that is near its limit.
-WORST_CASES = ("packed", "few_keys", "mask", "bias", "float32")
+WORST_CASES = ("packed", "few_keys", "listed", "bias", "float32")
 
 
 def others():
@@ -157,14 +161,16 @@ class Compiler:
     def measured(self, compiled):
         metadata = compiled.metadata
         assert metadata.target == triton.runtime.driver.active.get_current_target()
+        needs = {"shared": metadata.shared, "tensor_memory": getattr(metadata, "tmem_size", None)}
         if "hsaco" in compiled.asm:
-            spilled = 4 * int(re.search(r"\.vgpr_spill_count:\s*(\d+)", compiled.asm["amdgcn"])[1])
-        else:
-            (cubin := self.folder / "kernel.cubin").write_bytes(compiled.asm["cubin"])
-            tool = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
-            spilled = int(re.search(r"STACK:(\d+)", subprocess.check_output([tool, "-res-usage", cubin], text=True))[1])
-        tensor_memory = getattr(metadata, "tmem_size", None)
-        return {"shared": metadata.shared, "tensor_memory": tensor_memory, "spilled_bytes": spilled}
+            registers = int(re.search(r"\.vgpr_spill_count:\s*(\d+)", compiled.asm["amdgcn"])[1])
+            return needs | {"spilled_bytes": 4 * registers}
+        (cubin := self.folder / "kernel.cubin").write_bytes(compiled.asm["cubin"])
+        tools, hopper = Path(triton.__file__).parent / "backends" / "nvidia" / "bin", metadata.target.arch == 90
+        command = [tools / "cuobjdump", "-res-usage", *["-sass"] * hopper, cubin]
+        dump = subprocess.check_output(command, text=True, env=os.environ | {"NVDISASM_PATH": str(tools)})
+        needs["spilled_bytes"] = int(re.search(r"STACK:(\d+)", dump)[1])
+        return needs | ({"wgmma": "HGMMA" in dump, "undefined_reads": undefined_reads(dump)} if hopper else {})
 
 
 def main():
@@ -179,10 +185,14 @@ def main():
             triton.runtime.driver.set_active(Driver(arch))
             launch.target.cache_clear()
             plans._passes.cache_clear()
-            for head_bytes in tables.TABLES[tables.TARGETS[arch][0]]:
-                for case in options.cases:
+            family = tables.TARGETS[arch][0]
+            for head_bytes in tables.TABLES[family]:
+                classes = [name for *row, name in tables.CLASSES if row == [family, head_bytes]]
+                for case in dict.fromkeys([*options.cases, *classes]):
                     compiler.labels = {"target": arch, "row": head_bytes, "case": case}
-                    compiler.binary = options.binaries or (head_bytes, case) == (128, "mask")
+                    # Hopper's half-precision kernels are the ones in which ptxas has been seen to go wrong.
+                    suspect = arch == "sm90" and head_bytes <= 512 and "float32" not in case
+                    compiler.binary = options.binaries or suspect or (head_bytes, case) == (128, "listed")
                     CASES[case](head_bytes)
             compiler.labels, compiler.binary = {"target": arch, "row": None, "case": "others"}, True
             others()

@@ -14,7 +14,8 @@ import torch
 
 pytest.importorskip("triton")
 
-from anyattn.kernels.attention.tables import TABLES, TARGETS
+from anyattn.kernels.attention.tables import CLASSES, TABLES, TARGETS
+from tests.sass import undefined_reads
 
 BUILT = {
     *("forward", "query_gradient", "key_gradients", "_fill_table", "_classify_elements", "_classify_blocks"),
@@ -44,3 +45,18 @@ def test_the_kernels_build_and_fit(table, tmp_path):
             assert {one["row"] for one in own if one["kernel"] == name and one["shared"] > 0} >= TABLES[table].keys()
         assert [one for one in own if one["shared"] > TARGETS[arch][1]] == []
         assert [one for one in own if (one["tensor_memory"] or 0) > TENSOR_MEMORY_COLUMNS] == []
+        assert {(table, one["row"], one["case"]) for one in own} >= {key for key in CLASSES if key[0] == table}
+        assert [one for one in own if one.get("undefined_reads")] == []
+        assert any(one.get("wgmma") for one in own) == (arch == "sm90")
+
+
+def test_a_descriptor_from_an_unwritten_register_is_found():
+    listing = """
+        /*0010*/  R2UR UR4, R2 ;
+        /*0020*/  UIADD3 UR6, UR4, 0x2, URZ ;
+        /*0030*/  {}
+        /*0040*/  @P0 HGMMA.64x32x16.F32.BF16 R24, R8, gdesc[UR4], R24 ;
+    """
+    assert undefined_reads(listing.format("UMOV UR7, 0x40000040 ;")) == []
+    assert undefined_reads(listing.format("UMOV UR7, UR9 ;")) == ["0030 UMOV UR7, UR9"]
+    assert undefined_reads(listing.format("NOP ;"))[0].startswith("0040 HGMMA")

@@ -70,7 +70,7 @@ class Npu(FusedBackend):
             states.append(dict(zip(("seed", "offset", "numels"), state)))
         out = _assembled(q, q.shape, q.dtype, 0, [(index, out) for index, out, _ in parts])
         lse = _assembled(q, q.shape[:-1], torch.float32, -math.inf, [(index, lse) for index, _, lse in parts])
-        return Attended(out, lse, states)
+        return Attended(out, lse, tuple(states))
 
     def differentiate(self, call: Call, attended: Attended, grad_out: Tensor) -> Gradients:
         if call.dropout == 1:
