@@ -146,9 +146,10 @@ def _adapted(kind: Kind, tile: Tile, axis: str, fold: int, cell: int) -> Tile:
     if not half:
         # Three products stand for one, and need room for their operands.
         owned, walked = (64, 32) if wide <= 256 else (32, 32) if wide <= 512 else (16, 16)
+        warps = 4 if target(kind.device).backend == "cuda" else tile.warps  # Triton 3.6 faults on 64 x 16 with 8
         m, n = (walked, owned) if axis == "k" else (owned, walked)
         tile = tile._replace(
-            m=min(tile.m, m), n=min(tile.n, n), warps=4, stages=min(tile.stages, 2), split=False, branch=False
+            m=min(tile.m, m), n=min(tile.n, n), warps=warps, stages=min(tile.stages, 2), split=False, branch=False
         )
     if ((kind.bias and wide > 128) or (kind.listed and wide > 256)) and tile.stages > 1:
         tile = tile._replace(stages=tile.stages - 1 if wide > 256 else 2)

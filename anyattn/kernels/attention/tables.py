@@ -95,9 +95,15 @@ TABLES: dict[str, dict[int, Plan]] = {
         1024: _uniform(16, 16, 4, 1, apart=True),
     },
     "rdna": {
-        128: _uniform(64, 32, 4, 1),
-        256: _uniform(32, 32, 4, 1),
+        128: _uniform(64, 16, 4, 1),
+        256: _uniform(64, 16, 4, 1, apart=True)._replace(query=Tile(64, 16, 8, 1), bias=Tile(32, 16, 4, 1)),
         512: _uniform(16, 16, 4, 1, apart=True),
+        1024: _uniform(16, 16, 8, 1, apart=True),
+    },
+    "rdna2": {  # no matrix unit
+        128: _uniform(32, 16, 8, 1),
+        256: _uniform(16, 16, 8, 1),
+        512: _uniform(16, 16, 8, 1, apart=True),
         1024: _uniform(16, 16, 8, 1, apart=True),
     },
 }
@@ -131,7 +137,7 @@ TARGETS: dict[str, tuple[str, int]] = {
     "gfx90a": ("cdna", 65_536),
     "gfx942": ("cdna", 65_536),
     "gfx950": ("cdna", 163_840),
-    "gfx1030": ("rdna", 65_536),
+    "gfx1030": ("rdna2", 65_536),
     "gfx1100": ("rdna", 65_536),
     "gfx1151": ("rdna", 65_536),
     "gfx1201": ("rdna", 65_536),
@@ -142,7 +148,9 @@ def family(found: Target) -> str:
     """A chip that is not listed gets its vendor's most cautious table."""
     if found.arch in TARGETS:
         return TARGETS[found.arch][0]
-    return "small" if found.backend == "cuda" else "cdna" if found.arch.startswith("gfx9") else "rdna"
+    if found.backend == "cuda":
+        return "small"
+    return "cdna" if found.arch.startswith("gfx9") else "rdna2" if found.arch.startswith("gfx10") else "rdna"
 
 
 def table(found: Target) -> dict[int, Plan]:
