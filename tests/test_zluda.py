@@ -13,7 +13,9 @@ import pytest
 import torch
 
 import anyattn as aa
-from anyattn.platforms import selection, zluda
+from anyattn.backends import registry
+from anyattn.core.describe import describe
+from anyattn.platforms import routing, selection, zluda
 from anyattn.platforms.zluda.triton_driver import bus_width
 from tests.stand_ins import gpus
 from tests.stand_ins.vendors import needs_no_gpu
@@ -208,6 +210,22 @@ def test_triton_gets_its_amd_driver_with_translated_streams(machine, load, trito
     assert utils.get_device_properties(0)["mem_bus_width"] == 0
 
 
+def test_our_kernels_serve_exactly_while_the_patches_hold(machine, load, triton_runtime):
+    from anyattn.kernels import launch
+
+    load("fork", "hip6")
+    device, backend = torch.device("cuda", 0), registry.backends()["triton"]
+    machine.patch.setattr(torch.cuda, "_exchange_device", lambda index: -1)
+    q = torch.ones(1, 8, 9, 59, dtype=torch.float16, requires_grad=True)
+    traits = describe(q, q[:, :, :3], q[:, :, :3], causal=True).traits()._replace(device=device)
+    assert not backend.serves(device)
+    with aa.init():
+        assert backend.serves(device) and routing.explain(zluda.platform.backends, traits, None).backend == "triton"
+        assert launch.target(device) == ("hip", "gfx1100", 48)
+    launch.target.cache_clear()
+    assert not backend.serves(device)
+
+
 def test_triton_never_falls_back_to_its_nvidia_driver(machine, triton_runtime):
     def no_hip():
         raise OSError("cannot locate libamdhip64.so")
@@ -220,9 +238,6 @@ def test_triton_never_falls_back_to_its_nvidia_driver(machine, triton_runtime):
 
 
 def test_without_triton_attention_takes_the_plain_torch_route(machine):
-    from anyattn.core.describe import describe
-    from anyattn.platforms import routing
-
     q = torch.ones(1, 8, 6, 40, dtype=torch.float16, requires_grad=True)
     traits = describe(q, q[:, :, :2], q[:, :, :2], causal=True).traits()._replace(device=torch.device("cuda", 0))
     route = routing.explain(aa.current_platform().backends, traits, None)

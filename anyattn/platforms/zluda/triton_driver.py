@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from anyattn.backends import triton as triton_backend
 from anyattn.backends.base import triton_failure
 from anyattn.core import settings
 from anyattn.platforms import amd
@@ -36,8 +37,11 @@ def _set_hip_version(undo: ExitStack) -> None:
 
 
 def _forget_driver() -> None:
+    """And whether our kernels can run on it, which may have been asked before the patches."""
     if runtime := sys.modules.get("triton.runtime"):
         runtime.driver.__init__()
+    triton_backend._device_failure.cache_clear()
+    triton_backend.Triton._drives.cache_clear()
 
 
 def _select_amd_driver(undo: ExitStack) -> None:
