@@ -13,6 +13,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import anyattn as aa
+from anyattn.platforms import selection
 from anyattn.shims import verl
 from anyattn.shims.flash_attn import bert_padding
 from tests.harness import DEVICE
@@ -316,6 +317,16 @@ X, PACKING = torch.zeros(3, 4, 2), aa.Packing.from_mask(torch.tensor(MASK))
 )
 def test_bad_input(call, error, words):
     with pytest.raises(error, match=words):
+        call()
+
+
+@pytest.mark.parametrize(
+    "call", [lambda: aa.unpad(X, PACKING), lambda: aa.unpad_input(X, MASK), lambda: aa.pad_input(X, [0, 1, 2], 1, 3)]
+)
+def test_a_first_use_chooses_the_platform(call, monkeypatch):
+    selection.deactivate()
+    monkeypatch.setenv("ANYATTN_PLATFORM", "abacus")
+    with pytest.raises(aa.PlatformError, match="abacus"):
         call()
 
 

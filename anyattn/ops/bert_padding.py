@@ -10,6 +10,7 @@ from anyattn.backends.padding import check_rank, holds, mask_maps
 from anyattn.backends.rows import INDEXABLE, gather, is_plain, savable
 from anyattn.core.integers import as_int, as_integers, on_host, require
 from anyattn.core.memo import TensorMemo
+from anyattn.platforms.selection import platform_for
 
 # For the indices that `unpad_input` returned: the token at each padded position, `[B, S]`.
 _slots: TensorMemo[Tensor] = TensorMemo()
@@ -23,7 +24,7 @@ def unpad_input(
     Returns the kept tokens `[T, ...]`, their int64 places `[T]` in the flattened batch, int32 offsets `[B + 1]`, the
     longest length, and int32 `[B]` counts of `attention_mask` alone. A device mask costs one sync.
     """
-    check_rank("hidden_states", hidden_states, 2, "[B, S, ...]")
+    _check("hidden_states", hidden_states, 2, "[B, S, ...]")
     mask = _mask("attention_mask", attention_mask, hidden_states)
     kept = mask if unused_mask is None else mask.logical_or(_mask("unused_mask", unused_mask, hidden_states))
     indices, slots, offsets, longest, lengths = mask_maps(kept)
@@ -39,7 +40,7 @@ def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
     """input: `[N, ...]` -> `[len(indices), ...]`. The gradients of a repeated index add up."""
-    check_rank("input", input, 1, "[N, ...]")
+    _check("input", input, 1, "[N, ...]")
     if (slots := _known_slots(indices, input.shape[:1], input)) is not None:
         return gather(input, 1, indices, slots)
     return input.index_select(0, _checked(indices, input.shape[0], input))
@@ -54,7 +55,7 @@ def rearrange(tensor: Any, pattern: str, **axes_lengths: Any) -> Any:
 
 def put_rows(name: str, values: Tensor, indices: Tensor, shape: tuple[int, ...]) -> Tensor:
     """values: `[T, ...]` -> `[*shape, ...]`, zeros but at the flat places `indices`."""
-    check_rank(name, values, 1, "[T, ...]")
+    _check(name, values, 1, "[T, ...]")
     slots = _known_slots(indices, shape, values)
     if slots is None:
         indices = _checked(indices, math.prod(shape), values)
@@ -64,14 +65,16 @@ def put_rows(name: str, values: Tensor, indices: Tensor, shape: tuple[int, ...])
         )
     if slots is None:
         if _too_small_for_a_map(values, math.prod(shape)):
-            return (
-                values.new_zeros(math.prod(shape), *values.shape[1:])
-                .index_copy_(0, indices, values)
-                .unflatten(0, shape)
-            )
+            places = indices.view(-1, *[1] * (values.dim() - 1)).expand_as(values)
+            return values.new_zeros(math.prod(shape), *values.shape[1:]).scatter_(0, places, values).unflatten(0, shape)
         tokens = torch.arange(indices.shape[0], device=indices.device)
         slots = indices.new_full((math.prod(shape),), -1).scatter(0, indices, tokens).view(shape)
     return gather(values, 1, slots, indices)
+
+
+def _check(name: str, x: Tensor, rank: int, layout: str) -> None:
+    check_rank(name, x, rank, layout)
+    platform_for(x.device)  # a first use chooses and patches the platform
 
 
 def _too_small_for_a_map(values: Tensor, rows: int) -> bool:

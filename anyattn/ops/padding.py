@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
-from anyattn.backends import padding
+from anyattn.backends.padding import check_rank
 from anyattn.core.packing import Packing
+from anyattn.platforms.selection import platform_for
 
 
 def pad(x: Tensor, packing: Packing) -> Tensor:
@@ -12,7 +13,8 @@ def pad(x: Tensor, packing: Packing) -> Tensor:
     Without a mask, rows are right-padded to the longest sequence. On groups there is one prompt-plus-response row per
     response, and a prompt's gradient adds up over its copies. Tokens outside every sequence are dropped.
     """
-    return padding.pad(x, packing)
+    check_rank("x", x, 1, "[T, ...]")
+    return platform_for(x.device).pad(x, packing)
 
 
 def unpad(x: Tensor, packing: Packing) -> Tensor:
@@ -20,4 +22,5 @@ def unpad(x: Tensor, packing: Packing) -> Tensor:
 
     Without a mask, x is right-padded to any width. On groups a prompt is read from its first row. Unused capacity is 0.
     """
-    return padding.unpad(x, packing)
+    check_rank("x", x, 2, "[B, S, ...]")
+    return platform_for(x.device).unpad(x, packing)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from anyattn.backends.cross_entropy import CrossEntropy, Labelling
 from anyattn.core.integers import as_int, as_integers
+from anyattn.platforms.selection import platform_for
 
 
 def cross_entropy_loss(
@@ -33,6 +34,7 @@ def cross_entropy_loss(
         )
     if logits.dim() != 2 or logits.shape[1] == 0:
         raise ValueError(f"logits must be [N, V] with at least one class, got shape {tuple(logits.shape)}")
+    platform_for(logits.device)  # a first use chooses and patches the platform
     labels = as_integers("labels", labels)
     for name, values in (("labels", labels), ("precomputed_lse", precomputed_lse)):
         if values is not None and (values.shape != logits.shape[:1] or values.device != logits.device):

@@ -9,6 +9,7 @@ from torch import Tensor
 from anyattn.backends.rotary import Rotation, rotate
 from anyattn.core.integers import as_int, as_integers, require
 from anyattn.core.packing import Packing
+from anyattn.platforms.selection import platform_for
 from anyattn.shims.flash_attn._conventions import packing_of
 
 
@@ -87,3 +88,4 @@ def _check(x: Tensor, rank: int, cos: Tensor, sin: Tensor) -> None:
         )
     if not x.device == cos.device == sin.device:
         raise ValueError(f"x, cos and sin must be on one device, got {x.device}, {cos.device} and {sin.device}")
+    platform_for(x.device)  # a first use chooses and patches the platform
