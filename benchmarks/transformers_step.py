@@ -3,14 +3,15 @@
     python benchmarks/transformers_step.py            # needs an 80 GB GPU
     python benchmarks/transformers_step.py --tiny     # checks the script anywhere
 
-Each variant has a process of its own. They compile their kernels side by side on a one-layer model, wait for each
-other, and then take turns on the device.
+Each variant has a process of its own. They compile their kernels side by side, on a thin one-layer model with
+the same attention shapes, and take turns on the device to be timed.
 """
 
 import argparse
 import gc
 import multiprocessing
 import statistics
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -20,15 +21,14 @@ LENGTHS = {
     "padded": (4096, 3584, 3072, 2560, 2048, 1536),
     "packed": (3100, 410, 1250, 4096, 220, 2300, 760, 1540, 130, 1890, 688),
 }
-VOCABULARY = 32000
 
 
-def make_batch(kind: str, shrink: int, device: Any) -> dict[str, Any]:
+def make_batch(kind: str, shrink: int, vocabulary: int, device: Any) -> dict[str, Any]:
     import torch
 
     lengths = [length // shrink for length in LENGTHS[kind]]
     shape = (len(lengths), max(lengths)) if kind == "padded" else (1, sum(lengths))
-    ids = torch.randint(VOCABULARY, shape, generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(vocabulary, shape, generator=torch.Generator().manual_seed(0))
     if kind == "padded":
         scored = torch.arange(shape[1]) < torch.tensor(lengths)[:, None]
         batch = {"attention_mask": scored.long()}
@@ -39,7 +39,7 @@ def make_batch(kind: str, shrink: int, device: Any) -> dict[str, Any]:
     return {name: x.to(device) for name, x in batch.items()}
 
 
-def train(implementation: str, kind: str, layers: int, steps: int, tiny: bool) -> tuple[list[float], float, float]:
+def train(implementation: str, kind: str, steps: int, thin: bool, short: bool) -> tuple[list[float], float, float]:
     """Each step's seconds, the first step's loss, and the peak memory in GiB."""
     import torch
     from transformers import AutoModelForCausalLM, LlamaConfig
@@ -48,12 +48,12 @@ def train(implementation: str, kind: str, layers: int, steps: int, tiny: bool) -
     from anyattn.shims.transformers import register
 
     register()
-    device, shrink = aa.current_platform().device, 64 if tiny else 1
+    device, shrink = aa.current_platform().device, 64 if thin else 1
     config = LlamaConfig(
-        vocab_size=VOCABULARY,
+        vocab_size=32000 // shrink,
         hidden_size=2048 // shrink,
         intermediate_size=8192 // shrink,
-        num_hidden_layers=layers,
+        num_hidden_layers=1 if thin else 16,
         num_attention_heads=32,
         num_key_value_heads=8,
         head_dim=64,
@@ -64,7 +64,7 @@ def train(implementation: str, kind: str, layers: int, steps: int, tiny: bool) -
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, attn_implementation=implementation, dtype=torch.bfloat16)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    batch, seconds, losses = make_batch(kind, shrink, device), [], []
+    batch, seconds, losses = make_batch(kind, 64 if short else 1, config.vocab_size, device), [], []
     module = torch.get_device_module(device)
     for _ in range(steps):
         module.synchronize()
@@ -86,15 +86,15 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def measure(implementation: str, kind: str, steps: int, tiny: bool, all_warm: Any, turn: Any) -> None:
-    try:
-        train(implementation, kind, 1, 1, tiny)
-    finally:
-        release_memory()
-        all_warm.wait()
+def measure(implementation: str, kind: str, steps: int, tiny: bool, turn: Any) -> None:
+    start = time.perf_counter()
+    (compiling,), _, _ = train(implementation, kind, 1, thin=True, short=tiny)
+    release_memory()
+    waited = time.perf_counter() - start
+    print(f"({implementation}, {kind}: ready after {waited:.0f} s, {compiling:.0f} s of it compiling)", file=sys.stderr)
     with turn:
         try:
-            seconds, loss, memory = train(implementation, kind, 1 if tiny else 16, 1 + steps, tiny)
+            seconds, loss, memory = train(implementation, kind, 1 + steps, thin=tiny, short=tiny)
         finally:
             release_memory()
         timed = [1000 * x for x in seconds[1:]]
@@ -116,7 +116,7 @@ def main() -> None:
     variants = [(implementation, kind) for kind in LENGTHS for implementation in args.implementations]
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(variants), context) as pool:
-        shared = args.steps, args.tiny, manager.Barrier(len(variants)), manager.Lock()
+        shared = args.steps, args.tiny, manager.Lock()
         for future in [pool.submit(measure, *variant, *shared) for variant in variants]:
             future.result()
 
