@@ -188,7 +188,7 @@ PEERS = {
     "fa3": Peer(functools.partial(flash_package, "flash_attn_interface"), *_FLASH, _FLASH_OPTIONS, "flash-attn-3"),
     "fa2": Peer(functools.partial(flash_package, "flash_attn"), *_FLASH, (*_FLASH_OPTIONS, "dropout"), "flash-attn"),
     "torch-fa2": Peer(_torch_flash, *_FLASH, ("window", "dropout")),
-    "cudnn": Peer(functools.partial(_torch_kernel, SDPBackend.CUDNN_ATTENTION), ("cuda",), _BATCHED, ("bias",)),
+    "cudnn": Peer(functools.partial(_torch_kernel, SDPBackend.CUDNN_ATTENTION), ("cuda",), _BATCHED),
     "sdpa": Peer(lambda problem: through_sdpa(problem, F.scaled_dot_product_attention), ("cuda", "npu", "cpu"),
                  _BATCHED, ("bias",)),
     "masked": Peer(lambda problem: through_sdpa(problem, F.scaled_dot_product_attention), ("npu", "cpu"), _STRUCTURED),

@@ -6,7 +6,6 @@ import functools
 import multiprocessing
 import os
 import queue
-import signal
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -57,9 +56,11 @@ def run(
                 worker, failure = warmed[row.name, contender]
                 results[contender] = failure or worker.call(_measure, row, contender, backend)
             yield row, results
+        for worker in workers:
+            worker.finish()
     finally:
         for worker in workers:
-            worker.stop()
+            worker.kill()
 
 
 class _Worker:
@@ -79,16 +80,19 @@ class _Worker:
             failure = {"error": f"no result within {self.timeout:g} s"}
         except Exception as error:
             failure = _failure(error)
-        self.stop()
+        self.kill()
         return failure
 
-    def stop(self) -> None:
+    def finish(self) -> None:
         if self.process is not None:
-            (pool, pid), self.process = self.process, None
-            if pid in (child.pid for child in multiprocessing.active_children()):
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGTERM)
-            pool.shutdown(wait=False)
+            self.process[0].shutdown(wait=False)
+            self.process = None
+
+    def kill(self) -> None:
+        for child in multiprocessing.active_children():
+            if self.process is not None and child.pid == self.process[1]:
+                child.terminate()
+        self.finish()
 
 
 def _start_worker() -> int:
