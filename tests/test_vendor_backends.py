@@ -52,7 +52,8 @@ def test_random_calls_are_right_or_refused(name):
                 packings = dict(zip(("packing", "kv_packing"), map(aa.Packing.from_lengths, sequences.values())))
             if refusal(name, *shapes, **options, **packings) is None:
                 served += 1
-                tensors = inputs(CPU, *shapes, size=draw.choice([5, 16]), value_size=draw.choice([None, 24]))
+                sizes = {"size": draw.choice([5, 16]), "value_size": draw.choice([None, 24])}
+                tensors = inputs(CPU, *shapes, **sizes, dtype=torch.float32 if name == "npu" else torch.float16)
                 check(name, *tensors, lse_grad=draw.random() < 0.3, **sequences, **options)
     assert served >= 40
 
@@ -63,6 +64,20 @@ def test_flash_under_graph_capture_reads_no_length_on_the_host(kv_lengths):
         patch.setattr(flash_family, "_is_captured", lambda call: True)
         check("flash2", *inputs(CPU, (20,)), lengths=[5, 3, 0, 7], kv_lengths=kv_lengths, causal=True)
         assert {(call.max_seqlen_q, call.max_seqlen_k) for call in flash.calls} == {(20, 20)}
+
+
+@pytest.mark.parametrize("name", ["flash3", "flash4"])
+@pytest.mark.parametrize("where", range(4), ids=["q", "k", "v", "grad"])
+def test_an_overflow_stays_in_its_sequence_and_is_not_hidden(name, where):
+    q, k, v = inputs(CPU, (12,))
+    tensors = [q, k, v, torch.randn_like(q)]
+    tensors[where][5] = math.inf
+    leaves = [x.requires_grad_() for x in tensors[:3]]
+    with serving(name):
+        out = aa.attention(*leaves, packing=aa.Packing.from_lengths([4, 3, 5]), backend=name)
+        gradients = torch.autograd.grad(out, leaves, tensors[3])
+    assert all(x[:4].isfinite().all() and x[7:].isfinite().all() for x in (out, *gradients))
+    assert not any(x[4:7].isfinite().all() for x in gradients) and out.isfinite().all() == (where == 3)
 
 
 def test_npu_splits_at_its_limit_on_sequences():

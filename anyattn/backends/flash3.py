@@ -14,6 +14,7 @@ from anyattn.core.call import Attended, Call, Gradients, Traits
 class Flash3(FlashFamily):
     name = "flash3"
     priority = 65
+    reads_neighbors = True
 
     def unavailable(self) -> str | None:
         return import_failure("flash_attn_3._C")

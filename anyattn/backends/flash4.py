@@ -19,6 +19,7 @@ _BACKWARD_KEYWORDS = {"window_size_left", "max_seqlen_q", "deterministic", "dq"}
 class Flash4(FlashFamily):
     name = "flash4"
     priority = 70
+    reads_neighbors = True  # 4.0.0b43 bounds its keys and values, but not the backward's queries
 
     def unavailable(self) -> str | None:
         if failure := import_failure(_INTERFACE):

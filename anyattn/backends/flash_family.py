@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anyattn.backends import isolation
 from anyattn.backends.fused.base import FusedBackend
 from anyattn.backends.fused.gpu import GRID_LIMIT, aligned
 from anyattn.backends.reference import backend as reference
@@ -22,6 +23,7 @@ class FlashFamily(FusedBackend):
     capabilities: tuple[str, ...] = ("dense", "packed", "training", "causal", "window", "softcap", "sinks", "lse_grad")
     size_step = 8
     blind_lse = -math.inf  # what the backward expects for a query with no key
+    reads_neighbors = False  # its tiles run past the end of a packed sequence
 
     def max_head_size(self, traits: Traits) -> int:
         return 256
@@ -53,7 +55,7 @@ class FlashFamily(FusedBackend):
         if _is_trivial(part):
             return reference.forward(call)
         with torch.cuda.device_of(call.q):
-            out, lse, saved = self.run(part, offsets)
+            out, lse, saved = self._run_isolated(part, offsets)
         lse = lse.mT
         if (blind := _blind_queries(part)) is not None:
             out, lse = out.masked_fill_(blind[..., None], 0), lse.masked_fill_(blind, -math.inf)
@@ -68,13 +70,35 @@ class FlashFamily(FusedBackend):
             lse = lse.nan_to_num(math.nan, math.inf, self.blind_lse)
         attended = Attended(aligned(out), lse.mT.contiguous(), attended.saved)
         with torch.cuda.device_of(call.q):
-            gradients = self.run_backward(part, offsets, attended, aligned(grad_out))
+            gradients = self._run_backward_isolated(part, offsets, attended, aligned(grad_out))
         dq, dk, dv = (_extended(gradient, x, 0) for gradient, x in zip(gradients[:3], (call.q, call.k, call.v)))
         if _is_captured(call) and call.packing is not None and call.kv_packing is not None:
             for gradient, packing in ((dq, call.packing), (dk, call.kv_packing), (dv, call.kv_packing)):
                 outside = torch.arange(len(gradient), device=gradient.device) >= packing.cu_seqlens[-1]
                 gradient.masked_fill_(outside[:, None, None], 0)
         return Gradients(dq, dk, dv)
+
+    def _run_isolated(self, call: Call, offsets: dict[str, Any]) -> Attended:
+        if not self.reads_neighbors or call.packing is None or call.kv_packing is None:
+            return self.run(call, offsets)
+        v, spoiled = isolation.cleaned(call.v, call.kv_packing)  # scores are masked, so queries and keys cannot leak
+        attended = self.run(call._replace(v=aligned(v)), offsets)
+        isolation.spoil(attended.out, spoiled, call.packing)
+        return attended
+
+    def _run_backward_isolated(
+        self, call: Call, offsets: dict[str, Any], attended: Attended, grad_out: Tensor
+    ) -> Gradients:
+        if not self.reads_neighbors or call.packing is None or call.kv_packing is None:
+            return self.run_backward(call, offsets, attended, grad_out)
+        packings = call.packing, call.kv_packing, call.kv_packing, call.packing
+        finite, flags = zip(*map(isolation.cleaned, (call.q, call.k, call.v, grad_out), packings))
+        q, k, v, grad_out = map(aligned, finite)
+        gradients = self.run_backward(call._replace(q=q, k=k, v=v), offsets, attended, grad_out)
+        spoiled = torch.stack(flags).any(0)
+        for gradient, packing in zip(gradients[:3], packings):
+            isolation.spoil(gradient, spoiled, packing)
+        return gradients
 
     def _within_sequences(self, call: Call) -> tuple[Call, dict[str, Any]]:
         """The call without the tokens past its last sequence, and the keywords that describe its sequences."""
@@ -130,11 +154,10 @@ def _blind_queries(call: Call) -> Tensor | None:
     if packing is None or kv_packing is None:
         count = 0 if right is None else call.q.shape[1] - call.k.shape[1] - right
         return torch.arange(call.q.shape[1], device=call.q.device)[:, None] < count if count > 0 else None
-    tokens = torch.arange(len(call.q), dtype=torch.int32, device=call.q.device)
     keys, starts, ends = kv_packing.lengths, packing.cu_seqlens[:-1], packing.cu_seqlens[1:]
     first_seeing = torch.where(keys == 0, ends, starts if right is None else ends.long() - keys - right)
-    sequence = torch.searchsorted(ends, tokens, right=True)
-    return (tokens < F.pad(first_seeing, (0, 1), value=len(tokens))[sequence])[:, None]
+    total = len(call.q)
+    return (torch.arange(total, device=ends.device) < isolation.per_token(first_seeing, packing, total, total))[:, None]
 
 
 def _extended(x: Tensor, like: Tensor, value: float) -> Tensor:

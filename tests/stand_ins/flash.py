@@ -39,6 +39,13 @@ def _sequences(version, q, k, v, a):
         yield rows, keys, (a.softmax_scale, maths.band(*lengths, left, right), kept, a.softcap)
 
 
+def _overread(version, own, *tensors):
+    """From flash-attn 3 on, a packed sequence's last tile takes in the next tokens, with a weight of 0."""
+    return (
+        sum((0 * x[own.stop : own.stop + 128]).sum() for x in tensors) if version > 2 and tensors[0].dim() == 3 else 0
+    )
+
+
 def _check_aligned(*tensors):
     for x in tensors:
         assert x.stride(-1) == 1 and x.data_ptr() % 16 == 0 and all(stride % 8 == 0 for stride in x.stride()[:-1])
@@ -55,7 +62,7 @@ def _forward(version, q, k, v, a):
     for rows, keys, options in _sequences(version, q, k, v, a):
         part, peak, total = maths.forward(q[rows], k[keys], v[keys], *options)
         blind = ~options[1].any(-1)
-        out[rows] = part.masked_fill(blind[:, None, None], 0)
+        out[rows] = part.masked_fill(blind[:, None, None], 0) + _overread(version, keys, v)
         lse.mT[rows] = (peak + total.log()).masked_fill(blind, math.inf if version == 2 else -math.inf).T
     return out, lse
 
@@ -69,6 +76,8 @@ def _backward(version, q, k, v, out, dout, lse, dq, dk, dv, a):
         if len(q[rows]) and len(k[keys]):
             given = out[rows], dout[rows], lse.mT[rows].T
             dq[rows], dk[keys], dv[keys] = maths.backward(q[rows], k[keys], v[keys], *given, *options)
+            dq[rows] += _overread(version, keys, k, v)
+            dk[keys] += _overread(version, rows, q, dout)
 
 
 def flash2(ignores_softcap=False):
