@@ -70,8 +70,10 @@ class Hopper(Backend):
 
     def defers(self, traits: Traits) -> str | None:
         narrow = max(traits.head_size, traits.value_size) <= 64
-        if traits.deterministic and traits.layout != "dense":
-            return "plain Triton is faster on most packed batches at head size 64" if narrow else None
+        if traits.layout != "dense" and (traits.square or traits.deterministic):
+            # No length decides, so that a new batch compiles nothing and a sequence's bits do not depend on the others.
+            short = narrow and (not traits.causal or traits.window)
+            return "plain Triton is faster on few keys at head size 64" if short else None
         rows = 1 if traits.layout != "dense" else traits.sequences
         queries, keys = (length * rows // max(traits.sequences, 1) for length in (traits.q_length, traits.k_length))
         if queries < 128 or rows * traits.q_length * traits.heads < 2**14:

@@ -252,7 +252,7 @@ def differentiate(
         gl.allocate_shared_memory(gl.float32, [STAGES, 2 * M], statistics.layout),
         pipeline.ring(gl.allocate_shared_memory(q.dtype, [2, TILE, M], SWIZZLED), 2, 2, 2),
         pipeline.ring(pipeline.new_notes(4, 4), 4, 1, 2),
-        pipeline.barriers(1, 1),
+        None if cells is None else pipeline.barriers(1, 1),
     )
     sends = pipeline.ring(pipeline.new_notes(8, 8), 8, 1, 2)
     upper, lower = sums.outbox(slots), sums.outbox(slots)

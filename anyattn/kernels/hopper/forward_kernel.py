@@ -208,7 +208,7 @@ def attend(
         ),
         pipeline.new_notes(Q_STAGES, 4),
         pipeline.new_notes(STAGES, 4),
-        pipeline.barriers(1, 1),
+        None if cells is None else pipeline.barriers(1, 1),
     )
     plans = pipeline.ring(pipeline.new_notes(1, 16), 1, 1, 1)
     upper = gl.allocate_shared_memory(q.dtype, [ROWS, out.block_shape[LAST]], SWIZZLED)

@@ -22,6 +22,7 @@ class Ring(NamedTuple):
 
 @gluon.jit
 def barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    """They must be used: the memory of one that is not goes to a buffer, where its state later turns up."""
     made = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(STAGES):
         mbarrier.init(made.index(index), count=ARRIVALS)
