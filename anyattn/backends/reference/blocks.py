@@ -87,9 +87,8 @@ def _packed(call: Call) -> Iterator[Block]:
     )
     for index in range(kv_packing.count):
         own = slice(index, index + 1)
-        q_row, q_start, q_end = (
-            (own, 0, call.q.shape[1]) if q_offsets is None else (_ALL, *q_offsets[index : index + 2])
-        )
+        q_row = own if q_offsets is None else _ALL
+        q_start, q_end = (0, call.q.shape[1]) if q_offsets is None else q_offsets[index : index + 2]
         prompt_start, prompt, _ = (0, 0, 0) if groups is None else groups[index]
         k_start = k_offsets[index] if starts is None else starts[index]
         k_length = prompt + k_offsets[index + 1] - k_offsets[index]

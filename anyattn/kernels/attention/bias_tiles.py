@@ -21,7 +21,7 @@ def _split(owned: tl.tensor, step: tl.tensor, size: tl.tensor, SUMMED: tl.conste
 
 @triton.jit
 def _block(step: tl.tensor, batch: tl.tensor, scalars: Scalars, grad: Scores, spec: Spec) -> tl.tuple:
-    q_len, k_len = scalars.q_len.to(tl.int32), scalars.k_len.to(tl.int32)
+    q_len, k_len = tl.cast(scalars.q_len, tl.int32), tl.cast(scalars.k_len, tl.int32)
     key, owned, step = _split(tl.program_id(0), step, tl.cdiv(k_len, spec.N), grad.KEYS == 0)
     row, owned, step = _split(owned, step, tl.cdiv(q_len, spec.M), grad.ROWS == 0)
     head, owned, step = _split(owned, step, spec.HEADS, not grad.HEADED)
@@ -46,7 +46,7 @@ def bias_gradient(
 ) -> None:
     own, own_row, own_head = _block(steps * 0, batch, scalars, grad, spec)
     if spec.RIGHT and (grad.ROWS > 0 and grad.KEYS > 0):
-        last_key = own_row + spec.M - 1 + walk.diagonal_shift(own, spec) + scalars.right.to(tl.int32)
+        last_key = own_row + spec.M - 1 + walk.diagonal_shift(own, spec) + tl.cast(scalars.right, tl.int32)
         steps = tl.where(own.first > last_key, 0, steps)
     # A key past the end spoils only its own column, which is not stored.
     BANDED: tl.constexpr = spec.LEFT or spec.RIGHT

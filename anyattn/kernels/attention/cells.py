@@ -73,7 +73,7 @@ def _lists(states: Tensor, by_query: bool) -> Lists:
 @triton.jit
 def _run_of_cells(states: tl.tensor, scalars: Scalars, heads: tl.tensor, spec: Spec) -> tl.tuple:
     """A program's query cell, its first key cell, the number of key cells, and the row of `states`."""
-    q_len, k_len = scalars.q_len.to(tl.int32), scalars.k_len.to(tl.int32)
+    q_len, k_len = tl.cast(scalars.q_len, tl.int32), tl.cast(scalars.k_len, tl.int32)
     rows, keys = tl.cdiv(q_len, spec.CELL), tl.cdiv(k_len, spec.CELL)
     line, run = tl.program_id(0) // tl.cdiv(keys, spec.N), tl.program_id(0) % tl.cdiv(keys, spec.N)
     plane, zero = line // rows, line * 0

@@ -12,7 +12,7 @@ from anyattn.kernels.tiles import Work, work
 
 @triton.jit
 def _key_tile(table: tl.tensor, scalars: Scalars, features: Features, spec: Spec) -> tl.tuple:
-    q_len, k_len = scalars.q_len.to(tl.int32), scalars.k_len.to(tl.int32)
+    q_len, k_len = tl.cast(scalars.q_len, tl.int32), tl.cast(scalars.k_len, tl.int32)
     count, ticket = tl.cdiv(k_len, spec.N), tl.program_id(0)
     return work(table, q_len, k_len, count, ticket, spec.HEADS // spec.GROUP, spec.N, False, spec.HEADS_FIRST)
 

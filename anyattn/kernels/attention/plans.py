@@ -58,7 +58,7 @@ def passes(call: Call) -> Passes:
     q, mask, bias, blocks = call.q, call.mask, call.bias, call.block_mask
     scanned = []
     if mask is not None or bias is not None or blocks is not None:
-        given = mask, bias if scans_bias(call) else None, blocks and blocks.grid
+        given = mask, bias if scans_bias(call) else None, None if blocks is None else blocks.grid
         scanned = [x for x in given if x is not None]
     return _passes(
         q.device,
@@ -96,7 +96,8 @@ def _passes(*fields: Any) -> Passes:
         _pass(kind, plan.query, "q", pad, cell),
         tuple(_pass(kind, tile, "k", pad, cell) for tile in plan.keys),
         _pass(kind._replace(listed=False), plan.bias, "bias", pad, cell),
-        *(_pass(kind, tile, "k", pad, cell) if tile and fused else None for tile in (plan.short, plan.few_keys)),
+        _pass(kind, plan.short, "k", pad, cell) if plan.short and fused else None,
+        _pass(kind, plan.few_keys, "k", pad, cell) if plan.few_keys and fused else None,
         target(kind.device).processors,
     )
 

@@ -15,7 +15,7 @@ _FAINT_LSE = tl.constexpr(FAINT_LSE)
 
 @triton.jit
 def _query_tile(table: tl.tensor, scalars: Scalars, spec: Spec) -> Work:
-    q_len, k_len = scalars.q_len.to(tl.int32), scalars.k_len.to(tl.int32)
+    q_len, k_len = tl.cast(scalars.q_len, tl.int32), tl.cast(scalars.k_len, tl.int32)
     count = tl.cdiv(q_len * spec.FOLD, spec.M)
     return work(table, q_len, k_len, count, tl.program_id(0), spec.HEADS // spec.FOLD, spec.M, True, spec.HEADS_FIRST)
 
@@ -73,7 +73,7 @@ def forward(
                 shrink = scores.power(top - new_top, features)
                 top, mass = new_top, mass * shrink + tl.sum(weights, 1)
                 if features.dropout is not None:
-                    weights = scores.dropped(weights, scores.is_kept(at, features), features)
+                    weights = scores.dropped(weights, scores.is_kept(at, features.dropout), features.dropout)
                 values = walk.load_keys(v, v_descriptor, seen, kv_head, keys, features, loop)
                 total = memory.add_product(memory.scaled(total, shrink[:, None]), weights, values, spec.PRECISION)
     shift = tl.program_id(1) * part_size if PARTS else 0

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from anyattn.kernels.attention.arguments import Features, Scalars, Scores, Spec
+from anyattn.kernels.attention.arguments import Dropout, Features, Scalars, Scores, Spec
 from anyattn.kernels.attention.memory import aligned
 
 LOG2E = tl.constexpr(1.4426950408889634)
@@ -104,7 +104,7 @@ def _distance(at: Pairs, features: Features, KEY_TILE: tl.constexpr) -> tl.tenso
 @triton.jit
 def in_band(at: Pairs, scalars: Scalars, features: Features, spec: Spec, KEY_TILE: tl.constexpr) -> tl.tensor:
     """Costs one comparison a pair for each bounded side. In a key tile, keys past the end may pass."""
-    left, right = scalars.left.to(tl.int32), scalars.right.to(tl.int32)
+    left, right = tl.cast(scalars.left, tl.int32), tl.cast(scalars.right, tl.int32)
     if KEY_TILE and features.positions is not None:
         distance = _distance(at, features, True)
         visible = (distance <= 0) & (distance >= -left)
@@ -129,7 +129,7 @@ def in_band(at: Pairs, scalars: Scalars, features: Features, spec: Spec, KEY_TIL
 def is_visible(at: Pairs, scalars: Scalars, features: Features, spec: Spec, KEY_TILE: tl.constexpr) -> tl.tensor:
     if features.neighbors is not None:
         near, row, key = features.neighbors, at.row + at.rows, at.key + at.keys
-        code, guard = tl.load(near.code + key), near.guard.to(tl.int32)
+        code, guard = tl.load(near.code + key), tl.cast(near.guard, tl.int32)
         fields = (code + tl.load(near.lower + row)) & (tl.load(near.upper + row) - code)
         visible = fields & guard == guard
     else:
@@ -196,19 +196,18 @@ def logits(
 
 
 @triton.jit
-def is_kept(at: Pairs, features: Features) -> tl.tensor:
+def is_kept(at: Pairs, noise: Dropout) -> tl.tensor:
     """Dropout, as `core.dropout` defines it."""
-    noise = features.dropout
     queries = noise.queries + at.sequence * noise.q_batch_stride + (at.q_start + at.row)
     keys = noise.keys + at.sequence * noise.k_batch_stride + (at.k_start + at.key)
     rows = tl.load(queries + at.rows) * tl.load(noise.heads + at.head)
-    return rows * tl.load(keys + at.keys) >= noise.threshold.to(tl.int32)
+    return rows * tl.load(keys + at.keys) >= tl.cast(noise.threshold, tl.int32)
 
 
 @triton.jit
-def dropped(weights: tl.tensor, keep: tl.tensor, features: Features) -> tl.tensor:
+def dropped(weights: tl.tensor, keep: tl.tensor, noise: Dropout) -> tl.tensor:
     # Given a constant 0, the compiler selects among half-precision values instead, at three times the cost.
-    return tl.where(keep, weights, features.dropout.scale * 0.0)
+    return tl.where(keep, weights, noise.scale * 0.0)
 
 
 @triton.jit
@@ -238,8 +237,8 @@ def recompute(
     weights = tl.exp2(exponent)
     kept = weights
     if features.dropout is not None:
-        keep = is_kept(at, features)
-        kept, grad_weights = dropped(weights, keep, features), tl.where(keep, grad_weights, 0.0)
+        keep = is_kept(at, features.dropout)
+        kept, grad_weights = dropped(weights, keep, features.dropout), tl.where(keep, grad_weights, 0.0)
     return weights, kept, grad_weights * kept_scale(features), slope
 
 

@@ -39,8 +39,8 @@ def _uniform(m: int, n: int, warps: int, stages: int, apart: bool = False) -> Pl
     )
 
 
-def _streamed(*sizes: int, **rest: Any) -> Tile:
-    return Tile(*sizes, **{"branch": True, "descriptors": True, **rest})
+def _streamed(m: int, n: int, warps: int = 4, stages: int = 3, **rest: Any) -> Tile:
+    return Tile(m, n, warps, stages, branch=True, descriptors=True, **rest)
 
 
 def _narrow(*sizes: int, **rest: Any) -> Tile:

@@ -117,15 +117,15 @@ def over_keys(tile: Work, keys: Keys, lists: Lists, scalars: Scalars, features: 
         first, end, clear_end = top * 0, keys.length, keys.length
         lead = first
         if spec.LEFT:
-            first = tl.maximum(top - scalars.left.to(tl.int32), 0)
+            first = tl.maximum(top - tl.cast(scalars.left, tl.int32), 0)
             if features.bias is not None:
                 first = first // 16 * 16
         if spec.RIGHT:
-            end = tl.minimum(bottom + scalars.right.to(tl.int32) + 1, end)
-            clear_end = tl.minimum(top + scalars.right.to(tl.int32) + 1, end)
+            end = tl.minimum(bottom + tl.cast(scalars.right, tl.int32) + 1, end)
+            clear_end = tl.minimum(top + tl.cast(scalars.right, tl.int32) + 1, end)
         blocks = tl.cdiv(tl.maximum(end - first, 0), spec.N)
         if spec.LEFT:
-            lead = tl.cdiv(tl.maximum(bottom - scalars.left.to(tl.int32) - first, 0), spec.N)
+            lead = tl.cdiv(tl.maximum(bottom - tl.cast(scalars.left, tl.int32) - first, 0), spec.N)
         clear = tl.maximum(tl.maximum(clear_end - first, 0) // spec.N - lead, 0)
         walk = Walk(clear, blocks - clear, first, lead, first)
     return walk
@@ -140,13 +140,13 @@ def over_queries(tile: Work, head: tl.tensor, lists: Lists, scalars: Scalars, fe
         first, end, clear_end = diagonal * 0, tile.q_len, tile.q_len + spec.M - 1
         lead = first
         if spec.RIGHT:
-            first = tl.maximum(diagonal - scalars.right.to(tl.int32), 0) // 16 * 16
-            lead = tl.cdiv(tl.maximum(diagonal + spec.N - 1 - scalars.right.to(tl.int32) - first, 0), spec.M)
+            first = tl.maximum(diagonal - tl.cast(scalars.right, tl.int32), 0) // 16 * 16
+            lead = tl.cdiv(tl.maximum(diagonal + spec.N - 1 - tl.cast(scalars.right, tl.int32) - first, 0), spec.M)
         if spec.LEFT and spec.PROMPTS:  # the positions jump, so any block may hold the window's edge
             clear_end = first
         elif spec.LEFT:
-            end = tl.minimum(diagonal + spec.N + scalars.left.to(tl.int32), end)
-            clear_end = tl.minimum(diagonal + 1 + scalars.left.to(tl.int32), end)
+            end = tl.minimum(diagonal + spec.N + tl.cast(scalars.left, tl.int32), end)
+            clear_end = tl.minimum(diagonal + 1 + tl.cast(scalars.left, tl.int32), end)
         blocks = tl.cdiv(tl.maximum(end - first, 0), spec.M)
         clear = tl.maximum(tl.minimum(tl.maximum(clear_end - first, 0) // spec.M, blocks) - lead, 0)
         walk = Walk(clear, blocks - clear, first, lead, first)
