@@ -143,9 +143,12 @@ NO_FEATURES = Features()
 
 
 def head_parts(size: int) -> tuple[int, int]:
-    """Two powers of two that cover a head with little waste: 80 is 64 + 16. Products need at least 16."""
-    whole = max(16, 1 << (size - 1).bit_length())
-    rest = max(16, 1 << (size - whole // 2 - 1).bit_length())
+    """Two powers of two that cover a head with little waste: 96 is 64 + 32.
+
+    Products allow 16, but on Hopper ptxas 12.8 can address such an operand from a register that it never set.
+    """
+    whole = max(32, 1 << (size - 1).bit_length())
+    rest = max(32, 1 << (size - whole // 2 - 1).bit_length())
     return (whole // 2, rest) if whole > 64 and rest < whole // 2 else (whole, 0)
 
 
@@ -165,7 +168,7 @@ def rows(x: Tensor) -> Rows:
 def operand(x: Tensor) -> Rows:
     """`rows` of a tensor that is multiplied. It is copied, and its head filled up with zeros, unless it is aligned.
 
-    Unaligned rows load slowly and outside the pipeline, and ptxas 12.8 miscompiles some products of such blocks.
+    Unaligned rows would load one element at a time, outside the pipeline.
     """
     found = rows(x)
     if found.ALIGN == 1 or found.SIZE % 8 or found.data.data_ptr() % 16:
