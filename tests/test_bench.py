@@ -160,7 +160,10 @@ def test_a_saved_run_replaces_its_own_section_and_draws_a_chart(tmp_path):
     saved.write_text(json.dumps(_run()))
     other = "<!-- bench: sweep cuda -->\nkept\n<!-- bench: end -->\n"
     page.write_text(f"before\n<!-- bench: workloads cuda -->\nstale\n<!-- bench: end -->\n{other}")
-    assert main(["bench", "--load", str(saved), "--markdown", str(page), "--plot", str(chart)]) == 0
+    filtered = _run() | {"backend": "triton", "rows": _run()["rows"][1:]}
+    (second := tmp_path / "second.json").write_text(json.dumps(filtered))
+    assert main(["bench", "--load", str(saved), str(second), "--markdown", str(page), "--plot", str(chart)]) == 0
+    other += f"\n<!-- bench: workloads cuda triton -->\n{report.markdown(filtered)}\n<!-- bench: end -->\n"
     table = report.markdown(_run())
     assert page.read_text() == f"before\n<!-- bench: workloads cuda -->\n{table}\n<!-- bench: end -->\n{other}"
     assert "2.00x fa4 (recorded)" in chart.read_text()

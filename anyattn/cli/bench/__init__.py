@@ -32,16 +32,18 @@ def main(arguments: list[str]) -> int:
         _check_options(options)
         if options.plot:
             from anyattn.cli.bench import chart  # before the run, so that a missing matplotlib costs nothing
-        run = _load(options.load) if options.load else _run(options)
-        text = report.markdown(run)
-        print(f"\n{text}")
-        if options.markdown:
-            _write_section(options.markdown, f"{run['suite']} {run['machine']['platform']}", text)
+        runs = [_load(path) for path in options.load] if options.load else [_run(options)]
+        for run in runs:
+            text = report.markdown(run)
+            print(f"\n{text}")
+            if options.markdown:
+                key = " ".join(filter(None, [run["suite"], run["machine"]["platform"], run.get("backend")]))
+                _write_section(options.markdown, key, text)
         if options.plot:
-            chart.draw(run, options.plot)
+            chart.draw(runs[0], options.plot)
     except (ValueError, OSError, ImportError, aa.PlatformError) as error:
         parser.error(str(error))
-    return int(any("error" in row["results"][OURS] for row in run["rows"]))
+    return int(any("error" in row["results"][OURS] for run in runs for row in run["rows"]))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -56,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--jobs", type=int, default=1, help="compile in this many processes, then time one contender at a time")
     add("--timeout", type=float, default=300, help="with --jobs, seconds after which a contender is given up")
     add("--json", type=Path, metavar="FILE", help="write the results there after every row")
-    add("--load", type=Path, metavar="FILE", help="report the results in a --json file, and time nothing")
+    add("--load", type=Path, nargs="+", metavar="FILE", help="report saved results, and time nothing; plots the first")
     add("--markdown", type=Path, metavar="FILE", help="put the table in this page, replacing the same suite's")
     add("--plot", type=Path, metavar="FILE", help="draw a chart (.svg, .png); needs matplotlib")
     return parser
@@ -110,6 +112,8 @@ def _run(options: argparse.Namespace) -> Record:
     device = aa.current_platform().device
     rows = _rows(options, device)
     run: Record = {"suite": options.suite, "command": _command(options), "machine": _machine(device), "rows": []}
+    if options.backend:
+        run["backend"] = normalize(options.backend)
     comparable = run["machine"]["device"] == recorded.DEVICE and not options.tokens
     start = time.monotonic()
     _save(run, options.json)
@@ -125,7 +129,7 @@ def _run(options: argparse.Namespace) -> Record:
 def _load(path: Path) -> Record:
     with contextlib.suppress(ValueError):
         run = json.loads(path.read_text("utf-8"))
-        if isinstance(run, dict) and run.keys() == {"suite", "command", "machine", "rows"}:
+        if isinstance(run, dict) and run.keys() >= {"suite", "command", "machine", "rows"}:
             return run
     raise ValueError(f"{path} is not a file that --json wrote")
 

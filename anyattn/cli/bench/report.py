@@ -1,7 +1,8 @@
 """Tables of results, in Markdown that also reads well in a terminal.
 
-A run is `{"suite", "command", "machine", "rows"}`. A row is `{"name", "seed", "results", "recorded"}`, whose last two
-map a contender to its figures: milliseconds under "forward" and "both", or a message under "error".
+A run is `{"suite", "command", "machine", "rows"}`, and "backend" if it had a filter. A row is
+`{"name", "seed", "results", "recorded"}`, whose last two map a contender to its figures: milliseconds under "forward"
+and "both", or a message under "error".
 """
 
 import statistics

@@ -13,6 +13,9 @@ from anyattn.cli.bench.rows import OURS, Row, WorkloadRow
 from anyattn.cli.bench.workloads import HEADLINE, Workload
 
 _BY_SIZE = {
+    "sdpa": ("sdpa", attention.sdpa),
+    "sdpa-masked": ("sdpa", attention.masked_sdpa),
+    "patch-sdpa": ("sdpa", attention.patched_sdpa),
     "attention": ("sdpa", attention.dense),
     "attention-window": ("formula", attention.window),
     "attention-softcap": ("formula", attention.softcap),
@@ -22,9 +25,6 @@ _BY_SIZE = {
     "spatio-temporal": ("formula", attention.spatio_temporal),
     "topk-blocks": ("sdpa", attention.topk_blocks),
     "merge": ("formula", attention.merge),
-    "sdpa": ("sdpa", attention.sdpa),
-    "sdpa-masked": ("sdpa", attention.masked_sdpa),
-    "patch-sdpa": ("sdpa", attention.patched_sdpa),
     "flash-dense": ("sdpa", shims.flash_dense),
     "flash-varlen": ("torch", shims.flash_varlen),
     "flash-kvcache": ("sdpa", shims.flash_kvcache),
@@ -43,14 +43,14 @@ _SMALL_PACKED = Workload("packed-small", "packed", 8, 8, 64, True, tokens=300, m
 def rows(seed: int, device: torch.device, tokens: int | None) -> list[Row]:
     """`tokens` is the large size; without it, one that keeps an accelerator busy."""
     sizes = {"small": (2, 72), "large": (1, tokens) if tokens else (8, 4000)}
-    found: list[Row] = [Startup(seed), *_packed_rows(seed, device, tokens)]
+    found: list[Row] = [Startup(seed), *_packed_rows(seed, device, tokens), *_padding_rows(seed, tokens)]
     for name, (peer, build) in _BY_SIZE.items():
         if name != "transformers" or importlib.util.find_spec("transformers"):
             found += [Case(f"{name}-{size}", seed, peer, build, shape) for size, shape in sizes.items()]
     for name, build in _PACKINGS.items():
         for size, shape in {"small": sizes["small"], "large": (96, tokens or 4000)}.items():
             found.append(Case(f"{name}-{size}", seed, "torch", build, shape))
-    return found + _padding_rows(seed, tokens)
+    return found
 
 
 def _packed_rows(seed: int, device: torch.device, tokens: int | None) -> list[Row]:

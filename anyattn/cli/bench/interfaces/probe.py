@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import sys
 import time
 
 import torch
@@ -30,6 +31,7 @@ def main() -> None:
     lengths, x = batch()
     x.square().sum().backward()  # the device and autograd start up outside the timing
     synchronize()
+    sys.stdin.read()  # waits for its turn
     start = time.perf_counter()
     out = attend(lengths, x)
     synchronize()

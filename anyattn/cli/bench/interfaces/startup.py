@@ -24,8 +24,8 @@ class Startup:
 
     def check(self, contender: str, device: torch.device) -> dict[str, Any]:
         """These are compile times, so they are taken while the other workers compile."""
-        with tempfile.TemporaryDirectory() as cache:
-            cold, warm = _probe(cache), _probe(cache)
+        with tempfile.TemporaryDirectory() as cache, _start(cache) as first, _start(cache) as second:
+            cold, warm = _result(first), _result(second)
         note = (
             f"cold cache; {warm['both']:.0f} ms with a warm one; {cold['batches']} batches of new lengths then compile "
             f"{cold['compiled']} kernels; the import takes {warm['import']:.0f} ms"
@@ -36,11 +36,17 @@ class Startup:
         return {}
 
 
-def _probe(cache: str) -> dict[str, Any]:
+def _start(cache: str) -> subprocess.Popen[str]:
+    """It imports torch now, and makes its first call once its input is closed."""
     paths = os.pathsep.join(filter(None, [str(_PROBE.parents[4]), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"TRITON_CACHE_DIR": cache, "PYTHONPATH": paths}
     command = [sys.executable, "-c", _PROBE.read_text("utf-8")]  # as a module, it would import anyattn too early
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(f"the probe failed: {done.stderr[-1500:]}")
-    return json.loads(done.stdout.splitlines()[-1])
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
+
+
+def _result(probe: subprocess.Popen[str]) -> dict[str, Any]:
+    output, errors = probe.communicate()
+    if probe.returncode:
+        raise RuntimeError(f"the probe failed: {errors[-1500:]}")
+    return json.loads(output.splitlines()[-1])
