@@ -1,5 +1,6 @@
 """What the attention kernels are given. UPPER_CASE fields are compile-time constants, and None switches a part off."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -142,39 +143,34 @@ class Features(NamedTuple):
 NO_FEATURES = Features()
 
 
-def head_parts(size: int) -> tuple[int, int]:
-    """Two powers of two that cover a head with little waste: 96 is 64 + 32.
-
-    Products allow 16, but on Hopper ptxas 12.8 can address such an operand from a register that it never set.
-    """
-    whole = max(32, 1 << (size - 1).bit_length())
-    rest = max(32, 1 << (size - whole // 2 - 1).bit_length())
+@functools.cache
+def head_parts(size: int, narrowest: int) -> tuple[int, int]:
+    """Two powers of two that cover a head with little waste: 80 is 64 + 16."""
+    whole = max(narrowest, 1 << (size - 1).bit_length())
+    rest = max(narrowest, 1 << (size - whole // 2 - 1).bit_length())
     return (whole // 2, rest) if whole > 64 and rest < whole // 2 else (whole, 0)
 
 
-_PARTS = [head_parts(size) for size in range(513)]
-
-
-def rows(x: Tensor) -> Rows:
+def rows(x: Tensor, narrowest: int = 16) -> Rows:
     """x: `[B, S, H, D]` or `[T, H, D]`. It is copied only if its last axis is not contiguous."""
     strides, size = x.stride(), x.shape[-1]
     if strides[-1] != 1 and size > 1:
-        return rows(x.contiguous())
+        return rows(x.contiguous(), narrowest)
     batch = strides[0] if len(strides) == 4 and x.shape[0] > 1 else 0
     align = 1 if (batch | strides[-3] | strides[-2]) % 8 else 8
-    return Rows(x, batch, strides[-2], strides[-3], size, align, *_PARTS[size])
+    return Rows(x, batch, strides[-2], strides[-3], size, align, *head_parts(size, narrowest))
 
 
-def operand(x: Tensor) -> Rows:
+def operand(x: Tensor, narrowest: int = 16) -> Rows:
     """`rows` of a tensor that is multiplied. It is copied, and its head filled up with zeros, unless it is aligned.
 
     Unaligned rows would load one element at a time, outside the pipeline.
     """
-    found = rows(x)
+    found = rows(x, narrowest)
     if found.ALIGN == 1 or found.SIZE % 8 or found.data.data_ptr() % 16:
         copy = x.new_zeros((*x.shape[:-1], found.SIZE + -found.SIZE % 8))
         copy[..., : found.SIZE] = x
-        return rows(copy)
+        return rows(copy, narrowest)
     return found
 
 

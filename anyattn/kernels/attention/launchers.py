@@ -37,6 +37,9 @@ class _Job(NamedTuple):
     key_lists: Lists | None
     scan: cells.Scan | None
 
+    def rows(self, x: Tensor) -> Rows:
+        return rows(x, self.passes.narrowest)
+
     def tiles(self, step: Pass, axis: str, short: int = 0) -> Tiles:
         spec = step.spec
         block, fold = (spec.M, spec.FOLD) if axis == "q" else (spec.N, 1)
@@ -81,7 +84,8 @@ def _job(call: Call, scan: Any = None) -> _Job:
             scan = cells.scan(call, scalars, features, passes.forward.spec)
         features, lists = features._replace(live=scan.live), scan.key_lists
     sinks = None if call.sinks is None else call.sinks.contiguous()
-    return _Job(call, passes, operand(call.q), operand(call.k), operand(call.v), sinks, scalars, features, lists, scan)
+    q, k, v = operand(call.q, passes.narrowest), operand(call.k, passes.narrowest), operand(call.v, passes.narrowest)
+    return _Job(call, passes, q, k, v, sinks, scalars, features, lists, scan)
 
 
 def _shared_lists(lists: Tensor) -> Lists:
@@ -114,7 +118,7 @@ def forward(call: Call) -> Attended:
         query_tiles.forward,
         q.device,
         (programs, shares),
-        *(job.q, job.k, job.v, *job.descriptors(step, step.spec.N, job.k, job.v), rows(out), stats(lse), job.sinks),
+        *(job.q, job.k, job.v, *job.descriptors(step, step.spec.N, job.k, job.v), job.rows(out), stats(lse), job.sinks),
         *(tiles.table, job.key_lists, job.scalars, job.features, lse.numel()),
         PARTS=shares > 1,
         **step.constants,
@@ -140,7 +144,7 @@ class _KeyGradients:
             self.parts = [x.new_zeros(x.shape) for x in (k, v)]  # no tile covers a cache's unused part
         else:
             self.parts = [empty_output(x, x.shape[-1]) for x in (k, v)]
-        self.targets = [rows(x[0] if self.shares > 1 else x) for x in self.parts]
+        self.targets = [job.rows(x[0] if self.shares > 1 else x) for x in self.parts]
 
     def results(self) -> list[Tensor]:
         return [add_up(x, self.dtype) for x in self.parts] if self.shares > 1 else self.parts
@@ -149,7 +153,7 @@ class _KeyGradients:
 def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
     job, q = _job(call, attended.saved), call.q
     passes, kv_heads = job.passes, call.k.shape[-2]
-    upstream, grad_q, lse = operand(grad_out), empty_output(q, q.shape[-1]), stats(attended.lse)
+    upstream, grad_q, lse = operand(grad_out, passes.narrowest), empty_output(q, q.shape[-1]), stats(attended.lse)
     fused = None
     if grad_lse is None and call.sinks is None:
         if call.kv_packing is None:
@@ -169,7 +173,7 @@ def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor 
             q.device,
             (whole.size * kv_heads, grad_keys.shares),
             *(job.q, job.k, job.v, upstream, *job.descriptors(fused, fused.spec.M, job.q, upstream)),
-            *(rows(attended.out) if call.stateless else None, rows(grad_q), *grad_keys.targets, lse),
+            *(job.rows(attended.out) if call.stateless else None, job.rows(grad_q), *grad_keys.targets, lse),
             *(whole.table, job.scalars, job.features, parts[0]),
             PARTS=parts[1],
             **fused.constants,
@@ -186,7 +190,14 @@ def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor 
         q.device,
         (tiles.size * (step.spec.HEADS // step.spec.FOLD),),
         *(job.q, job.k, job.v, *job.descriptors(step, step.spec.N, job.k, job.v)),
-        *(rows(attended.out), upstream, rows(grad_q), lse, None if grad_lse is None else stats(grad_lse), job.sinks),
+        *(
+            job.rows(attended.out),
+            upstream,
+            job.rows(grad_q),
+            lse,
+            None if grad_lse is None else stats(grad_lse),
+            job.sinks,
+        ),
         *(
             None if sink_parts is None else stats(sink_parts),
             kept,

@@ -52,6 +52,7 @@ class Passes(NamedTuple):
     short: Pass | None
     few_keys: Pass | None
     processors: int
+    narrowest: int  # part of a head
 
 
 def passes(call: Call) -> Passes:
@@ -99,7 +100,18 @@ def _passes(*fields: Any) -> Passes:
         _pass(kind, plan.short, "k", pad, cell) if plan.short and fused else None,
         _pass(kind, plan.few_keys, "k", pad, cell) if plan.few_keys and fused else None,
         target(kind.device).processors,
+        _narrowest(kind, family, wide),
     )
+
+
+def _narrowest(kind: Kind, family: str, wide: int) -> int:
+    """On Hopper, ptxas 12.8 can address an operand from a register that it never set, and the results are wrong.
+
+    That has been seen only for operands under 128 bytes wide that are loaded outside the pipeline, as lists, a bias
+    or a wide head can make them. The offline compile test looks for such code.
+    """
+    pipelined = wide <= 256 and not (kind.listed or kind.bias or kind.dtype == torch.float32)
+    return 16 if pipelined or family != "hopper" else 128 // kind.dtype.itemsize
 
 
 def _pass(kind: Kind, tile: Tile, axis: str, pad: int, cell: int) -> Pass:
