@@ -14,6 +14,7 @@ from tests import harness
 from tests.harness import DEVICE, check, compare, device_for, inputs
 
 launchers = pytest.importorskip("anyattn.kernels.hopper.launchers")
+self_check = pytest.importorskip("anyattn.kernels.hopper.self_check")
 
 
 @pytest.fixture(autouse=True)
@@ -61,12 +62,12 @@ def random_band(draw):
     return {"causal": draw.choice([False, True, "top_left"]), "window": window}
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(9))
 def test_random_packed_calls(seed):
     draw = random.Random(seed)
     lengths, kv_lengths = ([draw.choice([0, 1, 64, 127, 129, 256, 300, 400]) for _ in range(3)] for _ in "qk")
     shapes = (sum(lengths) + draw.choice([1, 140]),), (sum(kv_lengths) + draw.choice([1, 140]),)
-    tensors = inputs(DEVICE, *shapes, heads=2, kv_heads=1, size=[64, 128][seed % 2])
+    tensors = inputs(DEVICE, *shapes, heads=2, kv_heads=1, size=[64, 128, 256][seed % 3])
     check("hopper", *tensors, lengths=lengths, kv_lengths=kv_lengths, deterministic=seed > 5, **random_band(draw))
 
 
@@ -74,7 +75,7 @@ def test_random_packed_calls(seed):
 def test_random_dense_calls(seed):
     draw = random.Random(seed)
     shapes = [(2, draw.choice([1, 130, 256, 390])) for _ in "qk"]
-    check("hopper", *inputs(DEVICE, *shapes, heads=2, kv_heads=1, size=[64, 128][seed % 2]), **random_band(draw))
+    check("hopper", *inputs(DEVICE, *shapes, heads=2, kv_heads=1, size=[64, 128, 256][seed % 3]), **random_band(draw))
 
 
 @pytest.mark.parametrize("size, value_size", [(40, 24), (128, 72), (192, 128), (256, 256)])
@@ -87,20 +88,34 @@ def test_every_score_option(size, value_size):
 @pytest.mark.parametrize("size", [64, 128])
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_heads_spread_over_programs(monkeypatch, size, deterministic):
-    monkeypatch.setattr(launchers, "_LONGEST_WALK", 1)
+    monkeypatch.setattr(launchers.plans, "_LONGEST_WALK", 1)
     tensors = inputs(DEVICE, (1, 200), heads=6, kv_heads=2, size=size)
     check("hopper", *tensors, causal=True, deterministic=deterministic)
 
 
+def test_spread_tiles_that_no_query_reads(monkeypatch):
+    monkeypatch.setattr(launchers.plans, "_LONGEST_WALK", 1)
+    tensors = inputs(DEVICE, (4300 if DEVICE.type == "cuda" else 300,), heads=4, kv_heads=1)
+    for _ in range(20 if DEVICE.type == "cuda" else 1):
+        check("hopper", *tensors, lengths=[0, 10], causal=True)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_slots_are_used_again(monkeypatch, causal):
+    monkeypatch.setattr(launchers.plans, "_RING_WAVES", 0)
+    monkeypatch.setattr(launchers.plans, "_NEIGHBOR_STEPS", 0)
+    check("hopper", *inputs(DEVICE, (3, 130), (3, 300), heads=2, kv_heads=2, size=128), causal=causal)
+
+
 @pytest.mark.parametrize("keys, size", [(77, 64), (600, 128)])
 def test_the_last_wave_is_cut(monkeypatch, keys, size):
-    monkeypatch.setattr(launchers, "_SHORTEST_PART", 1)
+    monkeypatch.setattr(launchers.plans, "_SHORTEST_PART", 1)
     check("hopper", *inputs(DEVICE, (1, 400), (1, keys), heads=1, kv_heads=1, size=size))
 
 
 @pytest.mark.parametrize("window, size", [(None, 128), ((170, 0), 64)])
 def test_shared_prompts(monkeypatch, window, size):
-    monkeypatch.setattr(launchers, "_LONGEST_WALK", 1 if window is None else 1000)
+    monkeypatch.setattr(launchers.plans, "_LONGEST_WALK", 1 if window is None else 1000)
     packing = aa.Packing.from_groups([140, 0, 3], [[300, 0, 70, 0], [9], [130]])
     tensors = inputs(DEVICE, (packing.total + 5,), heads=2, kv_heads=1, size=size)
     options = {"packing": packing, "causal": True, "window": window}
@@ -121,6 +136,14 @@ def test_masks_with_empty_full_and_partial_cells(shape, size):
     check("hopper", *tensors, mask=mask, causal=size == 64)
 
 
+@pytest.mark.parametrize("heads, block_size, size", [(2, (128, 128), 64), (1, (128, 256), 128)], ids=str)
+def test_blocks_of_whole_cells(heads, block_size, size):
+    grid = torch.rand(2, heads, 3, -(-520 // block_size[1]), device=DEVICE) < 0.5
+    grid[0, 0, 1] = grid[1, 0, :, 1] = False
+    tensors = inputs(DEVICE, (2, 300), (2, 520), heads=2, kv_heads=1, size=size)
+    check("hopper", *tensors, block_mask=aa.BlockMask(grid, block_size), causal=size == 128)
+
+
 @pytest.mark.parametrize("size", [64, 128])
 def test_hidden_keys_reach_nothing(size):
     q, k, v = inputs(DEVICE, (1, 140), (1, 400), heads=2, kv_heads=1, size=size)
@@ -137,14 +160,43 @@ def test_deterministic_gradients_do_not_depend_on_timing():
     assert all(all(map(torch.equal, a, b)) for a, b in itertools.pairwise(runs))
 
 
+def broken(*_):
+    raise RuntimeError("no such operation")
+
+
+def doubled(*arguments):
+    gradients = launchers.backward(*arguments)
+    return gradients._replace(k=2 * gradients.k)
+
+
+@pytest.mark.parametrize(
+    "faults, reason", [({}, None), ({"forward": broken}, "no such operation"), ({"backward": doubled}, "disagrees")]
+)
+def test_a_new_triton_release_is_checked_once(monkeypatch, faults, reason):
+    monkeypatch.setattr("anyattn.backends.hopper._device_failure", lambda device: None)
+    monkeypatch.setattr(self_check, "_RUN_ON_HARDWARE", ())
+    monkeypatch.setattr(self_check, "_LENGTHS", [130, 20])
+    for name, fault in faults.items():
+        monkeypatch.setattr(self_check, name, fault)
+    self_check.disagreement.cache_clear()
+    for length in (10, 900):
+        q, k, v = inputs(DEVICE, (length,), heads=2, kv_heads=1)
+        call = describe(q.requires_grad_(), k, v, packing=aa.Packing.from_lengths([length]), causal=True)
+        found = list(backend.constraints(call.traits()))
+        assert found == [] if reason is None else reason in found[0]
+    assert self_check.disagreement.cache_info().misses == 1
+    self_check.disagreement.cache_clear()
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("size", [64, 128])
-@pytest.mark.parametrize("kind", ["packed", "window", "masked", "cut"])
+@pytest.mark.parametrize(
+    "kind, size", [*itertools.product(["packed", "window", "masked", "dense"], [64, 128]), ("packed", 256)]
+)
 def test_a_thousand_repeats(kind, size):
     """Ordered sums give the same bits every time, and unordered ones differ from them only by rounding."""
     lengths = [2100, 1, 63, 700, 0, 129, 1300, 256, 40]
     packed = kind in ("packed", "window")
-    tensors = inputs(DEVICE, (sum(lengths),) if packed else (2, 1100), heads=16, kv_heads=8, size=size)
+    tensors = inputs(DEVICE, (sum(lengths),) if packed else (5, 1100), heads=16, kv_heads=8, size=size)
     options = {"packing": aa.Packing.from_lengths(lengths), "causal": True} if packed else {}
     if kind == "window":
         options["window"] = (200, 0)

@@ -34,14 +34,38 @@ def _device_failure(device: torch.device) -> str | None:
     return import_failure(_KERNELS)
 
 
-def _is_headed(mask: Tensor | None) -> bool:
-    return mask is not None and mask.shape[1] > 1 and mask.stride(1) > 0
+def _limits(traits: Traits) -> Iterator[str]:
+    size = max(traits.head_size, traits.value_size)
+    if size > _MAX_HEAD_SIZE or (traits.head_size | traits.value_size) % 8:
+        sizes = f"{traits.head_size} and {traits.value_size}"
+        yield f"head sizes {sizes} must be multiples of 8, up to {_MAX_HEAD_SIZE}"
+    if not traits.positive_scale:
+        yield "the scale must be positive"
+    if traits.mask or traits.block_mask:
+        if size > _MAX_MASKED_HEAD_SIZE:
+            yield f"with a mask, head size {size} is above {_MAX_MASKED_HEAD_SIZE}"
+        lengths = max(traits.q_length, 128), max(traits.k_length, 128)
+        pairs = traits.sequences * lengths[0] * lengths[1] * (1 if traits.mask else traits.heads / 1024)
+        if max(lengths) > _MAX_MASKED_LENGTH or pairs > _MAX_MASKED_PAIRS:
+            yield f"the cells of a mask of {lengths[0]} by {lengths[1]} tokens cannot be counted in int32"
+
+
+def _doubt(traits: Traits) -> str | None:
+    """On a Triton release that these kernels have not run on, tries each class of call once before it is served."""
+    if _kernels().has_run_on_hardware() or traits.dtype not in Hopper.dtypes:
+        return None
+    if traits.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return "cannot check itself on this Triton release while a graph is being captured"
+    return _kernels().disagreement(traits._replace(sequences=0, q_length=0, k_length=0))
 
 
 class Hopper(Backend):
     name = "hopper"
     priority = 90
-    capabilities = ("dense", "packed", "groups", "training", "causal", "window", "mask", "softcap", "sinks", "lse_grad")
+    capabilities = (
+        *("dense", "packed", "groups", "training", "causal", "window"),
+        *("mask", "block_mask", "softcap", "sinks", "lse_grad"),
+    )
 
     def unavailable(self) -> str | None:
         if not settings.triton_disabled() and not torch.cuda.device_count():
@@ -54,19 +78,10 @@ class Hopper(Backend):
         if reason := _device_failure(traits.device):
             yield reason
             return
-        yield from plain.constraints(traits)
-        size = max(traits.head_size, traits.value_size)
-        if size > _MAX_HEAD_SIZE or (traits.head_size | traits.value_size) % 8:
-            sizes = f"{traits.head_size} and {traits.value_size}"
-            yield f"head sizes {sizes} must be multiples of 8, up to {_MAX_HEAD_SIZE}"
-        if not traits.positive_scale:
-            yield "the scale must be positive"
-        if traits.mask:
-            if size > _MAX_MASKED_HEAD_SIZE:
-                yield f"with a mask, head size {size} is above {_MAX_MASKED_HEAD_SIZE}"
-            lengths = max(traits.q_length, 128), max(traits.k_length, 128)
-            if max(lengths) > _MAX_MASKED_LENGTH or traits.sequences * lengths[0] * lengths[1] > _MAX_MASKED_PAIRS:
-                yield f"a mask may cover {_MAX_MASKED_LENGTH} tokens a side and {_MAX_MASKED_PAIRS} pairs"
+        reasons = [*plain.constraints(traits), *_limits(traits)]
+        yield from reasons
+        if not reasons and (reason := _doubt(traits)):
+            yield reason
 
     def defers(self, traits: Traits) -> str | None:
         narrow = max(traits.head_size, traits.value_size) <= 64
@@ -83,11 +98,9 @@ class Hopper(Backend):
         return None
 
     def forward(self, call: Call) -> Attended:
-        return plain.forward(call) if _is_headed(call.mask) else _kernels().forward(call)
+        return _kernels().forward(call)
 
     def backward(self, call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-        if _is_headed(call.mask) or max(call.q.shape[-1], call.v.shape[-1]) > 128:
-            return plain.backward(call, attended, grad_out, grad_lse)
         return _kernels().backward(call, attended, grad_out, grad_lse)
 
 

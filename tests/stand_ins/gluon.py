@@ -5,6 +5,7 @@ pending copy at every barrier, so a missing wait gives NaN or stale data, and a 
 ignored: this checks a kernel's logic, and not what the compiler makes of it.
 """
 
+import collections
 import functools
 import operator
 import random
@@ -163,7 +164,7 @@ class Machine:
     def __init__(self, programs, seed):
         self.programs, self.random, self.own = programs, random.Random(seed), threading.local()
         self.waiting, self.paused, self.errors = [], threading.Semaphore(0), []
-        self.scopes = {}
+        self.scopes, self.numbered = {}, collections.defaultdict(lambda: [0, 0])
 
     def run(self, kernel, arguments, constants):
         for program in range(self.programs):
@@ -182,12 +183,12 @@ class Machine:
         turn.release()
         self.paused.acquire()
 
-    def _spawn(self, program, function):
+    def _spawn(self, program, function, warps=4):
         turn, pace = threading.Semaphore(0), self.random.choice([1, 10, 100])
 
         def body():
             turn.acquire()
-            vars(self.own).update(program=program, turn=turn, pace=pace, products=[], copies=[], seen=None)
+            vars(self.own).update(program=program, warps=warps, turn=turn, pace=pace, products=[], copies=[], seen=None)
             try:
                 with np.errstate(all="ignore"):
                     function()
@@ -209,8 +210,23 @@ class Machine:
         self.waiting.append((lambda: True, action, self.random.choice([1, 100])))
 
     def _specialize(self, partitions, warps, registers):
-        for function, arguments in partitions:
-            self._spawn(self.own.program, functools.partial(function, *arguments))
+        for (function, arguments), count in zip(partitions, [4, *warps]):
+            self._spawn(self.own.program, functools.partial(function, *arguments), count)
+
+    def _arrive_at(self, number, threads):
+        """Gives the barrier, as its arrivals and completions, and the latter before this arrival."""
+        assert number < 16
+        barrier = self.numbered[self.own.program, int(number)]
+        barrier[0], before = barrier[0] + 32 * self.own.warps, barrier[1]
+        assert barrier[0] <= threads, "a numbered barrier has too many arrivals"
+        if barrier[0] == threads:
+            barrier[:] = 0, before + 1
+        return barrier, before
+
+    def _meet_at(self, number, threads):
+        barrier, before = self._arrive_at(number, threads)
+        self.own.seen = None
+        self._until(lambda: barrier[1] > before)
 
     def _copy_in(self, descriptor, corner, barrier, buffer):
         def arrive():
@@ -278,6 +294,7 @@ class Machine:
             full=lambda shape, x, dtype, layout: value(np.full(shape, x, dtype)),
             zeros=lambda shape, dtype, layout: value(np.zeros(shape, dtype)),
             zeros_like=np.zeros_like,
+            full_like=np.full_like,
             convert_layout=lambda x, layout, assert_trivial=False: x,
             constexpr=lambda x: x,
             pointer_type=lambda dtype: dtype,
@@ -303,16 +320,17 @@ class Machine:
             "mbarrier": mbarrier,
             "tma": types.SimpleNamespace(store_wait=self._store_wait),
             "range": lambda *bounds: map(value, range(*map(int, bounds))),
-            **dict.fromkeys(("fence_async_shared", "sync_warps", "layout"), nothing),
+            **dict.fromkeys(("fence_async_shared", "sync_warps", "settle", "layout"), nothing),
             "warpgroup_mma": self._multiply,
             "warpgroup_mma_wait": self._wait_products,
             "copy_in": self._copy_in,
             "copy_out": functools.partial(self._copy_out, Pointer.store),
             "add_out": functools.partial(self._copy_out, Pointer.add),
             "view": Buffer.view,
+            "arrive_at": self._arrive_at,
+            "meet_at": self._meet_at,
             "tanh": np.tanh,
             "log2": np.log2,
-            "pinned": lambda x: x,
             "observe": self._observe,
             "count_when_written": lambda counter: (self._store_wait(0), counter.add(1)),
         }

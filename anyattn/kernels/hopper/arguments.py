@@ -31,10 +31,10 @@ class Sizes(NamedTuple):
     left: Any
     right: Any
     top_left: Any
-    head_slots: Any  # the backward's slots for one head's queries
-    tickets: Any
-    units: Any  # programs' tickets per tile
-    together: Any  # this over a sequence's length is how many units advance through its tiles side by side
+    head_slots: Any = 0  # the backward's slots for one head's queries
+    tickets: Any = 0
+    units: Any = 0  # programs' tickets per tile
+    together: Any = 0  # this over a sequence's length is how many units advance through its tiles side by side
 
 
 class Strided(NamedTuple):
@@ -56,10 +56,11 @@ class Scales(NamedTuple):
 class Cells(NamedTuple):
     """A mask, cut into cells of `TILE` by `TILE`. `masks` describes the entries of the lists."""
 
-    by_query: Tensor  # int32 [B, query cells, 1 + key cells]: how many cells have visible pairs, then their entries
-    by_key: Tensor  # int32 [B, key cells, 1 + query cells], likewise
+    by_query: Tensor  # int32 [B, planes, query cells, 1 + key cells]: how many have visible pairs, then their entries
+    by_key: Tensor  # int32 [B, planes, key cells, 1 + query cells], likewise; filled only for a backward
     bits: Tensor  # int32 [stored cells, 2, TILE, 4]: a partial cell by query, then by key
     spoiled: Tensor  # int8 [B, key heads, key cells, TILE]: keys that no query sees, and whose values would spread
+    planes: Any  # 1, or the number of heads
     batch_stride: Any  # in stored cells; 0 along an axis that the mask is broadcast on
     row_stride: Any
     key_stride: Any
@@ -74,4 +75,5 @@ class Split(NamedTuple):
     parts: Any
     by_head: Any  # walk a tile's queries once for each head
     ordered: Any  # sum in a fixed order
+    ring: Any  # heads after which a dense call without a mask uses the slots for queries again
     key_slots: Any  # the first slot for keys

@@ -16,11 +16,13 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from anyattn.kernels.hopper import copies, masks, pipeline, schedule, sums
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Cells, Sizes, Spec, Split
 from anyattn.kernels.hopper.copies import Place, feed_keys
-from anyattn.kernels.hopper.pipeline import Ring, post, stage, wait_empty
-from anyattn.kernels.hopper.primitives import copy_in
+from anyattn.kernels.hopper.pipeline import Queue, Ring, post, stage
+from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER, copy_in
 from anyattn.kernels.tiles import Work
 
 ENDS, KEY = gl.constexpr(8), gl.constexpr(16)
+# At most four steps' cues and two tiles' last ones are in use, so only the latter are handed back.
+CUES, ENDINGS, ENDED = gl.constexpr(8), gl.constexpr(2), gl.constexpr(FIRST_FREE_BARRIER.value)
 
 
 class Shared(NamedTuple):
@@ -28,8 +30,10 @@ class Shared(NamedTuple):
     v: Ring
     q: Ring  # a stage is two buffers: queries, then the output's gradient
     statistics: Any  # these travel with q
-    grad_scores: Ring
-    cues: Ring
+    grad_scores: Any
+    grad_scores_full: Any  # with a step's, a warpgroup also says that it has read those of the step before
+    cues: Any
+    cues_full: Any
     spare: Any
 
 
@@ -45,6 +49,12 @@ class Readers(NamedTuple):
 
 
 @gluon.jit
+def _cue(shared: Shared, c: gl.tensor, fields: gl.tuple) -> None:
+    pipeline.write_note(shared.cues, c, fields)
+    mbarrier.arrive(stage(shared.cues_full, c))
+
+
+@gluon.jit
 def _feed_queries(
     q: tma.tensor_descriptor,
     grad_out: tma.tensor_descriptor,
@@ -54,7 +64,7 @@ def _feed_queries(
     at: Place,
     slot: gl.tensor,
 ) -> None:
-    wait_empty(shared.q, n)
+    pipeline.reclaim(shared.q, n)
     full = stage(shared.q.full, n)
     mbarrier.expect(full, 2 * q.block_type.nbytes + statistics.block_type.nbytes)
     copies.load(q, at, full, pipeline.paired(shared.q, n, 0))
@@ -78,8 +88,13 @@ def _readers(offsets: gl.tensor, sizes: Sizes, tile: Work, sequence: gl.tensor, 
 
 
 @gluon.jit
+def _entries(cells: Cells, sizes: Sizes, tile: Work) -> gl.tensor:
+    return masks.key_list(cells, sizes, masks.plane(cells, tile.sequence, tile.head), tile.first // TILE)
+
+
+@gluon.jit
 def _visit(cells: Cells, sizes: Sizes, tile: Work, readers: Readers, block: gl.tensor, spec: Spec) -> gl.tuple:
-    """A block's first query, this tile's rank among those that add to it, whether it is the last, and `word`."""
+    """A block's first query, this tile's rank among those that add to it, whether it is last, their count, `word`."""
     M: gl.constexpr = spec.BLOCK
     if cells is None:
         row, word = block * M, gl.to_tensor(-1)
@@ -89,12 +104,12 @@ def _visit(cells: Cells, sizes: Sizes, tile: Work, readers: Readers, block: gl.t
         if spec.PROMPTS:
             rank += schedule.key_blocks(row, M, readers.length, readers.prompt_len, readers.prompt_len, sizes, TILE)[1]
     else:
-        entry = gl.load(masks.key_list(cells, sizes, tile.sequence, tile.first // TILE) + 1 + block // (TILE // M))
+        entry = gl.load(_entries(cells, sizes, tile) + 1 + block // (TILE // M))
         row = (entry & masks.INDEX) * TILE + block % (TILE // M) * M
-        rank, last = entry >> masks.RANK & masks.INDEX, entry & masks.IS_LAST != 0
+        rank, last, count = entry >> masks.RANK & masks.INDEX, entry & masks.IS_LAST != 0, block * 0
         cell = masks.stored_cell(cells, tile.sequence, entry & masks.INDEX, tile.first // TILE)
         word = gl.where(entry & masks.IS_PARTIAL != 0, (2 * cell + 1) * TILE * 4 + row % TILE // 32, -1)
-    return row, rank, last, word
+    return row, rank, last, count, word
 
 
 @gluon.jit
@@ -121,7 +136,7 @@ def load(
     sizes: Sizes,
     split: Split,
     shared: Shared,
-    sends: Ring,
+    sends: Queue,
     spec: Spec,
 ) -> None:
     """The last queries go first, so that neighbouring tiles meet in L2."""
@@ -142,7 +157,9 @@ def load(
             # This tile's gradients are shared by its parts, or by the programs that its heads are spread over.
             own_slot = gl.where(split.spread > 1, index * sizes.kv_heads + kv_head, ticket - split.intact)
             own_rank = part + tile.head - kv_head * split.spread
-            own_action, own_turn = sums.role(own_rank, own_rank == parts * split.spread - 1, split.ordered)
+            own = sums.role(
+                split.key_slots + own_slot * PIECES, own_rank, own_rank == parts * split.spread - 1, split.ordered
+            )
             first_step, sequence, reading = n, tile.sequence + 1, gl.to_tensor(True)
             while reading:
                 readers = _readers(offsets, sizes, tile, sequence, spec)
@@ -150,18 +167,22 @@ def load(
                 first, total = schedule.query_blocks(tile.first, readers.length, tile.k_len, readers.shift, sizes, M)
                 if cells is not None:
                     first = 0
-                    total = gl.load(masks.key_list(cells, sizes, tile.sequence, tile.first // TILE)) * (TILE // M)
+                    total = gl.load(_entries(cells, sizes, tile)) * (TILE // M)
                 before, count = _share(total, part, parts)
                 top, block, member = first + total - 1 - before, n * 0, n * 0
                 for _ in range(count * split.heads):
-                    row, rank, last, word = _visit(cells, sizes, tile, readers, top - block, spec)
+                    row, rank, last, senders, word = _visit(cells, sizes, tile, readers, top - block, spec)
                     if cells is None or row < readers.length:
                         head, gap = tile.head * split.heads + member, tile.first - readers.shift - row
                         slot = schedule.query_slot(table, sizes, readers.sequence, readers.start, row, head, M)
                         at = copies.place(q, readers.sequence, readers.start, readers.length, row, head)
-                        action, turn = sums.role(rank, last, split.ordered)
-                        post(shared.cues, c, (action + present, gap - sizes.right, gap + sizes.left, word))
-                        post(sends, m, (action, slot, turn, at.outer, at.token, head))
+                        role = sums.role(slot, rank, last, split.ordered)
+                        if table is None and cells is None:
+                            line = tile.sequence * sizes.heads + head
+                            reused = line % split.ring * gl.cdiv(sizes.q_len, M) + row // M
+                            role = sums.in_ring(role, reused, line // split.ring, senders)
+                        _cue(shared, c, (role[0] + present, gap - sizes.right, gap + sizes.left, word))
+                        post(sends, m, role + at)
                         _feed_queries(q, grad_out, statistics, shared, n, at, slot)
                         if n == first_step:
                             keys = copies.place(k, tile.sequence, tile.k_start, tile.k_len, tile.first, kv_head)
@@ -174,12 +195,13 @@ def load(
                     else:
                         member, block = _advance(member, block, split.heads)
             request = pipeline.request_ticket(counter, True)
-            post(shared.cues, c, (own_action + ENDS + present, tile.sequence, tile.k_start + tile.first, kv_head))
+            pipeline.take_back(ENDED, ENDINGS, c - n)
+            _cue(shared, c, (own[0] + ENDS + present, tile.sequence, tile.k_start + tile.first, kv_head))
             c += 1
-            for piece in range(gl.where(own_action == sums.ALONE, 0, PIECES)):
-                post(sends, m, (own_action, split.key_slots + own_slot * PIECES + piece, own_turn, 0, 0, -1))
+            for piece in range(gl.where(own[0] == sums.ALONE, 0, PIECES)):
+                post(sends, m, (own[0], own[1] + piece, own[2], own[3], 0, 0, -1))
                 m += 1
-    post(shared.cues, c, (sums.STOP + ENDS,))
+    _cue(shared, c, (sums.STOP + ENDS,))
     post(sends, m, (sums.STOP,))
 
 

@@ -11,7 +11,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from anyattn.kernels.hopper import masks
 from anyattn.kernels.hopper.arguments import TILE, Cells, Sizes, Strided
-from anyattn.kernels.hopper.pipeline import LANES, PLAIN, Ring, stage, wait_empty
+from anyattn.kernels.hopper.pipeline import LANES, PLAIN, Ring, reclaim, stage
 from anyattn.kernels.hopper.primitives import copy_in, copy_out, sync_warps, view
 
 FAR = gl.constexpr(2**30)
@@ -84,6 +84,12 @@ def place(
 
 
 @gluon.jit
+def nowhere() -> Place:
+    zero = gl.to_tensor(0)
+    return Place(zero, zero + FAR, zero)
+
+
+@gluon.jit
 def _coordinates(blocks: tma.tensor_descriptor, at: Place, column: gl.tensor) -> gl.tuple:
     if blocks.block_shape[len(blocks.block_shape) - 3] == 1:
         inner = (at.outer, at.head, at.token, gl.to_tensor(column))
@@ -152,7 +158,7 @@ def feed_keys(
         spoiled, flagged = masks.spoiled_keys(cells, sizes, at.outer, at.head, at.token // TILE), gl.to_tensor(False)
         if partial:
             flagged = gl.max(gl.load(spoiled.to(gl.pointer_type(gl.int32)) + gl.arange(0, TILE // 4, LANES)), 0) != 0
-    wait_empty(ring, n)
+    reclaim(ring, n)
     full, buffer = stage(ring.full, n), stage(ring.buffers, n)
     if cells is None or not flagged:
         fetch(blocks, at, full, buffer)

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from anyattn.kernels.hopper import copies, masks, pipeline, schedule
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Cells, Sizes, Spec
 from anyattn.kernels.hopper.copies import Place
-from anyattn.kernels.hopper.pipeline import Ring, paired, signal, stage, wait, wait_empty
+from anyattn.kernels.hopper.pipeline import Queue, Ring, paired, reclaim, signal, stage, wait, wait_empty
 from anyattn.kernels.tiles import Work
 
 _NOTICE = gl.constexpr(3)  # blocks before a tile's end at which the next is drawn: late for balance, but in time
@@ -31,7 +31,12 @@ class Shared(NamedTuple):
 
 
 @gluon.jit
-def plan(table: gl.tensor, counter: gl.tensor, cells: Cells, sizes: Sizes, plans: Ring, spec: Spec) -> None:
+def _entries(cells: Cells, sizes: Sizes, tile: Work, spec: Spec) -> gl.tensor:
+    return masks.query_list(cells, sizes, masks.plane(cells, tile.sequence, tile.head), tile.first // spec.FOLD // TILE)
+
+
+@gluon.jit
+def plan(table: gl.tensor, counter: gl.tensor, cells: Cells, sizes: Sizes, plans: Queue, spec: Spec) -> None:
     """A plan is a tile, its key head, and the first and the number of its own blocks and of its prompt's."""
     TOKENS: gl.constexpr = TILE // spec.FOLD
     sizes = schedule.narrowed(sizes)
@@ -44,7 +49,7 @@ def plan(table: gl.tensor, counter: gl.tensor, cells: Cells, sizes: Sizes, plans
         shift = schedule.diagonal(tile.q_len, tile.k_len, sizes)
         own = schedule.key_blocks(token, TOKENS, tile.q_len, tile.k_len, shift, sizes, spec.BLOCK)
         if cells is not None:
-            own = own[0], gl.load(masks.query_list(cells, sizes, tile.sequence, token // TILE), working, 0)
+            own = own[0], gl.load(_entries(cells, sizes, tile, spec), working, 0)
         prompt = t * 0, t * 0
         if spec.PROMPTS:
             prompt = schedule.key_blocks(token, TOKENS, tile.q_len, tile.prompt_len, tile.prompt_len, sizes, spec.BLOCK)
@@ -62,7 +67,7 @@ def _announce(
     q: tma.tensor_descriptor, shared: Shared, t: gl.tensor, tile: Work, blocks: gl.tensor, spec: Spec
 ) -> None:
     at = copies.place(q, tile.sequence, tile.q_start, tile.q_len, tile.first // spec.FOLD, tile.head * spec.FOLD)
-    wait_empty(shared.q, t)
+    reclaim(shared.q, t)
     pipeline.write_note(shared.tile_notes, t, (gl.where(tile.q_len > 0, blocks, 0), at.outer, at.token, at.head))
     mbarrier.expect(stage(shared.q.full, t), 2 * q.block_type.nbytes)
     for half in gl.static_range(2):
@@ -78,16 +83,16 @@ def load(
     cells: Cells,
     sizes: Sizes,
     shared: Shared,
-    plans: Ring,
+    plans: Queue,
     spec: Spec,
 ) -> None:
-    """Blocks go last to first, and keys one block ahead of values, across tiles too. A tile with no keys gets zeros."""
+    """Blocks go last to first, and the values' use `n` is block `n - 1`. What is missing is loaded as zeros."""
     sizes = schedule.narrowed(sizes)
     t, n, working = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(True)
-    behind, behind_word = Place(n, n, n), n
+    behind, behind_word = copies.nowhere(), gl.to_tensor(-1)
     while working:
         wait(plans.full, t)
-        note = pipeline.read_note(plans.buffers, t)
+        note = pipeline.read_note(plans.notes, t)
         tile = Work(*note[:9])
         kv_head, first, own, prompt_first, prompt_count = note[9:14]
         token, count, working = tile.first // spec.FOLD, own + prompt_count, tile.q_len > 0
@@ -99,7 +104,7 @@ def load(
             start, length, shift = tile.k_start, tile.k_len, schedule.diagonal(tile.q_len, tile.k_len, sizes)
             block, word = first + own - 1 - step, gl.to_tensor(-1)
             if cells is not None:
-                entry = gl.load(masks.query_list(cells, sizes, tile.sequence, token // TILE) + (own - step), own > 0, 0)
+                entry = gl.load(_entries(cells, sizes, tile, spec) + (own - step), own > 0, 0)
                 block = entry & masks.INDEX
                 cell = masks.stored_cell(cells, tile.sequence, token // TILE, block)
                 word = gl.where(entry & masks.IS_PARTIAL != 0, (cell * 2 * TILE + token % TILE) * 4, -1)
@@ -109,12 +114,11 @@ def load(
                     block = prompt_first + count - 1 - step
             key = gl.where(count > 0, block * spec.BLOCK, sizes.k_len)
             at, diagonal = copies.place(k, tile.sequence, start, length, key, kv_head), token + shift - key
-            wait_empty(shared.k, n)
+            reclaim(shared.k, n)
             pipeline.write_note(
                 shared.block_notes, n, (diagonal + sizes.right, diagonal - sizes.left, length - 1 - key, word)
             )
             copies.fetch(k, at, stage(shared.k.full, n), stage(shared.k.buffers, n))
-            if n > 0:
-                copies.feed_keys(v, behind, shared.v, n - 1, cells, sizes, behind_word >= 0, shared.spare)
+            copies.feed_keys(v, behind, shared.v, n, cells, sizes, behind_word >= 0, shared.spare)
             behind, behind_word, n = at, word, n + 1
         t += 1

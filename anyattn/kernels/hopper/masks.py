@@ -1,8 +1,11 @@
-"""Turns a mask that all heads share into lists of the cells with visible pairs, and bits for the partial ones."""
+"""Turns a mask into lists of the cells with visible pairs, and bits for the partial ones."""
+
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from anyattn.core.call import Call
 from anyattn.kernels.attention import memory
@@ -14,30 +17,50 @@ from anyattn.kernels.launch import cdiv, launch
 # An entry is the cell's index, its rank among its queries' cells from bit `RANK`, and two flags.
 RANK, INDEX = tl.constexpr(14), tl.constexpr(2**14 - 1)
 IS_LAST, IS_PARTIAL = tl.constexpr(2**28), tl.constexpr(2**29)
-MAX_LENGTH = TILE.value << RANK.value
-_EMPTY, _PARTIAL, _FULL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+_EMPTY, _FULL, _PARTIAL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # a block mask's grid has the first two
 _HARMLESS = tl.constexpr(1024.0)  # below this, a hidden value cannot overflow before its zero weight meets it
+_RUN = tl.constexpr(128)
 
 
-def scan(call: Call, sizes: Sizes) -> Cells:
-    assert call.mask is not None
-    mask, device, kv_heads = scores(call.mask), call.q.device, sizes.kv_heads
-    batch, q_cells, k_cells = sizes.sequences, cdiv(sizes.q_len, TILE.value), cdiv(sizes.k_len, TILE.value)
-    stored = batch if mask.batch_stride else 1, q_cells if mask.ROWS else 1, k_cells if mask.KEYS else 1
-    states = torch.empty(stored, dtype=torch.int8, device=device)
-    live = states.new_zeros((stored[0], stored[2], TILE.value))
-    cells = Cells(
-        states.new_empty((batch, q_cells, 1 + k_cells), dtype=torch.int32),
-        states.new_empty((batch, k_cells, 1 + q_cells), dtype=torch.int32),
-        states.new_empty((states.numel(), 2, TILE.value, 4), dtype=torch.int32),
-        states.new_empty((batch, kv_heads, k_cells, TILE.value)),
-        *(stride if size > 1 else 0 for size, stride in zip(stored, states.stride())),
-    )
-    launch(_classify, device, (states.numel(),), mask, states, live, cells.bits, sizes, *stored[1:], num_warps=8)
-    programs = batch * (q_cells + k_cells + k_cells * kv_heads)
-    live_stride = live.stride(0) if stored[0] > 1 else 0
-    launch(_summarize, device, (programs,), rows(call.k), rows(call.v), states, live, live_stride, cells, sizes)
+def can_scan(call: Call) -> bool:
+    """One mask for all heads, or blocks that are whole cells."""
+    if call.block_mask is None:
+        return call.mask is None or not scores(call.mask).HEADED
+    return call.mask is None and not any(side % TILE.value for side in call.block_mask.block_size)
+
+
+def scan(call: Call, sizes: Sizes, for_backward: bool) -> Cells | None:
+    if call.mask is None and call.block_mask is None:
+        return None
+    device, tile = call.q.device, TILE.value
+    batch, q_cells, k_cells = sizes.sequences, cdiv(sizes.q_len, tile), cdiv(sizes.k_len, tile)
+    spoiled = call.q.new_empty((batch, sizes.kv_heads, k_cells, tile), dtype=torch.int8)
+    if call.block_mask is not None:
+        states, live = scores(call.block_mask.grid, call.block_mask.block_size), None
+        bits = spoiled.zero_().view(torch.int32)  # none are read
+    else:
+        states, live, bits = _read_mask(call.mask, sizes)
+    planes = sizes.heads if states.HEADED else 1
+    by_query = bits.new_empty((batch, planes, q_cells, 1 + k_cells))
+    by_key = bits.new_empty((batch, planes, k_cells, 1 + q_cells))
+    cells = Cells(by_query, by_key, bits, spoiled, planes, states.batch_stride, states.row_stride, states.key_stride)
+    programs = batch * planes * q_cells + (0 if live is None else batch * sizes.kv_heads * k_cells)
+    launch(_summarize, device, (programs,), rows(call.k), rows(call.v), states, live, cells, sizes)
+    if for_backward:
+        launch(_list_by_key, device, (batch * planes * k_cells,), cells, sizes, num_warps=1)
     return cells
+
+
+def _read_mask(given: Any, sizes: Sizes) -> tuple[Scores, Scores, Tensor]:
+    """The cells' states, the keys that some query sees, and the bits."""
+    mask, tile = scores(given), TILE.value
+    batch = sizes.sequences if mask.batch_stride else 1
+    stored = cdiv(sizes.q_len, tile) if mask.ROWS else 1, cdiv(sizes.k_len, tile) if mask.KEYS else 1
+    states = given.new_empty((batch, 1, *stored), dtype=torch.int8)
+    live = states.new_zeros((batch, 1, stored[1], tile))
+    bits = states.new_empty((states.numel(), 2, tile, 4), dtype=torch.int32)
+    launch(_classify, given.device, (states.numel(),), mask, states, live, bits, sizes, *stored, num_warps=8)
+    return scores(states, (tile, tile)), scores(live), bits
 
 
 @triton.jit
@@ -50,13 +73,19 @@ def stored_cell(cells: Cells, batch: tl.tensor, row: tl.tensor, key: tl.tensor) 
 
 
 @triton.jit
-def query_list(cells: Cells, sizes: Sizes, batch: tl.tensor, cell: tl.tensor) -> tl.tensor:
-    return cells.by_query + (batch * tl.cdiv(sizes.q_len, TILE) + cell).to(tl.int64) * (1 + tl.cdiv(sizes.k_len, TILE))
+def plane(cells: Cells, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
+    planes = cells.planes.to(tl.int32)
+    return batch * planes + tl.minimum(head, planes - 1)
 
 
 @triton.jit
-def key_list(cells: Cells, sizes: Sizes, batch: tl.tensor, cell: tl.tensor) -> tl.tensor:
-    return cells.by_key + (batch * tl.cdiv(sizes.k_len, TILE) + cell).to(tl.int64) * (1 + tl.cdiv(sizes.q_len, TILE))
+def query_list(cells: Cells, sizes: Sizes, plane: tl.tensor, cell: tl.tensor) -> tl.tensor:
+    return cells.by_query + (plane * tl.cdiv(sizes.q_len, TILE) + cell) * (1 + tl.cdiv(sizes.k_len, TILE))
+
+
+@triton.jit
+def key_list(cells: Cells, sizes: Sizes, plane: tl.tensor, cell: tl.tensor) -> tl.tensor:
+    return cells.by_key + (plane * tl.cdiv(sizes.k_len, TILE) + cell) * (1 + tl.cdiv(sizes.q_len, TILE))
 
 
 @triton.jit
@@ -79,80 +108,92 @@ def _classify(
     batch, row, key = cell // k_cells // q_cells, cell // k_cells % q_cells * TILE, cell % k_cells * TILE
     start = batch * mask.batch_stride + (row + index[:, None]) * mask.row_stride
     keys = key + index[None, :] if mask.CONTIGUOUS else (key + index[None, :]) * mask.key_stride
-    inside = tl.full([TILE, TILE], 1, tl.int1)
+    inside, height, width = tl.full([TILE, TILE], 1, tl.int1), TILE, TILE
     if mask.ROWS > 0:
-        inside &= index[:, None] < sizes.q_len.to(tl.int32) - row
+        height = tl.minimum(sizes.q_len.to(tl.int32) - row, TILE)
+        inside &= index[:, None] < height
     if mask.KEYS > 0:
-        inside &= index[None, :] < (sizes.k_len.to(tl.int32) - key) // mask.ALIGN * mask.ALIGN
+        width = tl.minimum(sizes.k_len.to(tl.int32) - key, TILE) // mask.ALIGN * mask.ALIGN
+        inside &= index[None, :] < width
     visible = tl.load(mask.data + start // mask.ALIGN * mask.ALIGN + keys, inside, 0) != 0
-    kinds = tl.reduce_or(tl.reduce_or(tl.where(visible, 1, tl.where(inside, 2, 0)), 1), 0)
-    tl.store(states + cell, tl.where(kinds == 3, _PARTIAL, tl.where(kinds == 1, _FULL, _EMPTY)))
+    count = tl.sum(tl.sum(visible.to(tl.int32), 1), 0)
+    tl.store(states + cell, tl.where(count == 0, _EMPTY, tl.where(count == height * width, _FULL, _PARTIAL)))
     seen = live + (batch * k_cells + cell % k_cells).to(tl.int64) * TILE + index
-    if kinds == 1:
+    if count == height * width:
         tl.store(seen, 1)
-    elif kinds == 3:
+    elif count > 0:
         words = bits + cell.to(tl.int64) * (8 * TILE) + 4 * index[:, None] + tl.arange(0, 4)[None, :]
         by_query = tl.sum(tl.where(visible, 1 << (index[None, :] % 32), 0).reshape(TILE, 4, 32), 2)
         by_key = tl.sum(tl.where(visible, 1 << (index[:, None] % 32), 0).reshape(4, 32, TILE), 1)
         tl.store(words, by_query)
         tl.store(words + 4 * TILE, by_key.T)
-        tl.store(seen, 1, tl.reduce_or(by_key, 0) != 0)
+        tl.store(seen, 1, tl.max((by_key != 0).to(tl.int32), 0) != 0)
 
 
 @triton.jit
-def _state(
-    states: tl.tensor, cells: Cells, sizes: Sizes, batch: tl.tensor, row: tl.tensor, key: tl.tensor
-) -> tl.tensor:
-    """Empty outside the band."""
-    shift = schedule.diagonal(sizes.q_len, sizes.k_len, sizes)
-    first, count = schedule.key_blocks(row * TILE, TILE, sizes.q_len, sizes.k_len, shift, sizes, TILE)
-    exists = (key >= first) & (key < first + count) & (row * TILE < sizes.q_len)
-    return tl.load(states + stored_cell(cells, batch, row, key), exists, _EMPTY)
+def _append(entries: tl.tensor, listed: tl.tensor, chosen: tl.tensor, entry: tl.tensor) -> tl.tuple:
+    """The new length, and each one's place."""
+    place = listed + tl.cumsum(chosen.to(tl.int32), 0) - 1
+    tl.store(entries + 1 + place, entry, chosen)
+    return listed + tl.sum(chosen.to(tl.int32), 0), place
 
 
 @triton.jit
-def _append(entries: tl.tensor, listed: tl.tensor, state: tl.tensor, entry: tl.tensor) -> tl.tensor:
-    chosen = (state != _EMPTY).to(tl.int32)
-    tl.store(entries + listed + tl.cumsum(chosen, 0), entry + tl.where(state == _PARTIAL, IS_PARTIAL, 0), chosen != 0)
-    return listed + tl.sum(chosen, 0)
+def _list_by_query(states: Scores, cells: Cells, sizes: Sizes, plane: tl.tensor, cell: tl.tensor) -> None:
+    """Also leaves every cell's entry, or -1, at its own index in `by_key`."""
+    shift, k_cells = schedule.diagonal(sizes.q_len, sizes.k_len, sizes), tl.cdiv(sizes.k_len, TILE)
+    low, count = schedule.key_blocks(cell * TILE, TILE, sizes.q_len, sizes.k_len, shift, sizes, TILE)
+    row = states.data + plane // cells.planes * states.batch_stride + plane % cells.planes * states.head_stride
+    row += cell // max(states.ROWS // TILE, 1) * states.row_stride
+    entries, listed = query_list(cells, sizes, plane, cell), cell * 0
+    for first in range(0, k_cells, _RUN):
+        key = first + tl.arange(0, _RUN)
+        in_band = (key >= low) & (key < low + count)
+        state = tl.load(row + key // max(states.KEYS // TILE, 1) * states.key_stride, in_band, 0).to(tl.int8)
+        partial = tl.where(state == _PARTIAL, IS_PARTIAL, 0)
+        listed, rank = _append(entries, listed, state != _EMPTY, key + partial)
+        entry = tl.where(state != _EMPTY, cell + (rank << RANK) + partial, -1)
+        tl.store(key_list(cells, sizes, plane, key) + 1 + cell, entry, key < k_cells)
+    tl.store(entries, listed)
 
 
 @triton.jit
-def _summarize(
-    k: Rows, v: Rows, states: tl.tensor, live: tl.tensor, live_stride: tl.tensor, cells: Cells, sizes: Sizes
-) -> None:
-    """A program lists one cell of queries, or lists one of keys, or looks for one head's spoiled keys in it."""
+def _list_by_key(cells: Cells, sizes: Sizes) -> None:
     sizes = schedule.narrowed(sizes)
     q_cells, k_cells = tl.cdiv(sizes.q_len, TILE), tl.cdiv(sizes.k_len, TILE)
-    batch, job = tl.program_id(0) % sizes.sequences, tl.program_id(0) // sizes.sequences
-    run, listed = tl.arange(0, 32), job * 0
-    if job < q_cells:
-        entries = query_list(cells, sizes, batch, job)
-        for first in range(0, k_cells, 32):
-            listed = _append(entries, listed, _state(states, cells, sizes, batch, job, first + run), first + run)
-        tl.store(entries, listed)
-    elif job < q_cells + k_cells:
-        own = job - q_cells
-        entries = key_list(cells, sizes, batch, own)
-        for first in range(0, q_cells, 32):
-            rank, after = tl.zeros([32], tl.int32), tl.zeros([32], tl.int32)
-            for other in range(0, k_cells, 32):
-                key = other + run[None, :]
-                some = _state(states, cells, sizes, batch, first + run[:, None], key) != _EMPTY
-                rank += tl.sum((some & (key < own)).to(tl.int32), 1)
-                after += tl.sum((some & (key > own)).to(tl.int32), 1)
-            entry = first + run + (rank << RANK) + tl.where(after == 0, IS_LAST, 0)
-            listed = _append(entries, listed, _state(states, cells, sizes, batch, first + run, own), entry)
-        tl.store(entries, listed)
-    else:
-        head, cell = (job - q_cells) // k_cells - 1, (job - q_cells) % k_cells
-        index = tl.arange(0, TILE)
-        seen = tl.load(live + batch * live_stride + cell * cells.key_stride * TILE + index)
-        hidden = (seen == 0) & (index < sizes.k_len - cell * TILE)
-        spoiled = tl.zeros([TILE], tl.int8)
-        if (tl.max(seen, 0) != 0) & (tl.max(hidden.to(tl.int32), 0) != 0):
-            tokens = memory.Tokens(batch, cell * TILE, index, hidden)
-            keys, values = memory.load(k, tokens, head, True), memory.load(v, tokens, head, True)
-            energy = memory.row_products(keys, keys) + memory.row_products(values, values)
-            spoiled = tl.where(energy < _HARMLESS * _HARMLESS, 0, 1).to(tl.int8)
-        tl.store(spoiled_keys(cells, sizes, batch, head, cell) + index, spoiled)
+    plane, listed = tl.program_id(0) // k_cells, q_cells * 0
+    entries = key_list(cells, sizes, plane, tl.program_id(0) % k_cells)
+    for first in range(0, q_cells, _RUN):
+        row = first + tl.arange(0, _RUN)
+        entry = tl.load(entries + 1 + row, row < q_cells, -1)
+        senders = tl.load(query_list(cells, sizes, plane, row), row < q_cells, 0)
+        last = tl.where(entry >> RANK & INDEX == senders - 1, IS_LAST, 0)
+        listed = _append(entries, listed, entry >= 0, entry + last)[0]
+    tl.store(entries, listed)
+
+
+@triton.jit
+def _find_spoiled(k: Rows, v: Rows, live: Scores, cells: Cells, sizes: Sizes, line: tl.tensor) -> None:
+    k_cells, index = tl.cdiv(sizes.k_len, TILE), tl.arange(0, TILE)
+    batch, head, cell = line // k_cells // sizes.kv_heads, line // k_cells % sizes.kv_heads, line % k_cells
+    seen = tl.load(live.data + batch * live.batch_stride + cell * live.row_stride + index)
+    hidden = (seen == 0) & (index < sizes.k_len - cell * TILE)
+    spoiled = tl.zeros([TILE], tl.int8)
+    if (tl.max(seen, 0) != 0) & (tl.max(hidden.to(tl.int32), 0) != 0):
+        tokens = memory.Tokens(batch, cell * TILE, index, hidden)
+        keys, values = memory.load(k, tokens, head, True), memory.load(v, tokens, head, True)
+        energy = memory.row_products(keys, keys) + memory.row_products(values, values)
+        spoiled = tl.where(energy < _HARMLESS * _HARMLESS, 0, 1).to(tl.int8)
+    tl.store(spoiled_keys(cells, sizes, batch, head, cell) + index, spoiled)
+
+
+@triton.jit
+def _summarize(k: Rows, v: Rows, states: Scores, live: Scores, cells: Cells, sizes: Sizes) -> None:
+    """Two jobs in one launch."""
+    sizes, program = schedule.narrowed(sizes), tl.program_id(0)
+    q_cells = tl.cdiv(sizes.q_len, TILE)
+    lists = sizes.sequences * cells.planes.to(tl.int32) * q_cells
+    if program < lists:
+        _list_by_query(states, cells, sizes, program // q_cells, program % q_cells)
+    elif live is not None:
+        _find_spoiled(k, v, live, cells, sizes, program - lists)

@@ -6,16 +6,29 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from anyattn.kernels.hopper.primitives import pinned, sync_warps
+from anyattn.kernels.hopper.primitives import arrive_at, meet_at, sync_warps
 
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
+_BOTH_AND_LOADER = gl.constexpr(2 * 128 + 32)
 
 
 class Ring(NamedTuple):
-    """Uses are counted from 0 for the program's whole life; use `n` takes stage `n % stages`."""
+    """From the loader to both warpgroups. Uses count from 0 for the program's life, and `n` takes stage `n % stages`.
+
+    Stages are handed back at numbered barriers, from `emptied` on. Each warp arrives there by itself, where an
+    mbarrier would make a warpgroup's four wait for each other twice.
+    """
 
     buffers: Any
+    full: Any
+    emptied: Any
+
+
+class Queue(NamedTuple):
+    """Notes from one single warp to others."""
+
+    notes: Any
     full: Any
     empty: Any
 
@@ -30,15 +43,19 @@ def barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_d
 
 
 @gluon.jit
-def ring(
-    buffers: gl.shared_memory_descriptor, STAGES: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr
-) -> Ring:
-    return Ring(buffers, barriers(STAGES, WRITERS), barriers(STAGES, READERS))
+def queue(STAGES: gl.constexpr, FIELDS: gl.constexpr, READERS: gl.constexpr) -> Queue:
+    return Queue(new_notes(STAGES, FIELDS), barriers(STAGES, 1), barriers(STAGES, READERS))
 
 
 @gluon.jit
 def stage(stages: gl.shared_memory_descriptor, n: gl.tensor) -> gl.shared_memory_descriptor:
     return stages.index((n.to(gl.uint32) % stages.shape[0]).to(gl.int32))
+
+
+@gluon.jit
+def resident(stages: gl.shared_memory_descriptor, t: gl.tensor, n: gl.tensor) -> gl.shared_memory_descriptor:
+    """`stage`, at an address that seems to depend on `n`, which changes in a loop: hoisted addresses spill."""
+    return stages.index((t & (stages.shape[0] - 1)) + (n >> 31))
 
 
 @gluon.jit
@@ -59,20 +76,31 @@ def wait(stages: gl.shared_memory_descriptor, n: gl.tensor) -> None:
 
 
 @gluon.jit
-def settled(x: gl.tensor, stages: gl.shared_memory_descriptor, n: gl.tensor) -> gl.tensor:
-    """`x`, computed before the next wait for a product, which ptxas would move up ahead of it.
-
-    It moves nothing across a loop, such as a wait for barriers that are already complete.
-    """
-    x = pinned(x)
-    wait(stages, n)
-    return x
+def hand_back(FIRST: gl.constexpr, STAGES: gl.constexpr, n: gl.tensor) -> None:
+    arrive_at(FIRST + (n.to(gl.uint32) % STAGES).to(gl.int32), gl.to_tensor(_BOTH_AND_LOADER))
 
 
 @gluon.jit
-def wait_empty(ring: Ring, n: gl.tensor) -> None:
-    """Until the use before `n` in its stage is over. A new barrier counts as having completed an odd phase."""
-    mbarrier.wait(stage(ring.empty, n), _phase(ring.empty, n) ^ 1)
+def take_back(FIRST: gl.constexpr, STAGES: gl.constexpr, n: gl.tensor) -> None:
+    """Waits, once for every use `n`, until both warpgroups have handed back the use before it in its stage."""
+    if n >= STAGES:
+        meet_at(FIRST + (n.to(gl.uint32) % STAGES).to(gl.int32), gl.to_tensor(_BOTH_AND_LOADER))
+
+
+@gluon.jit
+def release(ring: Ring, n: gl.tensor) -> None:
+    hand_back(ring.emptied, ring.full.shape[0], n)
+
+
+@gluon.jit
+def reclaim(ring: Ring, n: gl.tensor) -> None:
+    take_back(ring.emptied, ring.full.shape[0], n)
+
+
+@gluon.jit
+def wait_empty(queue: Queue, n: gl.tensor) -> None:
+    """Until the note before `n` in its stage is done with. A new barrier counts as having completed an odd phase."""
+    mbarrier.wait(stage(queue.empty, n), _phase(queue.empty, n) ^ 1)
 
 
 @gluon.jit
@@ -99,10 +127,10 @@ def write_note(notes: gl.shared_memory_descriptor, n: gl.tensor, fields: gl.tupl
 
 
 @gluon.jit
-def post(notes: Ring, n: gl.tensor, fields: gl.tuple) -> None:
-    wait_empty(notes, n)
-    write_note(notes.buffers, n, fields)
-    mbarrier.arrive(stage(notes.full, n))
+def post(queue: Queue, n: gl.tensor, fields: gl.tuple) -> None:
+    wait_empty(queue, n)
+    write_note(queue.notes, n, fields)
+    mbarrier.arrive(stage(queue.full, n))
 
 
 @gluon.jit

@@ -12,6 +12,9 @@ sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 copy_in = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 copy_out = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
+# Triton takes barriers 0 and 1, and one for each partition beyond the first.
+FIRST_FREE_BARRIER = gl.constexpr(6)
+
 
 @builtin
 def add_out(descriptor: Any, coordinates: Any, buffer: Any, _semantic: Any = None) -> None:
@@ -39,9 +42,31 @@ def log2(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def pinned(x: gl.tensor) -> gl.tensor:
-    """`x`, computed by this point and not where it is first used."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], gl.float32, False, 1)
+def settle(sums: gl.tensor) -> None:
+    """Has these sums, which are never negative, computed before the next wait for a product.
+
+    ptxas moves such a wait up as far as it can, but not past a loop, even one that never repeats.
+    """
+    code: gl.constexpr = """{
+        .reg .pred negative;
+        again:
+        setp.lt.f32 negative, $2, 0.0;
+        setp.lt.or.f32 negative, $3, 0.0, negative;
+        @negative nanosleep.u32 1;
+        @negative bra.uni again;
+    }"""
+    gl.inline_asm_elementwise(code, "=f,=f,f,f", [sums], gl.float32, False, 2)
+
+
+@gluon.jit
+def arrive_at(number: gl.tensor, threads: gl.tensor) -> None:
+    """At one of the processor's numbered barriers, without waiting."""
+    gl.inline_asm_elementwise("bar.arrive $1, $2;", "=r,r,r", [number, threads], gl.int32, False, 1)
+
+
+@gluon.jit
+def meet_at(number: gl.tensor, threads: gl.tensor) -> None:
+    gl.inline_asm_elementwise("bar.sync $1, $2;", "=r,r,r", [number, threads], gl.int32, False, 1)
 
 
 @gluon.jit

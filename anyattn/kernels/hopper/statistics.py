@@ -38,7 +38,7 @@ def prepare(
         shift = schedule.diagonal(block.q_len, block.k_len, sizes)
         senders = schedule.key_blocks(row, M, block.q_len, block.k_len, shift, sizes, TILE)[1]
     else:
-        senders = tl.load(masks.query_list(cells, sizes, block.sequence, row // TILE))
+        senders = tl.load(masks.query_list(cells, sizes, masks.plane(cells, block.sequence, head), row // TILE))
     tokens = memory.Tokens(block.sequence, block.q_start + row, offset, offset < block.q_len - row)
     natural = tl.load(memory.stats_at(lse, tokens, head), tokens.exists, -INFINITY)
     level = tl.where(natural == -INFINITY, INFINITY, natural * LOG2E)

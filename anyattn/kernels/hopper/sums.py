@@ -4,8 +4,9 @@ A warpgroup sends out 64 by 64 elements at a time, through its staging buffer an
 the sends. Such a piece has a float32 slot and a counter. Its first sender stores to the slot and the next ones add;
 the last reads it back and writes the gradient itself. Senders only ever wait for lower tickets, which are running.
 
-The loader describes each send in a note (action, slot, turn, outer, token, head): it may start once the slot's counter
-has reached `turn`. The writer stores finished queries' gradients; for keys' and values', `head` is negative.
+The loader describes each send in a note (action, slot, turn, counted, outer, token, head): it may start once the slot's
+counter has reached `turn`, and adds to it if `counted`. The writer stores finished gradients of queries; for those of
+keys and values, `head` is negative.
 """
 
 from typing import Any, NamedTuple
@@ -17,29 +18,31 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from anyattn.kernels.hopper import copies, pipeline, primitives
 from anyattn.kernels.hopper.arguments import ROWS
 from anyattn.kernels.hopper.copies import SWIZZLED, Place
-from anyattn.kernels.hopper.pipeline import Ring, signal, wait
+from anyattn.kernels.hopper.pipeline import Queue, signal, wait
 
 START, ADD, FINISH, ALONE, STOP = (gl.constexpr(action) for action in range(5))
 BOX = (32, 128)  # a piece in the order of the registers that hold it, which avoids bank conflicts
+_ONE_AND_WRITER = gl.constexpr(128 + 32)
 
 
 class Outbox(NamedTuple):
     staging: Any
     ready: Any  # the warpgroup may fill the staging buffer which, to finish a piece, holds the others' sum
-    filled: Any
+    filled: Any  # a numbered barrier
 
 
 @gluon.jit
-def outbox(slots: tma.tensor_descriptor) -> Outbox:
-    staging = gl.allocate_shared_memory(gl.float32, slots.block_shape, slots.layout)
-    return Outbox(staging, pipeline.barriers(1, 1), pipeline.barriers(1, 1))
-
-
-@gluon.jit
-def role(rank: gl.tensor, last: gl.tensor, ordered: gl.tensor) -> gl.tuple:
-    """The action and turn of a piece's sender. Unless `ordered`, those in the middle add in any order."""
+def role(slot: gl.tensor, rank: gl.tensor, last: gl.tensor, ordered: gl.tensor) -> gl.tuple:
+    """The first four fields of a sender's note. Unless `ordered`, those in the middle add in any order."""
     action = gl.where(last, gl.where(rank == 0, ALONE, FINISH), gl.where(rank == 0, START, ADD))
-    return action, gl.where(last | (ordered != 0), rank, gl.minimum(rank, 1))
+    return action, slot, gl.where(last | (ordered != 0), rank, gl.minimum(rank, 1)), (~last).to(gl.int32)
+
+
+@gluon.jit
+def in_ring(role: gl.tuple, slot: gl.tensor, lap: gl.tensor, senders: gl.tensor) -> gl.tuple:
+    """A role in a slot that has already served `lap` pieces with as many senders, the last of them counted too."""
+    shared = (senders > 1).to(gl.int32)
+    return role[0], slot, role[2] + lap * senders * shared, shared
 
 
 @gluon.jit
@@ -60,8 +63,8 @@ def _completed(box: Outbox, piece: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def send(box: Outbox, m: gl.tensor, action: gl.tensor, piece: gl.tensor, scale: gl.tensor, DTYPE: gl.constexpr) -> None:
-    """A piece of the queries' gradient."""
+def fill(box: Outbox, m: gl.tensor, action: gl.tensor, piece: gl.tensor, scale: gl.tensor, DTYPE: gl.constexpr) -> None:
+    """With a piece of the queries' gradient, ready for `dispatch`."""
     wait(box.ready, m)
     if action <= ADD:
         box.staging.store(_in_register_order(piece))
@@ -70,8 +73,12 @@ def send(box: Outbox, m: gl.tensor, action: gl.tensor, piece: gl.tensor, scale: 
             piece = _completed(box, piece)
             primitives.sync_warps()
         _narrow(box, DTYPE).store((piece * scale).to(DTYPE))
+
+
+@gluon.jit
+def dispatch(box: Outbox) -> None:
     fence_async_shared()
-    signal(box.filled, m)
+    primitives.arrive_at(gl.to_tensor(box.filled), gl.to_tensor(_ONE_AND_WRITER))
 
 
 @gluon.jit
@@ -82,8 +89,7 @@ def exchange(box: Outbox, m: gl.tensor, action: gl.tensor, piece: gl.tensor) -> 
         piece = _completed(box, piece)
     else:
         box.staging.store(_in_register_order(piece))
-    fence_async_shared()
-    signal(box.filled, m)
+    dispatch(box)
     return piece
 
 
@@ -98,7 +104,7 @@ def write(
     grad_q: tma.tensor_descriptor,
     slots: tma.tensor_descriptor,
     counters: gl.tensor,
-    notes: Ring,
+    sends: Queue,
     box: Outbox,
     HALF: gl.constexpr,
     SIDE_BY_SIDE: gl.constexpr,
@@ -106,9 +112,9 @@ def write(
     """The two warpgroups' pieces of the queries' gradient are one below the other, or `SIDE_BY_SIDE`."""
     m, uncounted, action = gl.to_tensor(0), gl.to_tensor(-1), gl.to_tensor(START)
     while action != STOP:
-        wait(notes.full, m)
-        action, slot, turn, outer, token, head, _, _ = pipeline.read_note(notes.buffers, m)
-        signal(notes.empty, m)
+        wait(sends.full, m)
+        action, slot, turn, counted, outer, token, head, _ = pipeline.read_note(sends.notes, m)
+        signal(sends.empty, m)
         slot, count = 2 * slot + HALF, gl.to_tensor(0)
         if turn > 0:
             count = primitives.observe(counters + slot)
@@ -127,7 +133,7 @@ def write(
             if action == FINISH:
                 _read_back(slots, slot, box)
         if action != STOP:
-            wait(box.filled, m)
+            primitives.meet_at(gl.to_tensor(box.filled), gl.to_tensor(_ONE_AND_WRITER))
             if action == ADD:
                 primitives.add_out(slots, [slot * slots.block_shape[0], 0], box.staging)
             elif action == START:
@@ -135,4 +141,4 @@ def write(
             elif head >= 0:
                 at = Place(outer, token if SIDE_BY_SIDE else token + HALF * ROWS, head)
                 copies.store(grad_q, at, HALF * ROWS if SIDE_BY_SIDE else 0, _narrow(box, grad_q.dtype))
-        m, uncounted = m + 1, gl.where(action <= ADD, slot, -1)
+        m, uncounted = m + 1, gl.where(counted != 0, slot, -1)

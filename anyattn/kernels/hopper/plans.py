@@ -1,0 +1,70 @@
+"""How a call's work is shared out among the programs."""
+
+from anyattn.core.call import Call
+from anyattn.kernels.hopper.arguments import TILE, UNBOUNDED, Sizes, Split
+from anyattn.kernels.launch import cdiv
+
+_TILE = TILE.value
+_SHARED_BYTES = 2**23  # of the streamed tensors, that programs read at one time
+_NEIGHBOR_STEPS = 1.5  # by which a tile should trail the one before it: more misses L2, and less waits for its sums
+_LONGEST_WALK = 1024  # steps; the heads of a longer tile are spread over programs
+_RING_WAVES = 3
+_NARROW_BAND = 512
+_SHORTEST_PART = 4  # steps
+
+
+def measure(call: Call) -> Sizes:
+    """All but the fields that depend on a kernel's tiles."""
+    q_shape, k_shape = call.q.shape, call.k.shape
+    sequences = q_shape[0] if call.packing is None else call.packing.count
+    left, right = (UNBOUNDED if side is None else min(side, UNBOUNDED) for side in (call.left, call.right))
+    heads, kv_heads, top_left = q_shape[-2], k_shape[-2], int(call.top_left)
+    return Sizes(sequences, q_shape[-3], k_shape[-3], heads, kv_heads, heads // kv_heads, left, right, top_left)
+
+
+def independent(sizes: Sizes, tiles: int, units: int, token_bytes: float) -> Sizes:
+    """For tiles that add to no common sum. `token_bytes` is what a unit streams for a token, less what others share."""
+    together = min(int(_SHARED_BYTES / token_bytes), UNBOUNDED)
+    return Sizes(*sizes[:-3], tiles * units, units, together)
+
+
+def with_slots(call: Call, sizes: Sizes, block: int) -> Sizes:
+    dense = call.packing is None
+    slots = sizes.sequences * cdiv(sizes.q_len, block) if dense else sizes.q_len // block + sizes.sequences
+    return Sizes(*sizes[:-4], slots)
+
+
+def one_pass(
+    call: Call, sizes: Sizes, tiles: int, block: int, planes: int, processors: int
+) -> tuple[Sizes, Split, int]:
+    """The schedule of the backward whose programs add up the queries' gradient, and how many key tiles are shared."""
+    packing, band = call.packing, sizes.left + sizes.right + _TILE
+    length = sizes.q_len if packing is None or packing.groups is not None else sizes.q_len // max(sizes.sequences, 1)
+    blocks, whole = cdiv(min(length, band), block), tiles * sizes.kv_heads
+    spread = sizes.group if planes > 1 else 1
+    if planes == 1 and (packing is None or not call.deterministic):  # a sequence's bits must not depend on the others
+        for spread in (factor for factor in range(1, sizes.group + 1) if sizes.group % factor == 0):
+            steps = blocks * sizes.group // spread
+            if steps <= _LONGEST_WALK and (whole * spread >= 4 * processors or steps < 4 * _SHORTEST_PART):
+                break
+    heads, tickets = sizes.group // spread, whole * spread
+    # Equal tiles that would leave most of the last wave idle are cut.
+    rest, parts = tickets % processors, 1
+    equal = packing is None and all(x is None for x in (call.left, call.right, call.mask, call.block_mask))
+    if equal and spread == 1 and rest:
+        parts = max(1, min(processors // rest, blocks * heads // _SHORTEST_PART, blocks))
+    triangular = call.right is not None and call.left is None
+    together = int(_NEIGHBOR_STEPS * processors * block * (2 if triangular else 1) / heads)
+    intact, ring, key_slots = tickets - rest if parts > 1 else tickets, 1, sizes.head_slots * sizes.heads
+    if packing is None and call.mask is None and call.block_mask is None:
+        # It must hold the units that advance together, and should hold all that run at one time.
+        abreast = max(together // max(min(length, band), _TILE), 1)
+        running = _RING_WAVES * cdiv(processors, cdiv(sizes.k_len, _TILE))
+        ring = min((2 * abreast + running) * heads, sizes.sequences * sizes.heads)
+        key_slots = ring * cdiv(sizes.q_len, block)
+    key_slots = key_slots if sizes.k_len > _TILE else 0
+    return (
+        Sizes(*sizes[:-3], tickets, sizes.kv_heads * spread, together),
+        Split(spread, heads, intact, parts, int(band <= _NARROW_BAND), int(call.deterministic), ring, key_slots),
+        whole if spread > 1 else tickets - intact,
+    )

@@ -1,0 +1,69 @@
+"""Gluon changes between Triton releases, so on a new one the kernels are compared with the plain ones before use."""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+
+from anyattn.core.block_mask import BlockMask
+from anyattn.core.call import Call, Traits
+from anyattn.core.packing import Packing
+from anyattn.kernels import attention as plain
+from anyattn.kernels.hopper.launchers import backward, forward
+from anyattn.kernels.launch import TRITON_VERSION, cdiv
+
+_RUN_ON_HARDWARE = ((3, 6),)
+_LENGTHS = [400, 150]  # enough tiles for a first, a middle and a last one
+_TOLERANCE = 2e-2
+
+
+def has_run_on_hardware() -> bool:
+    return TRITON_VERSION in _RUN_ON_HARDWARE
+
+
+def _example(traits: Traits) -> tuple[Call, torch.Tensor]:
+    """A small call that compiles to the same kernels, and a gradient for its output."""
+    generator = torch.Generator(traits.device).manual_seed(0)
+
+    def draw(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator, device=traits.device, dtype=traits.dtype)
+
+    tokens: tuple[int, ...] = (sum(_LENGTHS),)
+    options: dict[str, Any] = {name: getattr(traits, name) for name in ("left", "right", "top_left", "training")}
+    if traits.layout == "dense":
+        tokens = (1, *tokens)
+    else:
+        packing = Packing.from_lengths(_LENGTHS)
+        if traits.layout == "groups":
+            packing = Packing.from_groups(_LENGTHS[:1], [_LENGTHS[1:]])
+        options["packing"] = options["kv_packing"] = packing.to(traits.device)
+    if traits.mask:
+        options["mask"] = draw(1, 1, tokens[-1], tokens[-1]) > 0
+    if traits.block_mask:
+        cells = cdiv(tokens[-1], 128)
+        options["block_mask"] = BlockMask(draw(1, 1, cells, cells) > -0.5, 128)
+    options["softcap"], options["sinks"] = 5.0 if traits.softcap else None, draw(traits.heads) if traits.sinks else None
+    q, grad_out = (draw(*tokens, traits.heads, size) for size in (traits.head_size, traits.value_size))
+    k, v = (draw(*tokens, traits.kv_heads, size) for size in (traits.head_size, traits.value_size))
+    return Call(q, k, v, traits.head_size**-0.5, **options), grad_out
+
+
+@functools.cache
+def disagreement(traits: Traits) -> str | None:
+    """Why the kernels for this class of call cannot be trusted, or None."""
+    results = []
+    try:
+        with torch.no_grad():
+            call, grad_out = _example(traits)
+            for attend, differentiate in ((forward, backward), (plain.forward, plain.backward)):
+                attended = attend(call)
+                gradients = differentiate(call, attended, grad_out, None)[:3] if traits.training else ()
+                results.append([x.float() for x in (attended.out, *gradients)])
+            errors = [((ours - theirs).norm() / theirs.norm()).item() for ours, theirs in zip(*results)]
+    except Exception as error:  # a compiler can raise anything
+        cause = str(error).strip().rpartition("\n")[2]
+        return f"does not run on Triton {triton.__version__}: {type(error).__name__}: {cause}"
+    if not all(error <= _TOLERANCE for error in errors):
+        return f"disagrees with the triton backend on Triton {triton.__version__}: relative errors {errors}"
+    return None

@@ -1,0 +1,48 @@
+"""The backward's weights, for blocks of 64 by 64 whose rows are keys or queries."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from anyattn.kernels.hopper import products
+from anyattn.kernels.hopper.arguments import ROWS, Scales
+from anyattn.kernels.hopper.primitives import tanh
+
+COLUMNS = gl.constexpr(gl.SliceLayout(0, products.layout(ROWS.value)))
+
+
+@gluon.jit
+def _only(visible: gl.tensor, blocks: gl.tuple) -> gl.tuple:
+    return [gl.where(visible, x, 0.0) for x in blocks]
+
+
+@gluon.jit
+def recompute(
+    x: gl.tensor,
+    level: gl.tensor,
+    edges: gl.tuple,
+    words: gl.tensor,
+    partial: gl.tensor,
+    scales: Scales,
+    SOFTCAP: gl.constexpr,
+    DTYPE: gl.constexpr,
+) -> gl.tuple:
+    """From products and their base-2 LSE: the weights, and the weights times the soft cap's slope.
+
+    `edges` is (low, high, rows, columns): row 0 sees the columns `low` to `high`, and only so many of each exist.
+    """
+    low, high, rows, columns = edges
+    near, far = (low + ROWS - 1 > 0) | (rows < ROWS), (high < ROWS - 1) | (columns < ROWS)
+    if SOFTCAP:
+        x = tanh(x * scales.tanh)
+    weights = gl.exp2(x * scales.logits - level)
+    results = (weights.to(DTYPE), weights * (1.0 - x * x)) if SOFTCAP else (weights,)
+    # Masking the weights, and not the scores, stops ptxas from putting their computation off until after the next wait.
+    if near | far | partial:
+        row = products.row_index(ROWS)
+        if near:
+            results = _only(products.between(gl.where(row < rows, low + row, ROWS), None, ROWS), results)
+        if far:
+            results = _only(products.between(None, gl.minimum(high + row, columns - 1), ROWS), results)
+        if words is not None and partial:
+            results = _only(products.has_bits(words, ROWS), results)
+    return results[0], results[len(results) - 1]

@@ -1,0 +1,79 @@
+"""Compiles the Gluon kernels for the H100 without one, and fails if a kernel would not fit or is unsound.
+
+    python -m tests.hopper_offline
+
+It needs a process of its own, without TRITON_INTERPRET, and takes whichever Triton comes first on the path.
+"""
+
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+import triton
+
+import anyattn as aa
+from anyattn.core.describe import describe
+from anyattn.kernels import hopper, launch
+from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER
+from tests.offline import Driver, meta
+from tests.sass import undefined_reads
+
+SHARED_BYTES = 232448
+MOST_SPILLED_BYTES = 256
+TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
+OFFSETS = meta(4, dtype=torch.int32)
+# (tokens, head size, value size, dtype, options)
+CASES = [
+    ((2, 512), 64, 64, torch.float16, {}),
+    ((2, 512), 128, 128, torch.bfloat16, {"mask": meta(2, 1, 512, 512, dtype=torch.bool), "softcap": 30.0}),
+    ((999,), 128, 128, torch.bfloat16, {"packing": aa.Packing(OFFSETS, meta(3, 3, dtype=torch.int32))}),
+    ((999,), 256, 256, torch.bfloat16, {"packing": aa.Packing(OFFSETS), "softcap": 30.0, "sinks": meta(8)}),
+]
+
+
+def faults(kernel):
+    with tempfile.TemporaryDirectory() as folder:
+        (cubin := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
+        command = [TOOLS / "cuobjdump", "-res-usage", "-sass", cubin]
+        listing = subprocess.check_output(command, text=True, env=os.environ | {"NVDISASM_PATH": str(TOOLS)})
+    if kernel.metadata.shared > SHARED_BYTES:
+        yield f"needs {kernel.metadata.shared} bytes of shared memory"
+    yield from (f"reads an undefined register at {read}" for read in undefined_reads(listing))
+    shared_out = re.findall(r"%[\w#]+", " ".join(re.findall(r"warp_specialize[\w.]*\(.*?\)", kernel.asm["ttgir"])))
+    for barrier in re.findall(r"(%\w+) = ttg.local_alloc : \(\) -> !ttg.memdesc<\d+x1xi64", kernel.asm["ttgir"]):
+        if barrier not in shared_out:
+            yield f"never uses the barrier {barrier}, whose state would turn up in another buffer"
+    numbers = re.findall(r"^\s*(?:bar|barrier)\.sync\s+(\d+)", kernel.asm["ptx"], re.MULTILINE)
+    if max(map(int, numbers)) >= FIRST_FREE_BARRIER.value:
+        yield "has one of its numbered barriers taken by the compiler"
+    if hopper.has_run_on_hardware():  # the releases that it is tuned for
+        if (spilled := int(re.search(r"STACK:(\d+)", listing)[1])) > MOST_SPILLED_BYTES:
+            yield f"spills {spilled} bytes"
+        if listing.count("WARPGROUP.DEPBAR") != kernel.asm["ptx"].count("wgmma.wait_group"):
+            yield "has waits that ptxas added, so its products do not overlap"
+
+
+def main():
+    triton.runtime.driver.set_active(Driver("sm90"))
+    compile_kernel, found = launch._compile, []
+
+    def inspect(kernel, arguments, constants):
+        if type(kernel).__name__.startswith("Gluon"):
+            compiled = compile_kernel(kernel, arguments, constants)[0]
+            found.extend(f"{compiled.name} {constants} {fault}" for fault in faults(compiled))
+            print(f"Triton {triton.__version__} built {compiled.name}", flush=True)
+
+    launch._compile = inspect
+    for tokens, size, value_size, dtype, options in CASES:
+        q, k, v = (meta(*tokens, *head, dtype=dtype) for head in ((8, size), (2, size), (2, value_size)))
+        call = describe(q, k, v, causal=True, **options)
+        attended = hopper.forward(call)
+        hopper.backward(call, attended, attended.out, None)
+    raise SystemExit("\n".join(found) or None)
+
+
+if __name__ == "__main__":
+    main()
