@@ -41,3 +41,9 @@ __all__ = [
     "unpad_input",
     "use_backends",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name in ("distributed", "shims"):  # imported on first need
+        return __import__(f"{__name__}.{name}", fromlist=[name])
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -70,7 +70,7 @@ def listed(mask_mod=None):
     """Query block 0 lists key blocks 2 and 0, and query block 1 none; the lists are narrower than the grid."""
     counts, indices = torch.tensor([[[2, 0]]], dtype=torch.int32), torch.tensor([[[[2, 0], [1, 1]]]], dtype=torch.int32)
     return flex.BlockMask(
-        (16, 24), counts, indices, *[None] * 6, BLOCK_SIZE=(8, 8), mask_mod=mask_mod or flex.noop_mask
+        (16, 24), *[counts, indices, None, None] * 2, BLOCK_SIZE=(8, 8), mask_mod=mask_mod or flex.noop_mask
     )
 
 

@@ -76,12 +76,23 @@ def test_groups():
     assert packing.padded_maps()[1].tolist() == [[0, 1, 2, -1], [0, 1, 3, 4], [5, 6, -1, -1]]
 
 
-def test_offsets_edited_in_place_are_noticed():
-    offsets = torch.tensor([0, 2, 4], dtype=torch.int32)
-    packing = Packing.from_cu_seqlens(offsets)
-    assert packing.position_ids.tolist() == [0, 1, 0, 1]
-    offsets[1] = 3
-    assert (packing.position_ids.tolist(), packing.max_length) == ([0, 1, 2, 0], 3)
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=["shared", "copied"])
+def test_offsets_edited_in_place_are_noticed(dtype, inference):
+    with torch.inference_mode(inference):
+        packing = Packing.from_cu_seqlens(torch.tensor([0, 2, 4], dtype=dtype, device=DEVICE))
+        assert packing.position_ids.tolist() == [0, 1, 0, 1]
+        packing.cu_seqlens[1] = 3
+        assert (packing.position_ids.tolist(), packing.max_length) == ([0, 1, 2, 0], 3)
+
+
+@pytest.mark.parametrize("edited", ["offsets", "slopes"])
+def test_an_edit_between_the_passes_is_an_error(edited):
+    x, packing, slopes = torch.randn(4, 1, 8, requires_grad=True), Packing.from_lengths([2, 2]), torch.ones(1)
+    out = aa.attention(x, x, x, packing=packing, alibi_slopes=slopes)
+    (packing.cu_seqlens if edited == "offsets" else slopes)[-1] = 3
+    with pytest.raises(RuntimeError, match="edited before its backward"):
+        out.sum().backward()
 
 
 @pytest.mark.parametrize(

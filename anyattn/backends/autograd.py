@@ -93,7 +93,7 @@ class _Attention(torch.autograd.Function):
         ctx.saved, held = (None, saved) if isinstance(saved, list) else (saved, [])
         # Large tensors go through autograd alone, so that checkpointing and offloading can free them.
         ctx.save_for_backward(q, k, v, bias, sinks, call.mask, out, lse, *held)
-        ctx.backend = backend
+        ctx.backend, ctx.edits = backend, _edits(call)
         ctx.options = call[3:] if bias is None and call.mask is None else call._replace(mask=None, bias=None)[3:]
         ctx.set_materialize_grads(False)
         return out, lse
@@ -104,6 +104,8 @@ class _Attention(torch.autograd.Function):
         call = Call(q, k, v, *ctx.options)
         if bias is not None or sinks is not None or mask is not None:
             call = call._replace(bias=bias, sinks=sinks, mask=mask)
+        if _edits(call) != ctx.edits:
+            raise RuntimeError("the offsets, block mask or slopes of an attention call were edited before its backward")
         grad_out, grad_lse = torch.zeros_like(out) if grads[0] is None else grads[0], grads[1]
         if not torch.is_grad_enabled() and not is_batched(grad_out, grad_lse):
             return *backward(ctx.backend, call, Attended(out, lse, held or ctx.saved), grad_out, grad_lse), None, None
@@ -112,6 +114,17 @@ class _Attention(torch.autograd.Function):
                 f"higher derivatives cannot replay {ctx.backend.name}'s dropout: use backend='reference'"
             )
         return *formula_gradients(call, grad_out, grad_lse), None, None
+
+
+def _edits(call: Call) -> int:
+    """Of the small tensors that a backward reads, which autograd does not watch."""
+    edits = 0 if call.kv_packing is None else call.kv_packing.edits()
+    if call.packing is not None and call.packing is not call.kv_packing:
+        edits += call.packing.edits()
+    for tensor in (call.alibi_slopes, None if call.block_mask is None else call.block_mask.grid):
+        if tensor is not None and not tensor.is_inference():
+            edits += tensor._version
+    return edits
 
 
 def is_batched(*grads: Tensor | None) -> bool:

@@ -31,7 +31,7 @@ class BlockMask:
 
 def as_block_size(block_size: Any) -> tuple[int, int]:
     listed = block_size.tolist() if hasattr(block_size, "tolist") else block_size
-    sizes = tuple(listed) if isinstance(listed, tuple | list) else (listed, listed)
+    sizes = tuple(listed) if isinstance(listed, (tuple, list)) else (listed, listed)
     if len(sizes) != 2:
         raise ValueError(f"block_size must be one number or (rows, keys), got {block_size!r}")
     return as_int("block_size", sizes[0], 1), as_int("block_size", sizes[1], 1)

@@ -34,6 +34,14 @@ def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def _versioned(tensor: Tensor) -> Tensor:
+    """A tensor of ours whose edits can be noticed, which one made in inference mode is not."""
+    if torch.compiler.is_compiling() or not tensor.is_inference():
+        return tensor
+    with torch.inference_mode(False):
+        return tensor.clone()
+
+
 class Packing:
     """The sequences of one batch, laid end to end on a token axis `[T, ...]`.
 
@@ -59,6 +67,7 @@ class Packing:
         self._longest: int | None = None
         self._responses: Tensor | None = None  # on groups, the sequences that are not prompts
         self._cache: dict[Hashable, Any] = {}
+        self._unwatched = False  # the offsets are the caller's, and their edits leave no trace, so nothing is kept
         self._version = 0 if torch.compiler.is_compiling() else _version(cu_seqlens)
 
     @classmethod
@@ -75,7 +84,7 @@ class Packing:
         if mask.is_floating_point():
             require(mask >= 0, "mask must be 1 at real tokens and 0 at padding, not an additive mask", mask)
         keep = mask.bool()
-        packing = cls(_offsets(keep.sum(1, dtype=torch.int32)).int())
+        packing = cls(_versioned(_offsets(keep.sum(1, dtype=torch.int32)).int()))
         if capacity is None:
             size = packing.total
         else:
@@ -98,10 +107,12 @@ class Packing:
     @classmethod
     def from_cu_seqlens(cls, cu_seqlens: Integers) -> "Packing":
         """cu_seqlens: `[sequences + 1]`, rising from 0. Tokens past its end belong to no sequence."""
-        cu_seqlens = as_integers("cu_seqlens", cu_seqlens)
+        given, cu_seqlens = cu_seqlens, as_integers("cu_seqlens", cu_seqlens)
         if cu_seqlens.shape[0] == 0:
             raise ValueError("cu_seqlens must start at 0, got an empty list")
-        packing = cls(_narrowed(cu_seqlens))
+        offsets = _narrowed(cu_seqlens)
+        packing = cls(offsets if offsets is given else _versioned(offsets))
+        packing._unwatched = offsets is given and not torch.compiler.is_compiling() and offsets.is_inference()
         if on_host(cu_seqlens):
             packing._learn_sizes()
         return packing
@@ -271,6 +282,10 @@ class Packing:
         """Checks the offsets against a tensor's token axes: `(T,)`, or a cache's `(rows, capacity)`."""
         self.cached(shape, lambda: self._check_fits(shape))
 
+    def edits(self) -> int:
+        """A count that rises whenever `cu_seqlens` is written to."""
+        return _version(self.cu_seqlens)
+
     def __repr__(self) -> str:
         kind = "groups" if self.groups is not None else "cache" if self.starts is not None else "sequences"
         return f"Packing({kind}, count={self.count}, device={self.device})"
@@ -284,7 +299,7 @@ class Packing:
 
     def _forget_if_edited(self) -> None:
         version = _version(self.cu_seqlens)
-        if version != self._version:
+        if version != self._version or self._unwatched:
             self._cache, self._total, self._longest, self._version = {}, None, None, version
 
     def _knows_offsets(self) -> bool:
@@ -328,7 +343,7 @@ class Packing:
 
         if (cu_seqlens := move(self.cu_seqlens)) is self.cu_seqlens:
             return self
-        copy = Packing(cu_seqlens, move(self.groups), move(self.starts), move(self.block_table))
+        copy = Packing(_versioned(cu_seqlens), move(self.groups), move(self.starts), move(self.block_table))
         copy._total, copy._longest, copy._responses = self._total, self._longest, move(self._responses)
         if self._mask_maps is not None:
             copy._mask_maps = move(self._mask_maps[0]), move(self._mask_maps[1])

@@ -56,6 +56,8 @@ class BackendFilter(NamedTuple):
 
     @classmethod
     def parse(cls, names: str | Iterable[str], source: str, known: Collection[str]) -> "BackendFilter":
+        if not isinstance(names, Iterable):
+            raise TypeError(f"{source} needs backend names, such as 'triton,reference', got {names!r}")
         text = names if isinstance(names, str) else ",".join(names)
         items = frozenset(normalize(text).split(",")) - {""}
         banned = frozenset(item[1:] for item in items if item.startswith("-"))

@@ -7,6 +7,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from anyattn.core.call import Call
 from anyattn.core.describe import describe
 from anyattn.core.neighborhood import PerAxis, as_grids, describe_neighborhood
 from anyattn.ops.attention import attend
@@ -67,7 +68,9 @@ def neighborhood_attention(
     else:
         flat = [(x if used == tokens[0] else x[:used])[None] for x in (q, k, v)]
     call = describe(*flat, scale=scale, deterministic=deterministic, return_lse=return_lse)
-    out, lse = attend(call._replace(neighborhood=neighborhood), backend)
+    # `_replace` would do, but torch 2.7 cannot trace it.
+    fields: list[Any] = [neighborhood if name == "neighborhood" else x for name, x in zip(Call._fields, call)]
+    out, lse = attend(Call(*fields), backend)
     out = _restored(out, tokens, 0.0)
     return (out, _restored(lse, tokens, -math.inf)) if return_lse else out
 

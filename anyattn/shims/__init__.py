@@ -1,1 +1,10 @@
 """Other libraries' interfaces, written on the public functions."""
+
+import importlib
+from types import ModuleType
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("flash_attn", "transformers", "verl"):  # imported on first need
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

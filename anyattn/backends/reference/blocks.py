@@ -109,7 +109,9 @@ def _neighborhood(call: Call) -> Iterator[Block]:
     device = call.q.device
     cells = call.neighborhood.cells(_CELL, torch.device("cpu"))
     slots = torch.arange(len(cells.tokens), device="cpu").view(-1, _CELL)
-    for own, (full, partial, *listed) in zip(slots, cells.key_lists.tolist()):
+    with torch._C._DisableFuncTorch():  # the lists are data, whatever transform is running
+        key_lists = cells.key_lists.tolist()
+    for own, (full, partial, *listed) in zip(slots, key_lists):
         rows, keys = own[cells.tokens[own] >= 0], slots[listed[: full + partial]].flatten()
         code = cells.code[keys]
         fields = (code + cells.lower[rows, None]) & (cells.upper[rows, None] - code)
