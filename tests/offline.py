@@ -73,8 +73,8 @@ CASES = {
     "float32_bias": partial(train, **LEARNED_BIAS, dtype=torch.float32),
     "float32_every_option": partial(train, **EVERY_OPTION, dtype=torch.float32),
 }
-# Between them these need the most shared memory, or within 2 KiB of it, of each row that is near its limit.
-WORST_CASES = ("packed", "few_keys", "listed", "bias", "float32")
+# Where a row comes near its limit, one of these needs the most shared memory.
+WORST_CASES = ("packed", "few_keys", "listed", "bias", "float32_every_option")
 
 
 def others():
