@@ -256,6 +256,8 @@ def compile_counting(function, graphs):
 
 @pytest.mark.parametrize("round_trip", [through_packing, through_indices, with_capacity])
 def test_one_compiled_graph_serves_every_mask(round_trip):
+    if torch.__version__ < "2.8" and round_trip is not with_capacity:
+        pytest.skip("torch 2.7 compiles a mask's padding whole only with a capacity")
     graphs = []
     compiled = compile_counting(lambda x, keep: round_trip(x, keep)[1] * 2, graphs)
     for keep in (mask(), 1 - mask(), 0 * mask()):

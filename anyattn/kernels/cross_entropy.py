@@ -56,7 +56,7 @@ def _statistics(
             _, body, edges, real = _split(start, classes, VECTOR)
             ends = tl.load(logits + start + edges, real, -float("inf")).to(tl.float32) * scale
             top = tl.maximum(tl.max(ends), -3e38)  # finite, as a whole block may be -inf
-            total, summed = tl.sum(tl.exp(ends - top)), tl.sum(tl.where(real & SMOOTHED, ends, 0.0))
+            total, summed = tl.sum(tl.exp(ends - top)), tl.sum(tl.where(real, ends, 0.0)) if SMOOTHED else 0.0
             for first in range(0, body, BLOCK):
                 at = first + tl.arange(0, BLOCK)
                 z = (
