@@ -92,6 +92,8 @@ def measure(implementation: str, kind: str, steps: int, tiny: bool, turn: Any) -
     release_memory()
     waited = time.perf_counter() - start
     print(f"({implementation}, {kind}: ready after {waited:.0f} s, {compiling:.0f} s of it compiling)", file=sys.stderr)
+    if steps == 0:
+        return
     with turn:
         try:
             seconds, loss, memory = train(implementation, kind, 1 + steps, thin=tiny, short=tiny)
@@ -107,12 +109,12 @@ def measure(implementation: str, kind: str, steps: int, tiny: bool, turn: Any) -
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=5, help="timed steps, after one that is not")
+    parser.add_argument("--steps", type=int, default=5, help="timed steps, after one that is not; 0 only compiles")
     parser.add_argument("--implementations", nargs="+", choices=IMPLEMENTATIONS, default=IMPLEMENTATIONS)
     parser.add_argument("--tiny", action="store_true", help="a small model and batch")
     args = parser.parse_args()
-    if args.steps < 1:
-        parser.error(f"--steps must be at least 1, got {args.steps}")
+    if args.steps < 0:
+        parser.error(f"--steps must be at least 0, got {args.steps}")
     variants = [(implementation, kind) for kind in LENGTHS for implementation in args.implementations]
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(variants), context) as pool:

@@ -30,7 +30,9 @@ def assert_lean(counter, length):
 
 @pytest.mark.parametrize("marks", ["ids", "ids, no cache", "packing"])
 def test_packed_rows_whose_documents_change(marks):
-    (ours, eager), ids = pair("gemma2"), tokens(1, 14)
+    if marks == "ids" and torch.__version__ < "2.8":
+        pytest.skip("this compiler cannot trace transformers' own cache")
+    (ours, eager), ids = pair("gemma2", use_cache=False), tokens(1, 14)
     model, counter = compiled(ours)
     for lengths in ([7, 1, 6], [2, 9, 3]):
         inputs = {"position_ids": positions(*lengths), "use_cache": "no cache" not in marks}
@@ -42,7 +44,7 @@ def test_packed_rows_whose_documents_change(marks):
 
 @pytest.mark.parametrize("name", ["gemma2", "bert"])
 def test_padding_that_changes(name):
-    (ours, eager), ids = pair(name), tokens(2, 9)
+    (ours, eager), ids = pair(name, use_cache=False), tokens(2, 9)
     model, counter = compiled(ours)
     for mask in (rows("111110000", "001111111"), rows("110011101", "111111111")):
         assert_same(ours, model(ids, mask).logits[mask.bool()], eager, eager(ids, mask).logits[mask.bool()])

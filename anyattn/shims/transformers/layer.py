@@ -100,7 +100,7 @@ def _read_mask(
         causal = _is_causal(module, kwargs)
         plan = Plan(shape, q.device, shape[2] - shape[1] if causal else None, causal)
         window = kwargs.get("sliding_window")
-        if window is None or isinstance(window, tuple | list):
+        if window is None or isinstance(window, (tuple, list)):
             plan.pattern = Pattern(causal)
             return plan, None, None, window and tuple(None if side < 0 else side for side in window)
         plan.pattern = Pattern(causal, window - 1)
