@@ -195,7 +195,8 @@ def work(
     """The tile of a ticket in `[0, size * HEADS)`; past the last tile, both lengths are 0.
 
     `q_len`, `k_len` and `count` (tiles per sequence) describe a dense call, whose `table` is None. Tickets run through
-    a sequence head by head, so that neighbours share keys in L2; up to `HEADS_FIRST` rows they run tile by tile.
+    a sequence head by head, so that neighbours share in L2 the tokens that they walk. If those are at most
+    `HEADS_FIRST`, all heads' fit, and tickets run tile by tile, which reads whole rows of memory.
     Query tiles take `REVERSE`, which puts the causally heavy ones first.
     """
     tile, head = ticket // HEADS, ticket % HEADS
@@ -207,7 +208,7 @@ def work(
         q_start, q_len, k_start, k_len = tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
         sequence, place, count = tl.load(row + 4), tl.load(row + 5), tl.maximum(tl.load(row + 6), 1)
         prompt_start, prompt_len = tl.load(row + 7), tl.load(row + 8)
-    if count > HEADS_FIRST // BLOCK:
+    if (k_len if REVERSE else q_len) > HEADS_FIRST:
         local = place * HEADS + head
         place, head = local % count, local // count
     first = (count - 1 - place if REVERSE else place) * BLOCK

@@ -19,7 +19,7 @@ class Tile(NamedTuple):
     branch: bool = False  # or else let them skip the mask in the one loop
     registers: int | None = None  # a cap, which lets more programs share a multiprocessor
     descriptors: bool = False  # stream large calls through the copy engine
-    heads_first: int = 0  # up to this many rows, neighbouring programs take the same tile of different heads
+    heads_first: int = 0  # in walks up to this long, neighbouring programs take the same tile of different heads
 
 
 class Plan(NamedTuple):
