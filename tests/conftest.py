@@ -42,3 +42,19 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def poisoned(monkeypatch):
+    """Fresh tensors hold NaN, or -1, so that a read of what nothing wrote shows on every run."""
+
+    def poisoning(allocate):
+        def allocate_poisoned(*arguments, **options):
+            tensor = allocate(*arguments, **options)
+            tensor.untyped_storage().fill_(255)
+            return tensor
+
+        return allocate_poisoned
+
+    for owner, name in ((torch.Tensor, "new_empty"), (torch.Tensor, "new_empty_strided"), (torch, "empty_like")):
+        monkeypatch.setattr(owner, name, poisoning(getattr(owner, name)))

@@ -7,7 +7,7 @@ import anyattn as aa
 from tests import oracle
 from tests.harness import BACKENDS, HALF, assert_close, attend, check, compare, device_for, inputs
 
-pytestmark = pytest.mark.parametrize("backend", BACKENDS)
+pytestmark = [pytest.mark.parametrize("backend", BACKENDS), pytest.mark.usefixtures("poisoned")]
 
 BANDS = {
     "full": {},

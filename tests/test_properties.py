@@ -63,6 +63,7 @@ def draw(seed, device, rate):
     return [strided(rng, device, *shape) for shape in shapes], options
 
 
+@pytest.mark.usefixtures("poisoned")
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("seed", range(32))
 def test_random_calls(backend, seed):

@@ -91,7 +91,7 @@ def _passes(*fields: Any) -> Passes:
     plan = tables.CLASSES.get((family, wide, name), tables.TABLES[family][wide])
     cell = _BLOCK_CELL if name == "blocks" else _CELL
     fused = not (kind.listed or kind.bias or kind.prompts or kind.dtype == torch.float32)
-    pad = max(tile.m for tile in (*plan.keys, plan.bias))
+    pad = max(cell if kind.listed else 0, *(tile.m for tile in (*plan.keys, plan.bias)))  # the last block's overhang
     return Passes(
         _pass(kind, plan.forward, "q", pad, cell),
         _pass(kind, plan.query, "q", pad, cell),
