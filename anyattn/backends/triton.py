@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from anyattn.backends.base import FEATURES, LAYOUTS, Backend, import_failure, triton_failure
+from anyattn.backends.cudnn import backend as cudnn
 from anyattn.core import settings
 from anyattn.core.call import Attended, Call, Gradients, Traits
 
@@ -16,6 +17,7 @@ _KERNELS = "anyattn.kernels.attention"
 _MAX_HEAD_SIZE = 512
 _MAX_ROWS = 2**30  # tokens times the heads that share a key head: kernels count them in int32
 _MAX_TOKENS = 2**28
+_TILE_OF_QUERIES = 128  # fewer are decoding, whose ever new lengths would each cost cuDNN a plan
 
 
 @functools.cache
@@ -79,6 +81,13 @@ class Triton(Backend):
             yield f"{tokens} tokens are above {_MAX_TOKENS}, or above {_MAX_ROWS} times the heads in a group"
         if traits.layout == "paged" and (traits.training or traits.dropout):
             yield "a paged cache is served without gradients or dropout"
+
+    def defers(self, traits: Traits) -> str | None:
+        if traits.device.type != "cuda" or torch.version.hip is not None or traits.q_length < _TILE_OF_QUERIES:
+            return None
+        if max(traits.head_size, traits.value_size) > 128 and not (cudnn.refusal(traits) or cudnn.defers(traits)):
+            return "cuDNN is faster on heads above 128"
+        return None
 
     def forward(self, call: Call) -> Attended:
         return _kernels().forward(call)
