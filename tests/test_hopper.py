@@ -81,7 +81,12 @@ def test_random_dense_calls(seed):
 @pytest.mark.parametrize("size, value_size", [(40, 24), (128, 72), (192, 128), (256, 256)])
 def test_every_score_option(size, value_size):
     tensors = inputs(DEVICE, (450,), heads=4, kv_heads=1, size=size, value_size=value_size)
-    options = {"causal": True, "window": (150, 0), "softcap": 2.0, "sinks": torch.randn(4, device=DEVICE) + 2}
+    options = {
+        "causal": True,
+        "window": (150, 0) if size > 64 else None,
+        "softcap": 2.0,
+        "sinks": torch.randn(4, device=DEVICE) + 2,
+    }
     check("hopper", *tensors, lengths=[300, 140], lse_grad=True, **options)
 
 
@@ -100,6 +105,19 @@ def test_spread_tiles_that_no_query_reads(monkeypatch):
         check("hopper", *tensors, lengths=[0, 10], causal=True)
 
 
+def test_the_last_causal_tiles_are_cut_by_head(monkeypatch):
+    monkeypatch.setattr(launchers.plans, "_SHORTEST_PART", 1)
+    monkeypatch.setattr(launchers.plans, "_NEIGHBOR_STEPS", 0)
+    rows = 200 if DEVICE.type == "cuda" else 6
+    check("hopper", *inputs(DEVICE, (rows, 260), heads=2, kv_heads=1, size=128), causal=True)
+
+
+@pytest.mark.parametrize("window", [None, (500, 200)])
+def test_runs_of_blocks_that_need_no_mask(window):
+    tensors = inputs(DEVICE, (1, 200), (1, 1100), heads=1, kv_heads=1, size=128)
+    check("hopper", *tensors, causal=window is None, window=window)
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_slots_are_used_again(monkeypatch, causal):
     monkeypatch.setattr(launchers.plans, "_RING_WAVES", 0)
@@ -113,10 +131,15 @@ def test_the_last_wave_is_cut(monkeypatch, keys, size):
     check("hopper", *inputs(DEVICE, (1, 400), (1, keys), heads=1, kv_heads=1, size=size))
 
 
-@pytest.mark.parametrize("window, size", [(None, 128), ((170, 0), 64)])
-def test_shared_prompts(monkeypatch, window, size):
-    monkeypatch.setattr(launchers.plans, "_LONGEST_WALK", 1 if window is None else 1000)
-    packing = aa.Packing.from_groups([140, 0, 3], [[300, 0, 70, 0], [9], [130]])
+GROUPS = [400, 0, 3], [[300, 0, 70, 0], [9], [130]]
+
+
+@pytest.mark.parametrize(
+    "groups, window, size", [(GROUPS, None, 128), (GROUPS, (170, 0), 64), (([7], [[9]]), None, 64)]
+)
+def test_shared_prompts(monkeypatch, groups, window, size):
+    monkeypatch.setattr(launchers.plans, "_LONGEST_WALK", 1 if size == 128 else 1000)
+    packing = aa.Packing.from_groups(*groups)
     tensors = inputs(DEVICE, (packing.total + 5,), heads=2, kv_heads=1, size=size)
     options = {"packing": packing, "causal": True, "window": window}
     compare(
@@ -210,3 +233,37 @@ def test_a_thousand_repeats(kind, size):
         again = torch.cat([x.flatten() for x in run(tensors, grad, deterministic=repeat % 2 == 0, **options)])
         changed += (~((again - first).abs() <= (first.abs() / 64 + 1e-4) * (repeat % 2))).sum()
     assert changed.item() == 0
+
+
+def traits(tokens, size=128, **options):
+    q = torch.empty(*tokens, 16, size, dtype=torch.bfloat16, device="meta")
+    return describe(q, q, q, **options).traits()
+
+
+@pytest.mark.parametrize("size", [64, 128, 192])
+@pytest.mark.parametrize("causal", [False, True])
+def test_packed_routes_do_not_depend_on_lengths(size, causal):
+    batches = [1], [3] * 5000, [60_000, 9]
+    calls = [traits((sum(n),), size, packing=aa.Packing.from_lengths(n), causal=causal) for n in batches]
+    assert {backend.defers(call) is None for call in calls} == {size > 64 or causal}
+
+
+def test_calls_that_cannot_fill_the_device_are_left_to_others():
+    assert backend.defers(traits((4, 4096))) is None
+    assert "few queries" in backend.defers(traits((4096, 1)))
+    assert "few queries" in backend.defers(traits((1, 256)))
+
+
+@pytest.mark.parametrize(
+    "size, options, reason",
+    [
+        (100, {}, "multiples of 8"),
+        (512, {}, "up to 256"),
+        (128, {"scale": -1.0}, "positive"),
+        (256, {"mask": torch.empty(8, 8, dtype=torch.bool, device="meta")}, "with a mask"),
+    ],
+)
+def test_refusals_say_why(monkeypatch, size, options, reason):
+    monkeypatch.setattr("anyattn.backends.hopper._device_failure", lambda device: None)
+    call = traits((1, 8), size, **options)._replace(device=DEVICE)
+    assert reason in "; ".join(backend.constraints(call))

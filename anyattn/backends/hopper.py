@@ -18,6 +18,8 @@ _MAX_HEAD_SIZE = 256
 _MAX_MASKED_HEAD_SIZE = 128
 _MAX_MASKED_PAIRS = 2**34
 _MAX_MASKED_LENGTH = 2**21
+_FEW_QUERIES = 128  # in a sequence
+_FEW_ROWS = 2**14  # about one tile for each processor
 
 
 @functools.cache
@@ -45,6 +47,7 @@ def _limits(traits: Traits) -> Iterator[str]:
         if size > _MAX_MASKED_HEAD_SIZE:
             yield f"with a mask, head size {size} is above {_MAX_MASKED_HEAD_SIZE}"
         lengths = max(traits.q_length, 128), max(traits.k_length, 128)
+        # A cell of a mask has 1,024 words of bits; one of a block mask has an entry for each head.
         pairs = traits.sequences * lengths[0] * lengths[1] * (1 if traits.mask else traits.heads / 1024)
         if max(lengths) > _MAX_MASKED_LENGTH or pairs > _MAX_MASKED_PAIRS:
             yield f"the cells of a mask of {lengths[0]} by {lengths[1]} tokens cannot be counted in int32"
@@ -84,17 +87,16 @@ class Hopper(Backend):
             yield reason
 
     def defers(self, traits: Traits) -> str | None:
-        narrow = max(traits.head_size, traits.value_size) <= 64
+        size = max(traits.head_size, traits.value_size)
         if traits.layout != "dense" and (traits.square or traits.deterministic):
             # No length decides, so that a new batch compiles nothing and a sequence's bits do not depend on the others.
-            short = narrow and (not traits.causal or traits.window)
-            return "plain Triton is faster on few keys at head size 64" if short else None
-        rows = 1 if traits.layout != "dense" else traits.sequences
-        queries, keys = (length * rows // max(traits.sequences, 1) for length in (traits.q_length, traits.k_length))
-        if queries < 128 or rows * traits.q_length * traits.heads < 2**14:
+            short = size <= 64 and not (traits.causal or traits.window)
+            return "plain Triton is faster on encoders' short sequences at head size 64" if short else None
+        queries = traits.q_length * (traits.sequences if traits.layout == "dense" else 1)
+        if queries < _FEW_QUERIES * traits.sequences or queries * traits.heads < _FEW_ROWS:
             return "few queries do not fill its tiles"
-        if narrow and (keys <= 512 or traits.left is not None):
-            return "plain Triton is faster on few keys at head size 64"
+        if size > 128 and (size <= 192 or traits.causal):
+            return plain.defers(traits)  # to cuDNN, which is faster than both here
         return None
 
     def forward(self, call: Call) -> Attended:

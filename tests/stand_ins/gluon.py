@@ -201,6 +201,8 @@ class Machine:
         self.waiting.append((lambda: True, lambda: self._resume(turn), pace))
 
     def _until(self, condition):
+        if condition() and self.random.random() < 0.8:  # changing threads is slow on a busy machine
+            return
         turn = self.own.turn
         self.waiting.append((condition, lambda: self._resume(turn), self.own.pace))
         self.paused.release()
@@ -285,6 +287,7 @@ class Machine:
             **{name: lifted(getattr(np, name)) for name in ("where", "minimum", "exp2")},
             **dict.fromkeys(("BlockedLayout", "SliceLayout", "DotOperandLayout", "num_warps"), nothing),
             int1=np.bool_,
+            shared_memory_descriptor=Buffer,
             maximum=lifted(np.fmax),
             max=lambda x, axis: value(np.fmax.reduce(x, axis)),
             sum=lambda x, axis: value(np.sum(x, axis, x.dtype)),
@@ -294,7 +297,6 @@ class Machine:
             full=lambda shape, x, dtype, layout: value(np.full(shape, x, dtype)),
             zeros=lambda shape, dtype, layout: value(np.zeros(shape, dtype)),
             zeros_like=np.zeros_like,
-            full_like=np.full_like,
             convert_layout=lambda x, layout, assert_trivial=False: x,
             constexpr=lambda x: x,
             pointer_type=lambda dtype: dtype,

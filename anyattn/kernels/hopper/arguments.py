@@ -41,10 +41,10 @@ class Strided(NamedTuple):
     """A `[batch, token, head, size]` tensor whose rows are contiguous and aligned to 8 elements."""
 
     data: Tensor
-    batch_stride: int
-    token_stride: int
-    head_stride: int
-    size: int
+    batch_stride: Any
+    token_stride: Any
+    head_stride: Any
+    size: Any
 
 
 class Scales(NamedTuple):
@@ -71,7 +71,7 @@ class Split(NamedTuple):
 
     spread: Any  # programs among which a key head's query heads are shared
     heads: Any  # query heads to each of them
-    intact: Any  # tickets from this one on are each a part of a tile's queries
+    intact: Any  # tickets from this one on are each a part of a tile: one head, if there are that many, or some queries
     parts: Any
     by_head: Any  # walk a tile's queries once for each head
     ordered: Any  # sum in a fixed order

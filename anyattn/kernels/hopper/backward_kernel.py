@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from anyattn.kernels.hopper import backward_loader, copies, pipeline, products, schedule, sums, weights
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Cells, Scales, Sizes, Spec, Split, Strided
-from anyattn.kernels.hopper.backward_loader import CUES, ENDED, ENDINGS, ENDS, KEY, Shared
+from anyattn.kernels.hopper.backward_loader import CUES, EDGE, ENDED, ENDINGS, ENDS, KEY, Shared
 from anyattn.kernels.hopper.copies import SWIZZLED
 from anyattn.kernels.hopper.pipeline import Ring, paired, release, signal, stage, wait
 from anyattn.kernels.hopper.sums import Outbox
@@ -54,6 +54,7 @@ def _step(
     spec: Spec,
     HALF: gl.constexpr,
     FIRST: gl.constexpr,
+    MASK: gl.constexpr,
 ) -> gl.tuple:
     """The query gradient trails by a step, whose action is `behind`, so that the warpgroups can drift apart."""
     CHUNKS: gl.constexpr = spec.BLOCK // ROWS  # more queries at a time would spill
@@ -69,17 +70,22 @@ def _step(
         state, low, high, word = pipeline.read_note(shared.cues, c)
         statistics = stage(shared.statistics, n)
         level = statistics.slice(chunk * ROWS, ROWS).load(weights.COLUMNS)[None, :]
-        words = None if cells is None else products.load_bits(cells.bits, word, 2 * chunk, HALF * ROWS, 1, ROWS)
+        words = (
+            None if cells is None or not MASK else products.load_bits(cells.bits, word, 2 * chunk, HALF * ROWS, 1, ROWS)
+        )
         if chunk == 0:
             x = warpgroup_mma_wait(1, deps=[scores])
         else:
             x, total_k, total_v, _, _ = warpgroup_mma_wait(1, deps=(scores,) + running)  # noqa: RUF005
         edges = low + (HALF - chunk) * ROWS, high + (HALF - chunk) * ROWS, state // KEY - HALF * ROWS, ROWS
         partial = False if cells is None else word >= 0
-        kept, sloped = weights.recompute(x, level, edges, words, partial, scales, spec.SOFTCAP, k.dtype)
+        kept, sloped = weights.recompute(
+            x, level, edges if MASK else None, words, partial, scales, spec.SOFTCAP, k.dtype
+        )
         delta = statistics.slice(spec.BLOCK + chunk * ROWS, ROWS).load(weights.COLUMNS)[None, :]
+        kept = products.operand(kept, k.dtype, D)
         grad_scores = (sloped * (warpgroup_mma_wait(0, deps=[grad_weights]) - delta)).to(k.dtype)
-        kept, passed = products.operand(kept, k.dtype, D), products.operand(grad_scores, k.dtype, D)
+        passed = products.operand(grad_scores, k.dtype, D)
         if CHUNKS == 1 and not FIRST:
             wait(shared.grad_scores_full, n - 1)
         if chunk == CHUNKS - 1 and not FIRST:
@@ -133,6 +139,9 @@ def _multiply(
     grads: gl.tuple, cells: Cells, scales: Scales, shared: Shared, box: Outbox, spec: Spec, HALF: gl.constexpr
 ) -> None:
     D: gl.constexpr = shared.k.buffers.shape[2]
+    # Steps that need no mask get a loop of their own where that has measured faster.
+    SPLIT: gl.constexpr = D == ROWS
+    SORTED_BY: gl.constexpr = ENDS + EDGE if SPLIT else ENDS
     t, n, m, c = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     state = _state(shared, c)
     while state != sums.STOP + ENDS:
@@ -142,13 +151,26 @@ def _multiply(
             wait(shared.v.full, t)
             wait(shared.k.full, t)
             total_k, total_v, behind, state = _step(
-                total_k, total_v, _Counts(t, n, m, c), behind, cells, scales, shared, box, spec, HALF, True
+                total_k, total_v, _Counts(t, n, m, c), behind, cells, scales, shared, box, spec, HALF, True, True
             )
             while state & ENDS == 0:
-                n, m, c = n + 1, m + 1, c + 1
-                total_k, total_v, behind, state = _step(
-                    total_k, total_v, _Counts(t, n, m, c), behind, cells, scales, shared, box, spec, HALF, False
-                )
+                for edge in gl.static_range(0 if SPLIT else 1, 2):
+                    while state & SORTED_BY == edge * EDGE & SORTED_BY:
+                        n, m, c = n + 1, m + 1, c + 1
+                        total_k, total_v, behind, state = _step(
+                            total_k,
+                            total_v,
+                            _Counts(t, n, m, c),
+                            behind,
+                            cells,
+                            scales,
+                            shared,
+                            box,
+                            spec,
+                            HALF,
+                            False,
+                            edge,
+                        )
             release(shared.v, t)
             wait(shared.grad_scores_full, n)
             grad_q = _start_queries(pipeline.resident(shared.k.buffers, t, n), shared, n, HALF)

@@ -2,9 +2,10 @@
 
 A step is one block of one head's queries against a tile of keys. `t` counts a program's tiles that have steps, `n` its
 steps, `m` its sends, and `c` its cues, which are the notes for the warpgroups. A cue starts with a state: its send's
-action, plus `ENDS` unless it is a step's, plus `KEY` times the keys in the tile. A step's goes on (low, high, word):
-the tile's first key is seen by the block's queries `low` to `high`, and `word` finds the mask's bits, or is negative.
-The cue that ends a tile goes on (sequence, token, head).
+action, plus `ENDS` unless it is a step's, plus `EDGE` if the step masks, plus `KEY` times the keys in the tile.
+
+A step's cue goes on (low, high, word): the tile's first key is seen by the block's queries `low` to `high`, and `word`
+finds the mask's bits, or is negative. The cue that ends a tile goes on (sequence, token, head).
 """
 
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from anyattn.kernels.hopper.pipeline import Queue, Ring, post, stage
 from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER, copy_in
 from anyattn.kernels.tiles import Work
 
-ENDS, KEY = gl.constexpr(8), gl.constexpr(16)
+ENDS, EDGE, KEY = gl.constexpr(8), gl.constexpr(16), gl.constexpr(32)
 # At most four steps' cues and two tiles' last ones are in use, so only the latter are handed back.
 CUES, ENDINGS, ENDED = gl.constexpr(8), gl.constexpr(2), gl.constexpr(FIRST_FREE_BARRIER.value)
 
@@ -160,6 +161,9 @@ def load(
             own = sums.role(
                 split.key_slots + own_slot * PIECES, own_rank, own_rank == parts * split.spread - 1, split.ordered
             )
+            heads, first_head = split.heads, tile.head * split.heads
+            if parts == heads:
+                heads, first_head, part, parts = gl.to_tensor(1), first_head + part, part * 0, gl.to_tensor(1)
             first_step, sequence, reading = n, tile.sequence + 1, gl.to_tensor(True)
             while reading:
                 readers = _readers(offsets, sizes, tile, sequence, spec)
@@ -170,10 +174,10 @@ def load(
                     total = gl.load(_entries(cells, sizes, tile)) * (TILE // M)
                 before, count = _share(total, part, parts)
                 top, block, member = first + total - 1 - before, n * 0, n * 0
-                for _ in range(count * split.heads):
+                for _ in range(count * heads):
                     row, rank, last, senders, word = _visit(cells, sizes, tile, readers, top - block, spec)
                     if cells is None or row < readers.length:
-                        head, gap = tile.head * split.heads + member, tile.first - readers.shift - row
+                        head, gap = first_head + member, tile.first - readers.shift - row
                         slot = schedule.query_slot(table, sizes, readers.sequence, readers.start, row, head, M)
                         at = copies.place(q, readers.sequence, readers.start, readers.length, row, head)
                         role = sums.role(slot, rank, last, split.ordered)
@@ -181,7 +185,9 @@ def load(
                             line = tile.sequence * sizes.heads + head
                             reused = line % split.ring * gl.cdiv(sizes.q_len, M) + row // M
                             role = sums.in_ring(role, reused, line // split.ring, senders)
-                        _cue(shared, c, (role[0] + present, gap - sizes.right, gap + sizes.left, word))
+                        low, high = gap - sizes.right, gap + sizes.left
+                        edge = (low + TILE - 1 > 0) | (high < M - 1) | (present < TILE * KEY) | (word >= 0)
+                        _cue(shared, c, (role[0] + gl.where(edge, EDGE, 0) + present, low, high, word))
                         post(sends, m, role + at)
                         _feed_queries(q, grad_out, statistics, shared, n, at, slot)
                         if n == first_step:
@@ -193,7 +199,7 @@ def load(
                     if split.by_head != 0:
                         block, member = _advance(block, member, count)
                     else:
-                        member, block = _advance(member, block, split.heads)
+                        member, block = _advance(member, block, heads)
             request = pipeline.request_ticket(counter, True)
             pipeline.take_back(ENDED, ENDINGS, c - n)
             _cue(shared, c, (own[0] + ENDS + present, tile.sequence, tile.k_start + tile.first, kv_head))

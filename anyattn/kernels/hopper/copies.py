@@ -84,12 +84,6 @@ def place(
 
 
 @gluon.jit
-def nowhere() -> Place:
-    zero = gl.to_tensor(0)
-    return Place(zero, zero + FAR, zero)
-
-
-@gluon.jit
 def _coordinates(blocks: tma.tensor_descriptor, at: Place, column: gl.tensor) -> gl.tuple:
     if blocks.block_shape[len(blocks.block_shape) - 3] == 1:
         inner = (at.outer, at.head, at.token, gl.to_tensor(column))

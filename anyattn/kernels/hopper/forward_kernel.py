@@ -15,27 +15,53 @@ from anyattn.kernels.hopper.arguments import ROWS, Cells, Scales, Sizes, Spec
 from anyattn.kernels.hopper.copies import FAR, SWIZZLED, Place
 from anyattn.kernels.hopper.forward_loader import Shared
 from anyattn.kernels.hopper.pipeline import Ring, paired, release, stage, wait
-from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER, log2, settle, sync_warps, tanh
+from anyattn.kernels.hopper.primitives import log2, settle, sync_warps, tanh
 
 _LOWEST = gl.constexpr(-1e36)
 
 
 @gluon.jit
-def _finish_scores(
-    scores: gl.tensor, cells: Cells, scales: Scales, shared: Shared, n: gl.tensor, spec: Spec, HALF: gl.constexpr
+def _start_scores(q: gl.shared_memory_descriptor, shared: Shared, n: gl.tensor) -> gl.tensor:
+    wait(shared.k.full, n)
+    return products.start(q, stage(shared.k.buffers, n).permute((1, 0)))
+
+
+@gluon.jit
+def _start_values(weights: gl.tensor, shared: Shared, n: gl.tensor, total: gl.tensor) -> gl.tensor:
+    wait(shared.v.full, n)
+    return warpgroup_mma(weights, stage(shared.v.buffers, n), total, is_async=True)
+
+
+@gluon.jit
+def _capped_scores(
+    scores: gl.tensor, scales: Scales, shared: Shared, n: gl.tensor, spec: Spec, LATER: gl.constexpr
 ) -> gl.tensor:
-    """Waits for block `n`'s products, then caps and masks them."""
+    """Waits for block `n`'s products, with `LATER` products left running."""
+    x = warpgroup_mma_wait(LATER, deps=[scores])
+    release(shared.k, n)
+    return tanh(x * scales.tanh) if spec.SOFTCAP else x
+
+
+@gluon.jit
+def _masked_scores(
+    scores: gl.tensor,
+    cells: Cells,
+    scales: Scales,
+    shared: Shared,
+    n: gl.tensor,
+    spec: Spec,
+    HALF: gl.constexpr,
+    LATER: gl.constexpr,
+) -> gl.tuple:
+    """Also gives how many of the next blocks need no mask."""
     N: gl.constexpr = spec.BLOCK
-    right, left, last, word = pipeline.read_note(shared.block_notes, n)
+    right, left, last, word, clear = pipeline.read_note(shared.block_notes, n)[:5]
     edge = gl.minimum(right + HALF * ROWS // spec.FOLD, last) < N - 1
     left_edge = left + (HALF * ROWS + ROWS - 1) // spec.FOLD > 0
     partial = word >= 0 if cells is not None else False
     if cells is not None:
         words = products.load_bits(cells.bits, word, 0, HALF * ROWS, spec.FOLD, N)
-    x = warpgroup_mma_wait(1, deps=[scores])
-    release(shared.k, n)
-    if spec.SOFTCAP:
-        x = tanh(x * scales.tanh)
+    x = _capped_scores(scores, scales, shared, n, spec, LATER)
     if edge | left_edge | partial:
         token = (HALF * ROWS + products.row_index(N)) // spec.FOLD
         if edge:
@@ -44,7 +70,7 @@ def _finish_scores(
             x = gl.where(products.between(left + token, None, N), x, -INFINITY)
         if cells is not None and partial:
             x = gl.where(products.has_bits(words, N), x, -INFINITY)
-    return x
+    return x, clear
 
 
 @gluon.jit
@@ -54,8 +80,38 @@ def _lane_sums(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _softmax(x: gl.tensor, top: gl.tensor, scales: Scales) -> gl.tuple:
+    top = gl.maximum(top, gl.max(x, 1) * scales.logits)
+    weights = gl.exp2(x * scales.logits - top[:, None])
+    return weights, top, _lane_sums(weights)
+
+
+@gluon.jit
 def _times(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
     return x * gl.convert_layout(factor, gl.SliceLayout(1, x.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def _advance(
+    x: gl.tensor,
+    weights: gl.tensor,
+    values: gl.tensor,
+    top: gl.tensor,
+    mass: gl.tensor,
+    scales: Scales,
+    shared: Shared,
+    n: gl.tensor,
+    SETTLE: gl.constexpr,
+) -> gl.tuple:
+    """The new weights, total, top and mass, from the next block's scores and block `n`'s running product."""
+    x, new_top, new_mass = _softmax(x, top, scales)
+    shrink = gl.exp2(top - new_top)
+    mass = _times(mass, shrink) + new_mass
+    if SETTLE:
+        settle(mass)
+    total, _ = warpgroup_mma_wait(0, deps=[values, weights])
+    release(shared.v, n)
+    return products.operand(x, weights.dtype, total.shape[1]), _times(total, shrink), new_top, mass
 
 
 @gluon.jit
@@ -112,46 +168,46 @@ def _multiply(
 ) -> None:
     """Each step starts `q @ k[n]` and `weights @ v[n - 1]` together, and runs the first's softmax under the second.
 
-    That holds from one tile to the next as well, so the pipeline never drains. It starts on the end of an empty tile.
+    That holds from one tile to the next as well, so the pipeline never drains.
     """
-    N: gl.constexpr = spec.BLOCK
     D: gl.constexpr = shared.v.buffers.shape[2]
-    t, n, remaining, working = gl.to_tensor(-1), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(True)
-    at, total, weights = copies.nowhere(), products.zeros(D), products.operand(products.zeros(N), out.dtype, D)
-    top = gl.full([ROWS], _LOWEST, gl.float32, gl.SliceLayout(1, products.layout(N)))
-    mass, shrink, factor = _lane_sums(products.zeros(N)), gl.zeros_like(top), gl.zeros_like(top)
-    while working:
-        finished, turning = at, remaining == 0
-        if turning:
-            t += 1
-            wait(shared.q.full, t)
-            remaining, outer, token, head = pipeline.read_note(shared.tile_notes, t)
-            at, working = Place(outer, token + HALF * (ROWS // spec.FOLD), head), remaining > 0
-        total = _times(total, shrink)
-        wait(shared.k.full, n)
-        scores = products.start(paired(shared.q, t, HALF), stage(shared.k.buffers, n).permute((1, 0)))
-        sync_warps()  # or the compiler adds one where it costs time
-        wait(shared.v.full, n)
-        values = warpgroup_mma(weights, stage(shared.v.buffers, n), total, is_async=True)
-        if turning:
-            factor = _normalizer(lse, sinks, sizes, finished, top, mass, spec, len(out.block_shape) == 5)
-            top, mass = gl.full_like(top, _LOWEST), gl.zeros_like(mass)
-        x = _finish_scores(scores, cells, scales, shared, n, spec, HALF)
-        if remaining == 1:
-            release(shared.q, t)
-        new_top = gl.maximum(top, gl.max(x, 1) * scales.logits)
-        x, shrink, top = gl.exp2(x * scales.logits - new_top[:, None]), gl.exp2(top - new_top), new_top
-        mass = _times(mass, shrink) + _lane_sums(x)
+    t, n = gl.to_tensor(0), gl.to_tensor(0)
+    wait(shared.q.full, t)
+    tile, q = pipeline.read_note(shared.tile_notes, t), paired(shared.q, t, HALF)
+    x, clear = _masked_scores(_start_scores(q, shared, n), cells, scales, shared, n, spec, HALF, 0)
+    x, top, mass = _softmax(x, _LOWEST, scales)
+    weights = products.operand(x, out.dtype, D)
+    while tile[0] > 0:
+        at, total = Place(tile[1], tile[2] + HALF * (ROWS // spec.FOLD), tile[3]), products.zeros(D)
+        last = n + tile[0] - 1
+        while n < last:
+            if clear == 0:
+                scores, values = _start_scores(q, shared, n + 1), _start_values(weights, shared, n, total)
+                x, clear = _masked_scores(scores, cells, scales, shared, n + 1, spec, HALF, 1)
+                weights, total, top, mass = _advance(x, weights, values, top, mass, scales, shared, n, True)
+                n += 1
+            # Even a branch that is not taken would cost these steps 5%.
+            for _ in range(clear):
+                scores, values = _start_scores(q, shared, n + 1), _start_values(weights, shared, n, total)
+                x = _capped_scores(scores, scales, shared, n + 1, spec, 1)
+                weights, total, top, mass = _advance(x, weights, values, top, mass, scales, shared, n, False)
+                n += 1
+            clear = gl.to_tensor(0)
+        release(shared.q, t)
+        wait(shared.q.full, t + 1)
+        tile, q = pipeline.read_note(shared.tile_notes, t + 1), paired(shared.q, t + 1, HALF)
+        scores, values = _start_scores(q, shared, n + 1), _start_values(weights, shared, n, total)
+        factor = _normalizer(lse, sinks, sizes, at, top, mass, spec, len(out.block_shape) == 5)
+        x, clear = _masked_scores(scores, cells, scales, shared, n + 1, spec, HALF, 1)
+        x, top, mass = _softmax(x, _LOWEST, scales)
         settle(mass)
         total, _ = warpgroup_mma_wait(0, deps=[values, weights])
         release(shared.v, n)
-        weights = products.operand(x, out.dtype, D)
-        if turning:
-            pieces = (_times(total, factor),) if staging.shape[1] == D else products.halves(_times(total, factor))
-            for index in gl.static_range(gl.constexpr(len(pieces))):
-                _store(out, finished, index * staging.shape[1], staging, pieces[index])
-            total = products.zeros(D)
-        n, remaining = n + 1, remaining - 1
+        weights, total = products.operand(x, out.dtype, D), _times(total, factor)
+        pieces = (total,) if staging.shape[1] == D else products.halves(total)
+        for index in gl.static_range(gl.constexpr(len(pieces))):
+            _store(out, at, index * staging.shape[1], staging, pieces[index])
+        t, n = t + 1, n + 1
     tma.store_wait(0)
 
 
@@ -173,16 +229,16 @@ def attend(
     LAST: gl.constexpr = len(k.block_shape) - 1
     D: gl.constexpr = k.block_shape[LAST]
     Q_STAGES: gl.constexpr = 256 // D
-    STAGES: gl.constexpr = 3 if D == 64 else 2
+    STAGES: gl.constexpr = 4 if D == 64 else 2
     queries = gl.allocate_shared_memory(q.dtype, [2 * Q_STAGES, ROWS, D], SWIZZLED)
     keys = gl.allocate_shared_memory(q.dtype, [STAGES, spec.BLOCK, D], SWIZZLED)
     values = gl.allocate_shared_memory(q.dtype, [STAGES, spec.BLOCK, v.block_shape[LAST]], SWIZZLED)
     shared = Shared(
-        Ring(queries, pipeline.barriers(Q_STAGES, 1), FIRST_FREE_BARRIER + 2 * STAGES),
-        Ring(keys, pipeline.barriers(STAGES, 1), FIRST_FREE_BARRIER),
-        Ring(values, pipeline.barriers(STAGES, 1), FIRST_FREE_BARRIER + STAGES),
+        Ring(queries, pipeline.barriers(Q_STAGES, 1), pipeline.barriers(Q_STAGES, 2)),
+        Ring(keys, pipeline.barriers(STAGES, 1), pipeline.barriers(STAGES, 2)),
+        Ring(values, pipeline.barriers(STAGES, 1), pipeline.barriers(STAGES, 2)),
         pipeline.new_notes(Q_STAGES, 4),
-        pipeline.new_notes(STAGES, 4),
+        pipeline.new_notes(STAGES, 8),
         None if cells is None else pipeline.barriers(1, 1),
     )
     plans = pipeline.queue(1, 16, 1)

@@ -2,8 +2,8 @@
 
 A row is one token of one query head. `t` counts a program's tiles, and `n` its blocks of keys. The loader describes
 each tile in a note (blocks, outer, token, head), with no blocks once the work has run out, and each block in a note
-(right, left, last, word): the tile's first token sees the block's keys `left` to `right`, nobody sees any past `last`,
-and `word` finds the mask's bits, or is negative.
+(right, left, last, word, clear): the tile's first token sees the block's keys `left` to `right`, nobody sees any past
+`last`, `word` finds the mask's bits or is negative, and the next `clear` blocks need no mask.
 """
 
 from typing import Any, NamedTuple
@@ -57,7 +57,7 @@ def plan(table: gl.tensor, counter: gl.tensor, cells: Cells, sizes: Sizes, plans
         t, short = t + 1, own[1] + prompt[1] <= _NOTICE
         if not early:
             if not short:
-                wait_empty(plans, t)
+                wait_empty(plans.empty, t)
             request = pipeline.request_ticket(counter, True)
         ticket = gl.num_programs(0) + pipeline.collect_ticket(request)
 
@@ -86,10 +86,10 @@ def load(
     plans: Queue,
     spec: Spec,
 ) -> None:
-    """Blocks go last to first, and the values' use `n` is block `n - 1`. What is missing is loaded as zeros."""
+    """Blocks go last to first, and keys one block ahead of values, across tiles too. A tile with no keys gets zeros."""
     sizes = schedule.narrowed(sizes)
     t, n, working = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(True)
-    behind, behind_word = copies.nowhere(), gl.to_tensor(-1)
+    behind, behind_word = Place(n, n, n), n
     while working:
         wait(plans.full, t)
         note = pipeline.read_note(plans.notes, t)
@@ -114,11 +114,15 @@ def load(
                     block = prompt_first + count - 1 - step
             key = gl.where(count > 0, block * spec.BLOCK, sizes.k_len)
             at, diagonal = copies.place(k, tile.sequence, start, length, key, kv_head), token + shift - key
+            left, clear = diagonal - sizes.left, n * 0
+            if cells is None:
+                within = -(left + TILE // spec.FOLD - 1) // spec.BLOCK  # the window's edge is this many blocks on
+                run = gl.minimum(gl.where(step < own, own - 1 - step, blocks), blocks - 1 - step)
+                clear = gl.where(diagonal + sizes.right >= -1, gl.maximum(gl.minimum(run, within), 0), 0)
             reclaim(shared.k, n)
-            pipeline.write_note(
-                shared.block_notes, n, (diagonal + sizes.right, diagonal - sizes.left, length - 1 - key, word)
-            )
+            pipeline.write_note(shared.block_notes, n, (diagonal + sizes.right, left, length - 1 - key, word, clear))
             copies.fetch(k, at, stage(shared.k.full, n), stage(shared.k.buffers, n))
-            copies.feed_keys(v, behind, shared.v, n, cells, sizes, behind_word >= 0, shared.spare)
+            if n > 0:
+                copies.feed_keys(v, behind, shared.v, n - 1, cells, sizes, behind_word >= 0, shared.spare)
             behind, behind_word, n = at, word, n + 1
         t += 1

@@ -36,10 +36,11 @@ def _has_prompts(call: Call) -> bool:
 
 
 def forward(call: Call) -> Attended:
-    if not masks.can_scan(call):
+    sizes, (size, value_size) = plans.measure(call), padded_sizes(call.q.shape[-1], call.v.shape[-1])
+    # Blocks of 128 keys are mostly waste in a narrow window, which at head size 64 outweighs their speed.
+    if not masks.can_scan(call) or (size == 64 and plans.is_narrow(sizes)):
         return plain.forward(call)
-    q, k, v, sizes = copyable(call.q), copyable(call.k), copyable(call.v), plans.measure(call)
-    size, value_size = padded_sizes(q.shape[-1], v.shape[-1])
+    q, k, v = copyable(call.q), copyable(call.k), copyable(call.v)
     block, cells = 128 if size < 256 else 64, masks.scan(call, sizes, call.training)
     # A descriptor's box is a power of two.
     fold = 1 if cells and cells.planes > 1 else min(sizes.group & -sizes.group, _MOST_FOLDED)

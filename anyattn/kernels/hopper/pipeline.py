@@ -16,8 +16,8 @@ _BOTH_AND_LOADER = gl.constexpr(2 * 128 + 32)
 class Ring(NamedTuple):
     """From the loader to both warpgroups. Uses count from 0 for the program's life, and `n` takes stage `n % stages`.
 
-    Stages are handed back at numbered barriers, from `emptied` on. Each warp arrives there by itself, where an
-    mbarrier would make a warpgroup's four wait for each other twice.
+    `emptied` is where stages are handed back: mbarriers, or the first of some numbered barriers. Each warp arrives at
+    a numbered one by itself, which costs less, but ptxas may put that arrival off until the next branch.
     """
 
     buffers: Any
@@ -76,31 +76,37 @@ def wait(stages: gl.shared_memory_descriptor, n: gl.tensor) -> None:
 
 
 @gluon.jit
-def hand_back(FIRST: gl.constexpr, STAGES: gl.constexpr, n: gl.tensor) -> None:
-    arrive_at(FIRST + (n.to(gl.uint32) % STAGES).to(gl.int32), gl.to_tensor(_BOTH_AND_LOADER))
+def hand_back(first: gl.tensor, STAGES: gl.constexpr, n: gl.tensor) -> None:
+    arrive_at(first + (n.to(gl.uint32) % STAGES).to(gl.int32), gl.to_tensor(_BOTH_AND_LOADER))
 
 
 @gluon.jit
-def take_back(FIRST: gl.constexpr, STAGES: gl.constexpr, n: gl.tensor) -> None:
+def take_back(first: gl.tensor, STAGES: gl.constexpr, n: gl.tensor) -> None:
     """Waits, once for every use `n`, until both warpgroups have handed back the use before it in its stage."""
     if n >= STAGES:
-        meet_at(FIRST + (n.to(gl.uint32) % STAGES).to(gl.int32), gl.to_tensor(_BOTH_AND_LOADER))
+        meet_at(first + (n.to(gl.uint32) % STAGES).to(gl.int32), gl.to_tensor(_BOTH_AND_LOADER))
+
+
+@gluon.jit
+def wait_empty(empty: gl.shared_memory_descriptor, n: gl.tensor) -> None:
+    """Until the use before `n` in its stage is over. A new barrier counts as having completed an odd phase."""
+    mbarrier.wait(stage(empty, n), _phase(empty, n) ^ 1)
 
 
 @gluon.jit
 def release(ring: Ring, n: gl.tensor) -> None:
-    hand_back(ring.emptied, ring.full.shape[0], n)
+    if isinstance(ring.emptied, gl.shared_memory_descriptor):
+        signal(ring.emptied, n)
+    else:
+        hand_back(ring.emptied, ring.full.shape[0], n)
 
 
 @gluon.jit
 def reclaim(ring: Ring, n: gl.tensor) -> None:
-    take_back(ring.emptied, ring.full.shape[0], n)
-
-
-@gluon.jit
-def wait_empty(queue: Queue, n: gl.tensor) -> None:
-    """Until the note before `n` in its stage is done with. A new barrier counts as having completed an odd phase."""
-    mbarrier.wait(stage(queue.empty, n), _phase(queue.empty, n) ^ 1)
+    if isinstance(ring.emptied, gl.shared_memory_descriptor):
+        wait_empty(ring.emptied, n)
+    else:
+        take_back(ring.emptied, ring.full.shape[0], n)
 
 
 @gluon.jit
@@ -128,7 +134,7 @@ def write_note(notes: gl.shared_memory_descriptor, n: gl.tensor, fields: gl.tupl
 
 @gluon.jit
 def post(queue: Queue, n: gl.tensor, fields: gl.tuple) -> None:
-    wait_empty(queue, n)
+    wait_empty(queue.empty, n)
     write_note(queue.notes, n, fields)
     mbarrier.arrive(stage(queue.full, n))
 

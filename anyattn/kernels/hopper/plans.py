@@ -8,8 +8,8 @@ _TILE = TILE.value
 _SHARED_BYTES = 2**23  # of the streamed tensors, that programs read at one time
 _NEIGHBOR_STEPS = 1.5  # by which a tile should trail the one before it: more misses L2, and less waits for its sums
 _LONGEST_WALK = 1024  # steps; the heads of a longer tile are spread over programs
-_RING_WAVES = 3
-_NARROW_BAND = 512
+_RING_WAVES = 4  # of tickets, after which slots are used again
+_NARROW_BAND = 512  # keys; a tile's queries are then few, and are walked head by head to keep their sums in L2
 _SHORTEST_PART = 4  # steps
 
 
@@ -20,6 +20,10 @@ def measure(call: Call) -> Sizes:
     left, right = (UNBOUNDED if side is None else min(side, UNBOUNDED) for side in (call.left, call.right))
     heads, kv_heads, top_left = q_shape[-2], k_shape[-2], int(call.top_left)
     return Sizes(sequences, q_shape[-3], k_shape[-3], heads, kv_heads, heads // kv_heads, left, right, top_left)
+
+
+def is_narrow(sizes: Sizes) -> bool:
+    return sizes.left + sizes.right + _TILE <= _NARROW_BAND
 
 
 def independent(sizes: Sizes, tiles: int, units: int, token_bytes: float) -> Sizes:
@@ -48,23 +52,26 @@ def one_pass(
             if steps <= _LONGEST_WALK and (whole * spread >= 4 * processors or steps < 4 * _SHORTEST_PART):
                 break
     heads, tickets = sizes.group // spread, whole * spread
-    # Equal tiles that would leave most of the last wave idle are cut.
-    rest, parts = tickets % processors, 1
-    equal = packing is None and all(x is None for x in (call.left, call.right, call.mask, call.block_mask))
-    if equal and spread == 1 and rest:
-        parts = max(1, min(processors // rest, blocks * heads // _SHORTEST_PART, blocks))
     triangular = call.right is not None and call.left is None
     together = int(_NEIGHBOR_STEPS * processors * block * (2 if triangular else 1) / heads)
-    intact, ring, key_slots = tickets - rest if parts > 1 else tickets, 1, sizes.head_slots * sizes.heads
-    if packing is None and call.mask is None and call.block_mask is None:
-        # It must hold the units that advance together, and should hold all that run at one time.
-        abreast = max(together // max(min(length, band), _TILE), 1)
-        running = _RING_WAVES * cdiv(processors, cdiv(sizes.k_len, _TILE))
-        ring = min((2 * abreast + running) * heads, sizes.sequences * sizes.heads)
+    abreast, per_unit = max(together // max(min(length, band), _TILE), 1), cdiv(sizes.k_len, _TILE)
+    unmasked = packing is None and call.mask is None and call.block_mask is None
+    # The last tiles are cut into parts, or the processors that do not get one would idle.
+    cut, parts = 0, 1
+    if unmasked and spread == 1 and call.left is None and call.right is None:
+        cut = tickets % processors
+        parts = min(processors // max(cut, 1), blocks * heads // _SHORTEST_PART, blocks)
+    elif packing is None and spread == 1 and blocks >= 4 * _SHORTEST_PART and per_unit * abreast <= processors:
+        cut, parts = min(round(processors / (per_unit * abreast)) * per_unit * abreast, tickets), heads
+    intact, parts = (tickets - cut, parts) if parts > 1 else (tickets, 1)
+    ring, key_slots = 1, sizes.head_slots * sizes.heads
+    if unmasked:
+        # The ring must hold the units that advance together, and should hold all that run at one time.
+        ring = min((2 * abreast + _RING_WAVES * cdiv(processors, per_unit)) * heads, sizes.sequences * sizes.heads)
         key_slots = ring * cdiv(sizes.q_len, block)
-    key_slots = key_slots if sizes.k_len > _TILE else 0
+    key_slots = 0 if packing is None and per_unit == 1 else key_slots  # a single tile adds to no sum
     return (
         Sizes(*sizes[:-3], tickets, sizes.kv_heads * spread, together),
-        Split(spread, heads, intact, parts, int(band <= _NARROW_BAND), int(call.deterministic), ring, key_slots),
+        Split(spread, heads, intact, parts, int(is_narrow(sizes)), int(call.deterministic), ring, key_slots),
         whole if spread > 1 else tickets - intact,
     )

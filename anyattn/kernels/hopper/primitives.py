@@ -60,20 +60,20 @@ def settle(sums: gl.tensor) -> None:
 
 @gluon.jit
 def arrive_at(number: gl.tensor, threads: gl.tensor) -> None:
-    """At one of the processor's numbered barriers, without waiting."""
-    gl.inline_asm_elementwise("bar.arrive $1, $2;", "=r,r,r", [number, threads], gl.int32, False, 1)
+    """At one of the processor's numbered barriers, without waiting. Without the clobber, loads sink past it."""
+    gl.inline_asm_elementwise("bar.arrive $1, $2;", "=r,r,r,~{memory}", [number, threads], gl.int32, False, 1)
 
 
 @gluon.jit
 def meet_at(number: gl.tensor, threads: gl.tensor) -> None:
-    gl.inline_asm_elementwise("bar.sync $1, $2;", "=r,r,r", [number, threads], gl.int32, False, 1)
+    gl.inline_asm_elementwise("bar.sync $1, $2;", "=r,r,r,~{memory}", [number, threads], gl.int32, False, 1)
 
 
 @gluon.jit
 def observe(counter: gl.tensor) -> gl.tensor:
     """Reads a counter. What its writers copied out before counting is then visible to this warp's copies."""
     code: gl.constexpr = "ld.acquire.gpu.global.b32 $0, [$1]; fence.proxy.async.global;"
-    return gl.inline_asm_elementwise(code, "=r,l", [counter], gl.int32, False, 1)
+    return gl.inline_asm_elementwise(code, "=r,l,~{memory}", [counter], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -86,4 +86,4 @@ def count_when_written(counter: gl.tensor) -> None:
         elect.sync _|leader, 0xffffffff;
         @leader red.release.gpu.global.add.s32 [$1], 1;
     }"""
-    gl.inline_asm_elementwise(code, "=r,l", [counter], gl.int32, False, 1)
+    gl.inline_asm_elementwise(code, "=r,l,~{memory}", [counter], gl.int32, False, 1)

@@ -16,6 +16,21 @@ def _only(visible: gl.tensor, blocks: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
+def _masked(blocks: gl.tuple, edges: gl.tuple, words: gl.tensor, partial: gl.tensor) -> gl.tuple:
+    low, high, rows, columns = edges
+    near, far = (low + ROWS - 1 > 0) | (rows < ROWS), (high < ROWS - 1) | (columns < ROWS)
+    if near | far | partial:
+        row = products.row_index(ROWS)
+        if near:
+            blocks = _only(products.between(gl.where(row < rows, low + row, ROWS), None, ROWS), blocks)
+        if far:
+            blocks = _only(products.between(None, gl.minimum(high + row, columns - 1), ROWS), blocks)
+        if words is not None and partial:
+            blocks = _only(products.has_bits(words, ROWS), blocks)
+    return blocks
+
+
+@gluon.jit
 def recompute(
     x: gl.tensor,
     level: gl.tensor,
@@ -30,19 +45,10 @@ def recompute(
 
     `edges` is (low, high, rows, columns): row 0 sees the columns `low` to `high`, and only so many of each exist.
     """
-    low, high, rows, columns = edges
-    near, far = (low + ROWS - 1 > 0) | (rows < ROWS), (high < ROWS - 1) | (columns < ROWS)
     if SOFTCAP:
         x = tanh(x * scales.tanh)
     weights = gl.exp2(x * scales.logits - level)
     results = (weights.to(DTYPE), weights * (1.0 - x * x)) if SOFTCAP else (weights,)
-    # Masking the weights, and not the scores, stops ptxas from putting their computation off until after the next wait.
-    if near | far | partial:
-        row = products.row_index(ROWS)
-        if near:
-            results = _only(products.between(gl.where(row < rows, low + row, ROWS), None, ROWS), results)
-        if far:
-            results = _only(products.between(None, gl.minimum(high + row, columns - 1), ROWS), results)
-        if words is not None and partial:
-            results = _only(products.has_bits(words, ROWS), results)
+    if edges is not None:
+        results = _masked(results, edges, words, partial)
     return results[0], results[len(results) - 1]
