@@ -23,6 +23,7 @@ def leaves(tokens, size):
 
 
 def capture(function):
+    torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         function()
     torch.cuda.synchronize()
