@@ -254,6 +254,14 @@ def test_calls_that_cannot_fill_the_device_are_left_to_others():
     assert "few queries" in backend.defers(traits((1, 256)))
 
 
+def test_few_keys_and_narrow_models_are_left_to_plain_triton():
+    packed = {"packing": aa.Packing.from_lengths([9000]), "causal": True}
+    assert backend.defers(traits((16, 4096), 64)) is None
+    assert "few keys" in backend.defers(traits((256, 197), 64))
+    assert "few keys" in backend.defers(traits((9000,), 64, window=(127, 0), **packed))
+    assert "narrow models" in backend.defers(traits((9000,), 32, **packed))
+
+
 @pytest.mark.parametrize(
     "size, options, reason",
     [

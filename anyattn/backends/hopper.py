@@ -20,6 +20,9 @@ _MAX_MASKED_PAIRS = 2**34
 _MAX_MASKED_LENGTH = 2**21
 _FEW_QUERIES = 128  # in a sequence
 _FEW_ROWS = 2**14  # about one tile for each processor
+_FEW_KEYS = 512
+_FEW_KEYS_REASON = "plain Triton is as fast on few keys at head size 64"
+_NARROW_MODEL = 1024  # heads times head size
 
 
 @functools.cache
@@ -90,11 +93,15 @@ class Hopper(Backend):
         size = max(traits.head_size, traits.value_size)
         if traits.layout != "dense" and (traits.square or traits.deterministic):
             # No length decides, so that a new batch compiles nothing and a sequence's bits do not depend on the others.
-            short = size <= 64 and not (traits.causal or traits.window)
-            return "plain Triton is faster on encoders' short sequences at head size 64" if short else None
+            if traits.heads * traits.head_size < _NARROW_MODEL:
+                return "narrow models are bound by the host, where plain Triton costs less"
+            return _FEW_KEYS_REASON if size <= 64 and (traits.window or not traits.causal) else None
         queries = traits.q_length * (traits.sequences if traits.layout == "dense" else 1)
         if queries < _FEW_QUERIES * traits.sequences or queries * traits.heads < _FEW_ROWS:
             return "few queries do not fill its tiles"
+        keys = traits.k_length // (1 if traits.layout == "dense" else max(traits.sequences, 1))
+        if size == 64 and (keys <= _FEW_KEYS or traits.window):
+            return _FEW_KEYS_REASON
         if size > 128 and (size <= 192 or traits.causal):
             return plain.defers(traits)  # to cuDNN, which is faster than both here
         return None
