@@ -61,7 +61,7 @@ def assert_close(ours, exact, plain, name="", steps=1):
         assert error <= allowed, f"{name}: error {error:.3g} is above {allowed:.3g}"
 
 
-def compare(ours, definition, tensors, names=None, lse_grad=False):
+def compare(ours, definition, tensors, names=None, lse_grad=False, least_steps=1):
     """Both functions map `tensors` to (out, lse or None). The results and every tensor's gradient must agree."""
     dtype, results, grads = tensors[0].dtype, [], None
     for function, cast in ((ours, None), (definition, torch.float64), (definition, None)):
@@ -72,7 +72,7 @@ def compare(ours, definition, tensors, names=None, lse_grad=False):
         results.append([out, lse, *torch.autograd.grad(loss, leaves, materialize_grads=True)])
     assert results[0][0].dtype == dtype
     for name, got, exact, plain in zip(["out", "lse", *(names or ["dq", "dk", "dv"])], *results):
-        steps = 8 if name in ("bias", "sinks") else 1  # these sum the output's rounding over many rows
+        steps = 8 if name in ("bias", "sinks") else least_steps  # these sum the output's rounding over many rows
         if got is not None:
             assert_close(got.detach(), exact.detach(), plain.detach().to(dtype), name, steps)
 

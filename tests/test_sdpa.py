@@ -44,7 +44,10 @@ def check(tensors, mask=None, function=aa.sdpa, **options):
 
         return call
 
-    compare(run(function), run(formula), tensors, ["dq", "dk", "dv", "bias"])
+    # A fused backward reads the rounded output. With a head of one number, plain torch's error is too few samples
+    # to bound that.
+    steps = 3 if tensors[0].shape[-1] == 1 else 1
+    compare(run(function), run(formula), tensors, ["dq", "dk", "dv", "bias"], least_steps=steps)
 
 
 def route_of(*arguments, **options):
