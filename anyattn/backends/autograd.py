@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from anyattn.backends.base import Backend
 from anyattn.backends.reference import backend as reference
 from anyattn.core.call import Attended, Call, Gradients
 from anyattn.core.dropout import draw_noise
+from anyattn.core.modes import is_transformed
 
 
 def placed(call: Call) -> Call:
@@ -50,10 +50,8 @@ def backward(backend: Backend, call: Call, attended: Attended, grad_out: Tensor,
 
 def needs_formula(call: Call) -> bool:
     """Whether the call wants derivatives or batching that only plain torch operations give."""
-    return (
-        torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or (call.alibi_slopes is not None and call.alibi_slopes.requires_grad and torch.is_grad_enabled())
+    return is_transformed() or (
+        call.alibi_slopes is not None and call.alibi_slopes.requires_grad and torch.is_grad_enabled()
     )
 
 

@@ -13,6 +13,7 @@ from anyattn.backends.fused.base import FusedBackend
 from anyattn.backends.fused.gpu import GRID_LIMIT, aligned
 from anyattn.backends.reference import backend as reference
 from anyattn.core.call import Attended, Call, Gradients, Traits
+from anyattn.core.modes import is_capturing
 
 _MAX_ELEMENTS = 2**31
 
@@ -139,7 +140,7 @@ def _is_trivial(call: Call) -> bool:
 
 def _is_captured(call: Call) -> bool:
     """A CUDA graph is replayed with other offsets, so a packed call in one may use no length from the host."""
-    return call.packing is not None and call.q.is_cuda and torch.cuda.is_current_stream_capturing()
+    return call.packing is not None and is_capturing(call.q.device)
 
 
 def _is_square(call: Call) -> bool:

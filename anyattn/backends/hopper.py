@@ -12,6 +12,7 @@ from anyattn.backends.base import Backend, import_failure, triton_failure
 from anyattn.backends.triton import backend as plain
 from anyattn.core import settings
 from anyattn.core.call import Attended, Call, Gradients, Traits
+from anyattn.core.modes import is_capturing
 
 _KERNELS = "anyattn.kernels.hopper"
 _MAX_HEAD_SIZE = 256
@@ -60,7 +61,7 @@ def _doubt(traits: Traits) -> str | None:
     """On a Triton release that these kernels have not run on, tries each class of call once before it is served."""
     if _kernels().has_run_on_hardware() or traits.dtype not in Hopper.dtypes:
         return None
-    if traits.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if is_capturing(traits.device):
         return "cannot check itself on this Triton release while a graph is being captured"
     return _kernels().disagreement(traits._replace(sequences=0, q_length=0, k_length=0))
 
@@ -76,7 +77,7 @@ class Hopper(Backend):
     def unavailable(self) -> str | None:
         if not settings.triton_disabled() and not torch.cuda.device_count():
             return "needs an NVIDIA Hopper GPU"
-        if settings.read("TRITON_INTERPRET") == "1":
+        if settings.triton_interpreted():
             return "Triton's interpreter cannot run Gluon"
         return triton_failure() or import_failure(_KERNELS)
 

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from anyattn.backends.autograd import is_batched
 from anyattn.backends.base import Backend
-from anyattn.backends.rows import is_plain, is_transformed
+from anyattn.backends.rows import is_plain
 from anyattn.backends.triton import backend as triton
+from anyattn.core.modes import is_transformed
 
 _MAX_HEAD_SIZE = 4096
 _PARTS_AT_ONCE = 8  # the kernels unroll their parts, and take each one's strides as arguments

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anyattn.backends.rows import is_plain, is_transformed, kernels, runs_kernels
+from anyattn.backends.rows import is_plain, kernels, runs_kernels
+from anyattn.core.modes import is_transformed
 
 
 class Rotation(NamedTuple):

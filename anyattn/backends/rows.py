@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anyattn.backends import host_rows, triton
+from anyattn.core.modes import is_transformed
 
 # What every device's indexing operators take.
 INDEXABLE = frozenset((torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64, torch.bool))
@@ -27,11 +28,6 @@ def gather(x: Tensor, axes: int, index: Tensor, inverse: Tensor | None) -> Tenso
     if x.requires_grad and torch.is_grad_enabled():
         return _Gather.apply(x, axes, index, inverse)
     return _move(x, axes, index, inverse)
-
-
-def is_transformed() -> bool:
-    """Whether vmap, `torch.func` or forward mode is active, which only plain torch operations follow."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def is_plain(x: Tensor) -> bool:

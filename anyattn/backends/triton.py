@@ -25,14 +25,10 @@ def _kernels() -> ModuleType:
     return importlib.import_module(_KERNELS)
 
 
-def _interpreting() -> bool:
-    return settings.read("TRITON_INTERPRET") == "1"
-
-
 @functools.cache
 def _device_failure(device: torch.device) -> str | None:
     if device.type == "cpu":
-        return None if _interpreting() else "needs a GPU, or TRITON_INTERPRET=1 for CPU tensors"
+        return None if settings.triton_interpreted() else "needs a GPU, or TRITON_INTERPRET=1 for CPU tensors"
     if device.type != "cuda":
         return f"has no kernels for {device.type} devices"
     if "[ZLUDA]" in torch.cuda.get_device_name(device) and torch.version.hip is None:
@@ -51,7 +47,7 @@ class Triton(Backend):
     dtypes = (torch.float16, torch.bfloat16, torch.float32)
 
     def unavailable(self) -> str | None:
-        if not settings.triton_disabled() and not _interpreting() and not torch.cuda.device_count():
+        if not settings.triton_disabled() and not settings.triton_interpreted() and not torch.cuda.device_count():
             return "needs a GPU, or TRITON_INTERPRET=1 for CPU tensors"
         return triton_failure() or import_failure(_KERNELS)
 

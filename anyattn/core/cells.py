@@ -14,6 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anyattn.core.modes import is_capturing
+
 Grid = tuple[int, ...]
 
 _CODE_BITS = 31
@@ -179,7 +181,7 @@ def _build(grids: tuple[Grid, ...], axes: tuple[Axis, ...], size: int, device: t
 
 @functools.lru_cache(32)
 def _recent(grids: tuple[Grid, ...], axes: tuple[Axis, ...], size: int, device: torch.device) -> Cells:
-    if _capturing(device):
+    if is_capturing(device):
         raise RuntimeError("run neighborhood_attention once with these shapes before capturing it in a CUDA graph")
     # The tables outlive the call, so they must not belong to its inference mode, transform, default device or graph
     # memory pool. All of those are per thread.
@@ -190,12 +192,8 @@ def _recent(grids: tuple[Grid, ...], axes: tuple[Axis, ...], size: int, device: 
 _captured: dict[int, Cells] = {}  # a graph replays their addresses, so they are never freed
 
 
-def _capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
 def cached_cells(grids: tuple[Grid, ...], axes: tuple[Axis, ...], size: int, device: torch.device) -> Cells:
     cells = _recent(grids, axes, size, device)
-    if _capturing(device):
+    if is_capturing(device):
         _captured[id(cells)] = cells
     return cells

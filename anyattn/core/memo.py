@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from anyattn.core.modes import is_capturing
+
 _Value = TypeVar("_Value")
 
 
@@ -31,6 +33,6 @@ class TensorMemo(Generic[_Value]):
 def _state(tensor: Tensor) -> tuple[int, int] | None:
     if type(tensor) is not Tensor or tensor.is_inference() or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return None
-    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_capturing(tensor.device):
         return None
     return tensor._version, tensor.data_ptr()

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anyattn.core.integers import MAX_TOKENS, Integers, as_int, as_integers, on_host, require
+from anyattn.core.modes import is_capturing
 
 _Value = TypeVar("_Value")
 
@@ -304,8 +305,7 @@ class Packing:
 
     def _knows_offsets(self) -> bool:
         self._forget_if_edited()
-        capturing = self.cu_seqlens.is_cuda and torch.cuda.is_current_stream_capturing()
-        return "host_offsets" in self._cache and not capturing
+        return "host_offsets" in self._cache and not is_capturing(self.device)
 
     def _read_offsets(self) -> list[int]:
         with torch._C._DisableFuncTorch():  # the offsets are data, whatever transform is running

@@ -31,6 +31,10 @@ def triton_disabled() -> bool:
     return value in on
 
 
+def triton_interpreted() -> bool:
+    return read("TRITON_INTERPRET") == "1"
+
+
 @functools.cache
 def logger() -> logging.Logger:
     """The package's logger, which prints to standard error once ANYATTN_LOG names a level."""

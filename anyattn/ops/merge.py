@@ -8,7 +8,8 @@ from torch import Tensor
 
 from anyattn.backends import merge
 from anyattn.backends.base import Backend
-from anyattn.backends.rows import is_plain, is_transformed
+from anyattn.backends.rows import is_plain
+from anyattn.core.modes import is_transformed
 from anyattn.platforms import routing
 from anyattn.platforms.selection import platform_for
 

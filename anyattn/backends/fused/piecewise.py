@@ -13,6 +13,7 @@ from anyattn.backends.reference import backend as reference
 from anyattn.backends.reference.blocks import Block
 from anyattn.backends.reference.formula import broadcast_part, by_group, rank4
 from anyattn.core.call import FAINT_LSE, Attended, Call, Gradients, empty_output
+from anyattn.core.modes import is_capturing
 
 
 class Operands(NamedTuple):
@@ -92,7 +93,7 @@ class PiecewiseBackend(FusedBackend):
 
 def _may_be_faint(lse: Tensor) -> bool:
     """Whether a huge finite bias may hide a whole row, whose weights the operators then fail to normalise."""
-    if lse.is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_capturing(lse.device):
         return True
     return bool(((lse < FAINT_LSE) & (lse > -math.inf)).any())
 

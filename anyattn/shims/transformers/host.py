@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyattn.core.modes import is_capturing
+
 _latest = threading.local()
 
 
@@ -17,7 +19,7 @@ def must_not_sync(x: Tensor) -> bool:
         or torch.jit.is_tracing()
         or x.is_meta
         or isinstance(x, torch._subclasses.FakeTensor)
-        or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+        or is_capturing(x.device)
     )
 
 
