@@ -124,7 +124,7 @@ def _measure(
         k_start, k_len = tl.load(offsets.starts + at, real, 0), tl.where(real, k_len, 0)
     if offsets.groups is not None and AXIS == 1:
         q_len = tl.load(offsets.groups + 3 * at + 2, real, 0)
-    is_short = (k_len > 0) & (k_len <= short) & (q_len > 0) & (q_len <= _SHORT_QUERIES)
+    is_short = (k_len > 0) & (k_len <= short) & (q_len > 0) & (q_len <= tl.maximum(short, _SHORT_QUERIES))
     if AXIS == 2:
         tiles = is_short.to(tl.int32)
     else:

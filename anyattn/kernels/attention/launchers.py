@@ -128,17 +128,26 @@ def forward(call: Call) -> Attended:
     return Attended(*results, job.scan)
 
 
+class Begun(NamedTuple):
+    """A packed call's gradients, of which another kernel has written those of the "whole" tiles up to `short` keys."""
+
+    grads: list[Tensor]
+    short: int
+
+
 class _KeyGradients:
     """Where a key-tile kernel writes: the gradients themselves, or one float32 part for each share of the queries."""
 
-    def __init__(self, job: _Job, programs: int) -> None:
+    def __init__(self, job: _Job, programs: int, begun: Begun | None) -> None:
         call = job.call
         k, v, dense = call.k, call.v, call.kv_packing is None
         self.dtype, self.part_size = k.dtype, k.shape[:-1].numel()
         group = job.passes.query.spec.GROUP
         crowded = not dense or programs >= 2 * job.passes.processors
         self.shares = 1 if crowded else min(_shares(job, programs, call.q.shape[1] * group, 1024), 16)
-        if self.shares > 1:
+        if begun:
+            self.parts = begun.grads[1:]
+        elif self.shares > 1:
             self.parts = [x.new_empty((self.shares, *x.shape), dtype=torch.float32) for x in (k, v)]
         elif k.dim() == 4 and not dense:
             self.parts = [x.new_zeros(x.shape) for x in (k, v)]  # no tile covers a cache's unused part
@@ -150,22 +159,25 @@ class _KeyGradients:
         return [add_up(x, self.dtype) for x in self.parts] if self.shares > 1 else self.parts
 
 
-def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+def backward(
+    call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None, begun: Begun | None = None
+) -> Gradients:
     job, q = _job(call, attended.saved), call.q
     passes, kv_heads = job.passes, call.k.shape[-2]
-    upstream, grad_q, lse = operand(grad_out, passes.narrowest), empty_output(q, q.shape[-1]), stats(attended.lse)
+    upstream, lse = operand(grad_out, passes.narrowest), stats(attended.lse)
+    grad_q = begun.grads[0] if begun else empty_output(q, q.shape[-1])
     fused = None
-    if grad_lse is None and call.sinks is None:
+    if grad_lse is None and call.sinks is None and not begun:
         if call.kv_packing is None:
             fits = (step for step in (passes.short, passes.few_keys) if step and call.k.shape[1] <= step.spec.N)
             fused = next(fits, None)
         elif call.kv_packing.starts is None:
             fused = passes.short
-    short = fused.spec.N if fused else 0
+    short = begun.short if begun else fused.spec.N if fused else 0
     only_fused = fused is not None and call.kv_packing is None
     key_tiles_of = [] if only_fused else [job.tiles(step, "k", short) for step in passes.keys]
     whole = job.tiles(fused, "whole", short) if fused else None
-    grad_keys = _KeyGradients(job, (key_tiles_of[0] if key_tiles_of or not whole else whole).size * kv_heads)
+    grad_keys = _KeyGradients(job, (key_tiles_of[0] if key_tiles_of or not whole else whole).size * kv_heads, begun)
     parts = grad_keys.part_size, grad_keys.shares > 1
     if fused and whole:
         launch(
