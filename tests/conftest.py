@@ -6,6 +6,8 @@ import os
 import pytest
 import torch
 
+from anyattn.core.memo import decisions
+
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -42,6 +44,11 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_remembered():
+    decisions.clear()
 
 
 @pytest.fixture

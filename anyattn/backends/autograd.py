@@ -1,10 +1,12 @@
 """Runs a Call on a backend, under autograd."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from anyattn.backends import replay
 from anyattn.backends.base import Backend
 from anyattn.backends.reference import backend as reference
 from anyattn.core.call import Attended, Call, Gradients
@@ -31,21 +33,28 @@ def placed(call: Call) -> Call:
 
 def forward(backend: Backend, call: Call) -> Attended:
     """A backend's forward on a `placed` call, as `Backend.forward` expects to be run."""
-    if call.q.numel() == 0 or call.k.numel() == 0:
-        backend = reference
-    if torch._C._is_any_autocast_enabled():
-        with torch.autocast(call.q.device.type, enabled=False):
-            return backend.forward(call)
-    return backend.forward(call)
+    return _run_pass(backend, "forward", (call,))
 
 
 def backward(backend: Backend, call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+    return _run_pass(backend, "backward", (call, attended, grad_out, grad_lse))
+
+
+def _run_pass(backend: Backend, name: str, arguments: tuple[Any, ...]) -> Any:
+    call = arguments[0]
+    tensors: list[Tensor] = []
+    recording = replay.find(backend, arguments, tensors) if backend.replayable else None
+    if recording is not None and recording.program is not None:
+        return recording.program(*tensors)
     if call.q.numel() == 0 or call.k.numel() == 0:
-        backend = reference
+        backend, recording = reference, None
+    function: Callable[..., Any] = getattr(backend, name)
+    if recording is not None:
+        function, arguments = replay.run, (recording, function, arguments)
     if torch._C._is_any_autocast_enabled():
         with torch.autocast(call.q.device.type, enabled=False):
-            return backend.backward(call, attended, grad_out, grad_lse)
-    return backend.backward(call, attended, grad_out, grad_lse)
+            return function(*arguments)
+    return function(*arguments)
 
 
 def needs_formula(call: Call) -> bool:
@@ -74,20 +83,28 @@ def formula_gradients(call: Call, grad_out: Tensor, grad_lse: Tensor | None) -> 
 def run(backend: Backend, call: Call) -> tuple[Tensor, Tensor]:
     """Output and LSE, with gradients."""
     call = placed(call)
-    if call.dropout > 0 and call.noise is None:
-        call = call._replace(noise=draw_noise(call.q, call.k))
-    if needs_formula(call):
-        return formula(call)
+    return formula(_with_noise(call)) if needs_formula(call) else run_placed(backend, call)
+
+
+def run_placed(backend: Backend, call: Call, recording: replay.Recording | None = None) -> tuple[Tensor, Tensor]:
+    """`run` of a call that needs no formula. A forward's `recording` may be given if it takes only q, k and v."""
+    program = recording.program if recording is not None and replay.is_current(call.q) else None
+    if program is None:
+        call = _with_noise(call)
     if call.training:
-        return _Attention.apply(call.q, call.k, call.v, call.bias, call.sinks, backend, call)
-    return forward(backend, call)[:2]
+        return _Attention.apply(call.q, call.k, call.v, call.bias, call.sinks, backend, call, program)
+    return (forward(backend, call) if program is None else program(call.q, call.k, call.v))[:2]
+
+
+def _with_noise(call: Call) -> Call:
+    return call._replace(noise=draw_noise(call.q, call.k)) if call.dropout > 0 and call.noise is None else call
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-        q, k, v, bias, sinks, backend, call = arguments
-        out, lse, saved = forward(backend, call)
+        q, k, v, bias, sinks, backend, call, program = arguments
+        out, lse, saved = forward(backend, call) if program is None else program(q, k, v)
         ctx.saved, held = (None, saved) if isinstance(saved, list) else (saved, [])
         # Large tensors go through autograd alone, so that checkpointing and offloading can free them.
         ctx.save_for_backward(q, k, v, bias, sinks, call.mask, out, lse, *held)
@@ -106,12 +123,13 @@ class _Attention(torch.autograd.Function):
             raise RuntimeError("the offsets, block mask or slopes of an attention call were edited before its backward")
         grad_out, grad_lse = torch.zeros_like(out) if grads[0] is None else grads[0], grads[1]
         if not torch.is_grad_enabled() and not is_batched(grad_out, grad_lse):
-            return *backward(ctx.backend, call, Attended(out, lse, held or ctx.saved), grad_out, grad_lse), None, None
+            attended = Attended(out, lse, held or ctx.saved)
+            return *backward(ctx.backend, call, attended, grad_out, grad_lse), None, None, None
         if ctx.backend.own_dropout and call.dropout > 0:
             raise RuntimeError(
                 f"higher derivatives cannot replay {ctx.backend.name}'s dropout: use backend='reference'"
             )
-        return *formula_gradients(call, grad_out, grad_lse), None, None
+        return *formula_gradients(call, grad_out, grad_lse), None, None, None
 
 
 def _edits(call: Call) -> int:

@@ -38,6 +38,7 @@ class Backend:
     dtypes: Collection[torch.dtype] = (torch.float16, torch.bfloat16)
     platforms: Collection[str] = ()  # for a plugin, the platforms that it joins
     lossy = False
+    replayable = False  # its passes are torch operations and `launch`es that `backends.replay` may record
     own_dropout = False  # ignores `Call.noise`, so it must refuse dropout in a stateless call
 
     def unavailable(self) -> str | None:

@@ -167,7 +167,8 @@ def empty_output(q: Tensor, head_size: int) -> Tensor:
     """An unfilled tensor shaped like `q` but for its head size; heads-major in memory if `q` is, as torch's are."""
     if q.dim() == 4 and q.stride(2) > q.stride(1):
         batch, length, heads, _ = q.shape
-        return q.new_empty((batch, heads, length, head_size)).transpose(1, 2)
+        plane = max(length, 1) * head_size
+        return q.new_empty_strided((batch, length, heads, head_size), (heads * plane, head_size, plane, 1))
     return q.new_empty((*q.shape[:-1], head_size))
 
 

@@ -1,6 +1,6 @@
-"""Values derived from a tensor, kept while it lives unchanged."""
+"""What is kept between calls: decisions, and values derived from a tensor."""
 
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +9,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from anyattn.core.modes import is_capturing
 
 _Value = TypeVar("_Value")
+
+# Every cached decision that depends on the backend filters. It is emptied when they change.
+decisions: dict[Any, Any] = {}
+
+
+def epoch() -> object:
+    """Part of the key of a decision that is kept elsewhere. It is new whenever `decisions` has been emptied."""
+    return decisions.get(epoch) or decisions.setdefault(epoch, object())
 
 
 class TensorMemo(Generic[_Value]):

@@ -1,6 +1,8 @@
 """Launches Triton and Gluon kernels at little host cost, and never compiles again for a new number."""
 
+import copy
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +12,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
+
+from anyattn.kernels.recording import Later, note_launch
 
 
 class Target(NamedTuple):
@@ -48,8 +52,10 @@ def launch(kernel: Any, device: torch.device, grid: Grid, *arguments: Any, **con
 
     `constants` are the remaining parameters, all compile-time (a named tuple as a whole), and Triton's options.
     """
+    run = runner(kernel, device, arguments, constants)  # even for an empty grid, so that a later batch compiles nothing
     if 0 not in grid:
-        runner(kernel, device, arguments, constants)(grid, arguments)
+        run(grid, arguments)
+        note_launch(lambda: run.deferred(grid, arguments) if isinstance(run, _Loaded) else None)
 
 
 def prepare(kernel: Any, device: torch.device, *examples: Any, **constants: Any) -> Callable[..., None]:
@@ -73,22 +79,74 @@ def runner(
     run = _runners.get(key)
     if run is None:
         with torch.cuda.device(index):
-            run = _runners[key] = _bind(*_compile(kernel, examples, constants), index)
+            run = _runners[key] = _Loaded(*_compile(kernel, examples, constants), index)
     return run
 
 
-def _bind(compiled: Any, rest: tuple[Any, ...], index: int) -> Callable[[Grid, tuple[Any, ...]], None]:
-    start, current_device, stream = compiled.run, torch._C._cuda_getDevice, driver.active.get_current_stream
-    fixed = compiled.function, compiled.packed_metadata, None, None, None  # no launch hooks
+class _Loaded:
+    """A compiled kernel on one device. `rest` stands for its constants in a launch."""
 
-    def run(grid: Grid, arguments: tuple[Any, ...]) -> None:
-        if index == current_device():
-            start(*(*grid, 1, 1)[:3], stream(index), *fixed, *arguments, *rest)
+    def __init__(self, compiled: Any, rest: tuple[Any, ...], index: int) -> None:
+        self.start, self.rest, self.index = compiled.run, rest, index
+        self.function, self.stream = compiled.function, driver.active.get_current_stream
+        self.metadata = compiled.packed_metadata, None, None, None  # no launch hooks
+        self.tensor_maps = getattr(compiled.metadata, "tensordesc_meta", None) or ()
+
+    def __call__(self, grid: Grid, arguments: tuple[Any, ...]) -> None:
+        index = self.index
+        if index == torch._C._cuda_getDevice():
+            self.start(*(*grid, 1, 1)[:3], self.stream(index), self.function, *self.metadata, *arguments, *self.rest)
         else:
             with torch.cuda.device(index):
-                run(grid, arguments)
+                self(grid, arguments)
 
-    return run
+    def deferred(self, grid: Grid, arguments: tuple[Any, ...]) -> Later:
+        """The launch, for a recording."""
+        place = *(*grid, 1, 1)[:3], Later(self.stream, (self.index,)), self.function
+        if self.bare_start is None:
+            moving = (Later(_moved, (x.base, _moved(0, x))) if hasattr(x, "block_shape") else x for x in arguments)
+            return Later(self.start, (*place, *self.metadata, *moving, *self.rest))
+        flat, maps = [], iter(self.tensor_maps)
+        for x in arguments:
+            flat += [_tensor_map(x, next(maps)), *x.shape, *x.strides] if hasattr(x, "block_shape") else [x]
+        modes = self.start.launch_cooperative_grid, self.start.launch_pdl, None, None  # no scratch
+        return Later(self.bare_start, (*place, *modes, *self.metadata, *flat, *self.rest))
+
+    @functools.cached_property
+    def bare_start(self) -> Callable[..., None] | None:
+        """The C function under Triton 3.6's NVIDIA launcher, whose Python takes longer than the launch."""
+        start = self.start
+        if TRITON_VERSION != (3, 6) or type(start).__name__ != "CudaLauncher":
+            return None
+        wrapped = inspect.getclosurevars(start.launch).nonlocals if inspect.isfunction(start.launch) else {}
+        if start.global_scratch_size or start.profile_scratch_size or (wrapped and not self.tensor_maps):
+            return None
+        return wrapped.get("launcher", start.launch)
+
+
+def _tensor_map(x: Any, form: dict[str, Any]) -> Later:
+    """What Triton 3.6 encodes a descriptor as."""
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+
+    element = form["swizzle"], form["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[form["elem_type"]]
+    layout = form["block_size"], x.shape, x.strides, int(x.padding == "nan")
+    return Later(driver.active.utils.fill_tma_descriptor, (x.base, *element, *layout))
+
+
+class _Address(NamedTuple):
+    """All that a launcher reads of a descriptor's tensor."""
+
+    address: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+def _moved(address: int, descriptor: Any) -> Any:
+    moved = copy.copy(descriptor)
+    moved.base = _Address(address, descriptor.base.dtype)
+    return moved
 
 
 def _compile(kernel: Any, arguments: tuple[Any, ...], constants: dict[str, Any]) -> tuple[Any, tuple[Any, ...]]:

@@ -27,6 +27,11 @@ class Tiles(NamedTuple):
     table: Tensor | None
     size: int  # the number of tiles or, with a table, an upper bound on it that leaves at least one row of zeros
 
+    @property
+    def most(self) -> int:
+        """`size`, less that row."""
+        return self.size - (self.table is not None)
+
 
 class Work(NamedTuple):
     """One tile. Its tokens are at `sequence * batch stride + start * token stride`; a packed batch stride is 0."""

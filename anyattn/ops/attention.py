@@ -10,7 +10,7 @@ from anyattn.core.block_mask import BlockMask
 from anyattn.core.call import Call
 from anyattn.core.describe import Window, describe
 from anyattn.core.packing import Packing
-from anyattn.ops import operators
+from anyattn.ops import operators, repeats
 from anyattn.platforms import routing
 from anyattn.platforms.selection import current_platform, platform_for
 
@@ -60,6 +60,11 @@ def attention(
         return_lse: also return the natural log-sum-exp, float32 and shaped `out.shape[:-1]`.
         backend: a backend's name. It bypasses the filters, and its refusal is an error.
     """
+    plain = mask is block_mask is bias is alibi_slopes is sinks is None
+    if not torch.compiler.is_compiling() and plain and (kv_packing is None or kv_packing is packing):
+        options = causal, window, scale, softcap, dropout, deterministic, return_lse
+        if results := repeats.attend(q, k, v, packing, options, backend):
+            return results if return_lse else results[0]
     call = describe(
         q,
         k,

@@ -11,6 +11,7 @@ from anyattn.backends.base import Backend
 from anyattn.core import settings
 from anyattn.core.call import Traits
 from anyattn.core.errors import BackendError
+from anyattn.core.memo import decisions as decisions
 from anyattn.core.settings import BackendFilter
 from anyattn.core.undo import Undo
 
@@ -22,8 +23,6 @@ class Route(NamedTuple):
     refusals: dict[str, str]
 
 
-# Every cached decision that depends on the filters. It is emptied when they change.
-decisions: dict[Any, Any] = {}
 _overrides: list[BackendFilter] = []
 _warned: set[str] = set()
 

@@ -183,7 +183,7 @@ def backward(
         launch(
             key_tiles.all_gradients,
             q.device,
-            (whole.size * kv_heads, grad_keys.shares),
+            (whole.most * kv_heads, grad_keys.shares),
             *(job.q, job.k, job.v, upstream, *job.descriptors(fused, fused.spec.M, job.q, upstream)),
             *(job.rows(attended.out) if call.stateless else None, job.rows(grad_q), *grad_keys.targets, lse),
             *(whole.table, job.scalars, job.features, parts[0]),
@@ -200,7 +200,7 @@ def backward(
     launch(
         query_tiles.query_gradient,
         q.device,
-        (tiles.size * (step.spec.HEADS // step.spec.FOLD),),
+        (tiles.most * (step.spec.HEADS // step.spec.FOLD),),
         *(job.q, job.k, job.v, *job.descriptors(step, step.spec.N, job.k, job.v)),
         *(
             job.rows(attended.out),
@@ -234,7 +234,7 @@ def backward(
         launch(
             key_tiles.key_gradients,
             q.device,
-            (tiles.size * kv_heads, grad_keys.shares),
+            (tiles.most * kv_heads, grad_keys.shares),
             *(job.q, job.k, job.v, upstream, *job.descriptors(step, step.spec.M, job.q, upstream), *pair),
             *(kept, tiles.table, lists, job.scalars, features, parts[0]),
             PARTS=parts[1],

@@ -1,0 +1,277 @@
+"""A repeated call is replayed from a recording, and must give what a fresh one gives."""
+
+import gc
+import random
+import threading
+import weakref
+from collections import Counter
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import anyattn as aa
+from anyattn.backends import autograd, registry, replay
+from anyattn.core.describe import describe
+from anyattn.core.memo import decisions
+from tests.harness import DEVICE, HALF, device_for, inputs
+from tests.test_memory import PeakBytes
+
+launch = pytest.importorskip("anyattn.kernels.launch")
+recording = pytest.importorskip("anyattn.kernels.recording")
+ON_GPU = DEVICE.type == "cuda"
+pytestmark = pytest.mark.skipif(not ON_GPU and launch.TRITON_VERSION != (3, 6), reason="the stand-in is 3.6's driver")
+
+
+@pytest.fixture
+def bare():
+    return True
+
+
+@pytest.fixture(autouse=True)
+def driver(monkeypatch, bare):
+    device_for("triton")
+    for name in ("triton", "hopper"):
+        monkeypatch.setattr(type(registry.backends()[name]), "replayable", True)
+    if not ON_GPU:
+        from tests.stand_ins import driver
+
+        return driver.install(monkeypatch, bare)
+    if not bare:
+        monkeypatch.setattr(launch._Loaded, "bare_start", property(lambda self: None))
+
+
+@pytest.fixture
+def fresh_passes(monkeypatch):
+    """Counts the passes that were not replayed."""
+    counts = Counter()
+    for backend in (registry.backends()[name] for name in ("triton", "hopper")):
+        for name in ("forward", "backward"):
+            real = getattr(type(backend), name)
+            monkeypatch.setattr(
+                type(backend), name, lambda *given, real=real, name=name: counts.update([name]) or real(*given)
+            )
+    return counts
+
+
+def leaves(*tokens, heads=2, kv_heads=1, size=16):
+    return [x.requires_grad_() for x in inputs(DEVICE, tokens, heads=heads, kv_heads=kv_heads, size=size)]
+
+
+def step(tensors, attention=aa.attention, **options):
+    """The results, and the gradient of every tensor that needs one."""
+    torch.manual_seed(1)
+    results = attention(*tensors, **{"backend": "triton"} | options)
+    results = results if isinstance(results, tuple) else (results,)
+    given = [x for x in (*tensors, *options.values()) if getattr(x, "requires_grad", False)]
+    if not results[0].requires_grad:
+        return results
+    return *results, *torch.autograd.grad(results, given, [x.detach().nan_to_num(0, 0, 0).cos() for x in results])
+
+
+def assert_as_fresh(tensors, **options):
+    got = step(tensors, **options)
+    kept = dict(decisions)
+    decisions.clear()
+    expected = step(tensors, **options)
+    decisions.update(kept)
+    for ours, theirs in zip(got, expected, strict=True):
+        torch.testing.assert_close(ours, theirs, atol=0, rtol=0, check_stride=True)
+
+
+def warm(tensors, **options):
+    for _ in range(2):
+        step(tensors, **options)
+
+
+def laid_out(x, layout):
+    if layout == "heads first":
+        x = x.transpose(-2, -3).contiguous().transpose(-2, -3)
+    elif layout == "unaligned":
+        x = torch.cat([x.flatten()[:1], x.flatten()])[1:].view(x.shape)
+    elif layout == "strided":
+        x = torch.stack([x, x], -1)[..., 0]
+    return x
+
+
+def random_call(rng):
+    """A function that draws tensors and options of one signature."""
+    packed, size, training = rng.random() < 0.5, rng.choice([12, 16]), rng.random() < 0.8
+    lengths = [rng.randint(0, 20), rng.choice([5, 70])]
+    tokens = (sum(lengths),) if packed else (rng.randint(1, 2), lengths[1])
+    layouts = [rng.choice(["plain", "plain", "heads first", "unaligned", "strided"]) for _ in range(3)]
+    fixed = {"causal": rng.random() < 0.5, "return_lse": rng.random() < 0.3, "dropout": rng.choice([0, 0, 0.3])}
+    fixed |= {"window": rng.choice([None, (3, 1)]), "packing": aa.Packing.from_lengths(lengths) if packed else None}
+    extras = {
+        "sinks": lambda: torch.randn(2, device=DEVICE, requires_grad=training),
+        "alibi_slopes": lambda: torch.rand(2, device=DEVICE),
+    }
+    if not packed:
+        extras["mask"] = lambda: torch.rand(lengths[1], lengths[1], device=DEVICE) < 0.7
+        extras["bias"] = lambda: torch.randn(2, 1, lengths[1], device=DEVICE, requires_grad=training)
+        grid = 1, 1, *[-(-lengths[1] // 16)] * 2
+        extras["block_mask"] = lambda: aa.BlockMask(torch.rand(grid, device=DEVICE) < 0.7, 16)
+    chosen = [name for name in extras if rng.random() < 0.3]
+
+    def draw():
+        tensors = [laid_out(x.detach(), layout) for x, layout in zip(leaves(*tokens, size=size), layouts)]
+        return [x.requires_grad_(training) for x in tensors], fixed | {name: extras[name]() for name in chosen}
+
+    return draw, training
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_replayed_and_fresh_calls_agree(seed, fresh_passes):
+    draw, training = random_call(random.Random(seed))
+    drawn = [draw() for _ in range(3)]
+    with torch.inference_mode(not training and seed % 2 == 0):
+        for tensors, options in drawn[:2]:
+            step(tensors, **options)
+        assert_as_fresh(drawn[2][0], **drawn[2][1])
+    assert fresh_passes == Counter(forward=3, backward=3 * training)
+
+
+@pytest.mark.parametrize("bare", [True, False])
+@pytest.mark.parametrize("name", ["triton", "hopper"])
+def test_descriptors_follow_their_tensors(name, monkeypatch, fresh_passes):
+    if ON_GPU:
+        device_for(name)
+    monkeypatch.setattr("anyattn.kernels.attention.launchers._DESCRIPTOR_WIDTH", 0)
+
+    def attention(*tensors, backend, **options):
+        return autograd.run(registry.backends()[name], describe(*tensors, **options))[0]
+
+    options = {"packing": aa.Packing.from_lengths([9, 70]), "causal": True, "deterministic": True}
+    first, second = (leaves(79, heads=1, size=64) for _ in range(2))
+    warm(first, attention=attention, **options)
+    assert_as_fresh(second, attention=attention, **options)
+    assert fresh_passes == Counter(forward=3, backward=3)
+
+
+def test_inputs_that_were_one_tensor_when_recorded():
+    tensors = leaves(1, 9, heads=1)
+    warm(tensors[:1] * 3)
+    assert_as_fresh(tensors)
+
+
+@pytest.mark.parametrize("layout", ["unaligned", "heads first", "strided"])
+def test_another_layout_is_another_recording(layout):
+    tensors = leaves(1, 9, kv_heads=2)
+    warm(tensors)
+    assert_as_fresh([laid_out(x.detach(), layout).requires_grad_() for x in tensors])
+
+
+def test_edited_offsets():
+    tensors, packing = leaves(12), aa.Packing.from_lengths([4, 8]).to(DEVICE)
+    warm(tensors, packing=packing)
+    packing.cu_seqlens[1] = 9
+    torch.testing.assert_close(step(tensors, packing=packing), step(tensors, packing=aa.Packing.from_lengths([9, 3])))
+
+
+def test_each_packing_of_the_queries_has_its_own_recording():
+    tensors, keys = leaves(12), aa.Packing.from_lengths([4, 8])
+    warm(tensors, packing=aa.Packing.from_lengths([6, 6]), kv_packing=keys)
+    assert_as_fresh(tensors, packing=aa.Packing.from_lengths([11, 1]), kv_packing=keys)
+
+
+def test_a_new_filter_takes_effect():
+    tensors, packing = leaves(12), aa.Packing.from_lengths([4, 8])
+    with aa.use_backends("triton"):
+        warm(tensors, packing=packing, backend=None)
+        with aa.use_backends("sage"), pytest.raises(aa.BackendError):
+            step(tensors, packing=packing, backend=None)
+
+
+def test_modes_that_begin_after_the_recording(fresh_passes):
+    tensors = [x.detach().float().requires_grad_() for x in leaves(1, 9)]
+    warm(tensors)
+    with torch.no_grad():
+        assert not aa.attention(*tensors, backend="triton").requires_grad
+    with torch.autocast(DEVICE.type, HALF):
+        warm(tensors)
+        assert step(tensors)[0].dtype == HALF
+    before = fresh_passes["forward"]
+    torch.use_deterministic_algorithms(True)
+    try:
+        step(tensors)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert fresh_passes["forward"] == before + 1
+
+
+def test_a_mutable_option_is_read_again():
+    tensors, scale = leaves(1, 9), torch.tensor(0.5)
+    warm(tensors, scale=scale)
+    torch.testing.assert_close(step(tensors, scale=scale.fill_(2.0)), step(tensors, scale=2.0))
+
+
+@pytest.mark.parametrize("saver", ["checkpoint", "hooks"])
+def test_saved_tensors_that_come_back_elsewhere(saver):
+    tensors = leaves(1, 9)
+    warm(tensors)
+
+    def attention(*tensors, **options):
+        if saver == "checkpoint":
+            return checkpoint(aa.attention, *tensors, use_reentrant=False, **options)
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: laid_out(x.detach(), "unaligned"), lambda x: x):
+            return aa.attention(*tensors, **options)
+
+    torch.testing.assert_close(step(tensors, attention), step(tensors))
+
+
+def test_another_thread_and_stream(driver):
+    tensors, results = leaves(1, 9), []
+    warm(tensors)
+    expected = step(tensors)
+
+    def elsewhere():
+        with torch.cuda.stream(torch.cuda.Stream() if ON_GPU else None):
+            results.extend(x.cpu() for x in step(tensors))
+
+    if ON_GPU:
+        torch.cuda.synchronize()
+    else:
+        driver.stream = 7  # which it checks in every launch
+    thread = threading.Thread(target=elsewhere)
+    thread.start()
+    thread.join()
+    torch.testing.assert_close(results, [x.cpu() for x in expected])
+
+
+def test_nothing_outlives_the_caller():
+    gc.disable()
+    try:
+        tensors, packing = leaves(12), aa.Packing.from_lengths([4, 8])
+        warm(tensors, packing=packing)
+        dense, mask = leaves(1, 9), torch.ones(9, 9, dtype=torch.bool, device=DEVICE)
+        warm(dense, mask=mask)
+        watched = [weakref.ref(x.untyped_storage()) for x in (*tensors, *dense, mask, packing.cu_seqlens)]
+        del tensors, dense, mask, packing
+        assert [ref() for ref in watched] == [None] * 8
+    finally:
+        gc.enable()
+
+
+def test_the_tables_are_bounded(monkeypatch):
+    monkeypatch.setattr(replay, "_MOST_ENTRIES", 4)
+    for length in range(1, 9):
+        aa.attention(*leaves(1, length), backend="triton")
+        assert 0 < len(replay._dense) <= 6
+
+
+def test_a_program_frees_a_temporary_after_its_last_use():
+    x = torch.ones(4, device=DEVICE)
+    program = recording.record(lambda: (x + 1) * 2 * 3 * 4, [x], False)[1]
+    other = x * 2
+    with PeakBytes([other]) as memory:
+        result = program(other)
+    assert (result.tolist(), memory.peak) == ([72] * 4, 2 * x.nbytes)
+
+
+@pytest.mark.parametrize("fault", ["reads", "holds", "hides", "counts"])
+def test_work_that_a_program_cannot_repeat(fault):
+    x, other = torch.ones(4, device=DEVICE), torch.ones(4, device=DEVICE)
+    hidden = x.detach()
+    work = {"reads": lambda: x * x.sum().item(), "holds": lambda: x + other, "hides": lambda: hidden + 1}
+    results, program = recording.record(work.get(fault, x.nonzero), [x], fault != "holds")
+    assert (len(results), program) == (4, None)
