@@ -60,3 +60,13 @@ def test_a_descriptor_from_an_unwritten_register_is_found():
     assert undefined_reads(listing.format("UMOV UR7, 0x40000040 ;")) == []
     assert undefined_reads(listing.format("UMOV UR7, UR9 ;")) == ["0030 UMOV UR7, UR9"]
     assert undefined_reads(listing.format("NOP ;"))[0].startswith("0040 HGMMA")
+
+
+def test_amd_kernels_are_not_specialised_to_small_tensors():
+    """A compiled kernel serves every later tensor of its dtype, so it must not assume 32-bit offsets."""
+    from triton.backends.amd.compiler import HIPBackend
+
+    from anyattn.kernels.launch import _example
+
+    assert HIPBackend.is_within_2gb(torch.ones(4))
+    assert not HIPBackend.is_within_2gb(_example(torch.ones(4), 3))

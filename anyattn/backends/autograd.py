@@ -89,11 +89,13 @@ def run(backend: Backend, call: Call) -> tuple[Tensor, Tensor]:
 def run_placed(backend: Backend, call: Call, recording: replay.Recording | None = None) -> tuple[Tensor, Tensor]:
     """`run` of a call that needs no formula. A forward's `recording` may be given if it takes only q, k and v."""
     program = recording.program if recording is not None and replay.is_current(call.q) else None
-    if program is None:
-        call = _with_noise(call)
+    if program is not None:
+        q, k, v = call[:3]
+        return _apply_attention(q, k, v, None, None, backend, call, program) if call.training else program(q, k, v)[:2]
+    call = _with_noise(call)
     if call.training:
-        return _Attention.apply(call.q, call.k, call.v, call.bias, call.sinks, backend, call, program)
-    return (forward(backend, call) if program is None else program(call.q, call.k, call.v))[:2]
+        return _Attention.apply(call.q, call.k, call.v, call.bias, call.sinks, backend, call, None)
+    return forward(backend, call)[:2]
 
 
 def _with_noise(call: Call) -> Call:
@@ -130,6 +132,14 @@ class _Attention(torch.autograd.Function):
                 f"higher derivatives cannot replay {ctx.backend.name}'s dropout: use backend='reference'"
             )
         return *formula_gradients(call, grad_out, grad_lse), None, None, None
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without the Python that serves `torch.func`, for tensors that are known to have memory."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+_apply_attention = bare_apply(_Attention)
 
 
 def _edits(call: Call) -> int:

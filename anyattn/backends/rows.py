@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anyattn.backends import host_rows, triton
+from anyattn.backends.autograd import bare_apply
 from anyattn.core.modes import is_transformed
 
 # What every device's indexing operators take.
@@ -26,7 +27,7 @@ def gather(x: Tensor, axes: int, index: Tensor, inverse: Tensor | None) -> Tenso
     if is_transformed():
         return _formula(x, axes, index)
     if x.requires_grad and torch.is_grad_enabled():
-        return _Gather.apply(x, axes, index, inverse)
+        return (_apply_gather if is_plain(x) else _Gather.apply)(x, axes, index, inverse)
     return _move(x, axes, index, inverse)
 
 
@@ -98,6 +99,9 @@ class _Gather(torch.autograd.Function):
         if inverse is None:
             return _add_up(grad, index, ctx.rows), None, None, None
         return gather(grad, index.dim(), inverse, index), None, None, None
+
+
+_apply_gather = bare_apply(_Gather)
 
 
 def savable(index: Tensor) -> Tensor:

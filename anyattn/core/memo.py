@@ -1,10 +1,10 @@
 """What is kept between calls: decisions, and values derived from a tensor."""
 
+import weakref
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from anyattn.core.modes import is_capturing
 
@@ -26,16 +26,17 @@ class TensorMemo(Generic[_Value]):
     """
 
     def __init__(self) -> None:
-        self._entries = WeakIdKeyDictionary()
+        self._entries: dict[int, tuple[tuple[int, int], _Value, Any]] = {}  # WeakIdKeyDictionary takes microseconds
 
     def get(self, tensor: Tensor) -> _Value | None:
-        if torch.compiler.is_compiling() or (entry := self._entries.get(tensor)) is None:
+        if torch.compiler.is_compiling() or (entry := self._entries.get(id(tensor))) is None:
             return None
         return entry[1] if entry[0] == _state(tensor) else None
 
     def put(self, tensor: Tensor, value: _Value) -> None:
         if not torch.compiler.is_compiling() and (state := _state(tensor)) is not None:
-            self._entries[tensor] = state, value
+            key, entries = id(tensor), self._entries
+            entries[key] = state, value, weakref.ref(tensor, lambda _: entries.pop(key, None))
 
 
 def _state(tensor: Tensor) -> tuple[int, int] | None:

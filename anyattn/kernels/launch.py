@@ -3,7 +3,8 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -58,10 +59,22 @@ def launch(kernel: Any, device: torch.device, grid: Grid, *arguments: Any, **con
         note_launch(lambda: run.deferred(grid, arguments) if isinstance(run, _Loaded) else None)
 
 
-def prepare(kernel: Any, device: torch.device, *examples: Any, **constants: Any) -> Callable[..., None]:
-    """`launch` for the hottest paths: `run(programs, *arguments)`, on a grid of one axis that is not empty."""
-    run = runner(kernel, device, examples, constants)
-    return lambda programs, *arguments: run((programs,), arguments)
+def prepare(kernel: Any, device: torch.device, dtypes: Sequence[torch.dtype], **constants: Any) -> Callable[..., None]:
+    """`launch` at less cost, unseen by recordings: `run(programs, tensors, *ints)` reads the tensors as `dtypes`."""
+    loaded = None
+
+    def run(programs: int, tensors: tuple[Tensor, ...], *numbers: int) -> None:
+        nonlocal loaded
+        addresses = [*map(Tensor.data_ptr, tensors)]
+        if loaded is not None and math.gcd(16, *addresses) == 16:
+            return loaded((programs,), (*addresses, *numbers))
+        arguments = *map(Tensor.view, tensors, dtypes), *numbers
+        found = runner(kernel, device, arguments, constants)
+        if isinstance(found, _Loaded) and math.gcd(16, *addresses) == 16:
+            loaded = found
+        found((programs,), arguments)
+
+    return run
 
 
 def runner(
@@ -87,57 +100,73 @@ class _Loaded:
     """A compiled kernel on one device. `rest` stands for its constants in a launch."""
 
     def __init__(self, compiled: Any, rest: tuple[Any, ...], index: int) -> None:
-        self.start, self.rest, self.index = compiled.run, rest, index
-        self.function, self.stream = compiled.function, driver.active.get_current_stream
-        self.metadata = compiled.packed_metadata, None, None, None  # no launch hooks
-        self.tensor_maps = getattr(compiled.metadata, "tensordesc_meta", None) or ()
-
-    def __call__(self, grid: Grid, arguments: tuple[Any, ...]) -> None:
-        index = self.index
-        if index == torch._C._cuda_getDevice():
-            self.start(*(*grid, 1, 1)[:3], self.stream(index), self.function, *self.metadata, *arguments, *self.rest)
+        self.start, self.rest, self.index, self.stream = compiled.run, rest, index, driver.active.get_current_stream
+        self.tensor_maps, modes = getattr(compiled.metadata, "tensordesc_meta", None), ()
+        if bare := _bare_start(self.start, self.tensor_maps):
+            self.start, modes = bare
         else:
+            self.tensor_maps = None
+        self.fixed = compiled.function, *modes, compiled.packed_metadata, None, None, None  # no launch hooks
+
+    def __call__(self, grid: Grid, arguments: Sequence[Any]) -> None:
+        index = self.index
+        if index != torch._C._cuda_getDevice():
             with torch.cuda.device(index):
-                self(grid, arguments)
+                return self(grid, arguments)
+        if self.tensor_maps:
+            arguments = self._encoded(arguments, lambda encode, given: encode(given[0].data_ptr(), *given[1:]))
+        self.start(*(*grid, 1, 1)[:3], self.stream(index), *self.fixed, *arguments, *self.rest)
 
-    def deferred(self, grid: Grid, arguments: tuple[Any, ...]) -> Later:
+    def deferred(self, grid: Grid, arguments: Sequence[Any]) -> Later:
         """The launch, for a recording."""
-        place = *(*grid, 1, 1)[:3], Later(self.stream, (self.index,)), self.function
-        if self.bare_start is None:
-            moving = (Later(_moved, (x.base, _moved(0, x))) if hasattr(x, "block_shape") else x for x in arguments)
-            return Later(self.start, (*place, *self.metadata, *moving, *self.rest))
-        flat, maps = [], iter(self.tensor_maps)
+        if self.tensor_maps:
+            arguments = self._encoded(arguments, Later)
+        else:
+            arguments = [Later(_moved, (x.base, _moved(0, x))) if _is_descriptor(x) else x for x in arguments]
+        stream = Later(self.stream, (self.index,))
+        return Later(self.start, (*(*grid, 1, 1)[:3], stream, *self.fixed, *arguments, *self.rest))
+
+    def _encoded(self, arguments: Sequence[Any], apply: Callable[..., Any]) -> list[Any]:
+        """With descriptors as Triton 3.6's launcher passes them on."""
+        flat: list[Any] = []
+        forms, encode = iter(self.tensor_maps or ()), driver.active.utils.fill_tma_descriptor
         for x in arguments:
-            flat += [_tensor_map(x, next(maps)), *x.shape, *x.strides] if hasattr(x, "block_shape") else [x]
-        modes = self.start.launch_cooperative_grid, self.start.launch_pdl, None, None  # no scratch
-        return Later(self.bare_start, (*place, *modes, *self.metadata, *flat, *self.rest))
-
-    @functools.cached_property
-    def bare_start(self) -> Callable[..., None] | None:
-        """The C function under Triton 3.6's NVIDIA launcher, whose Python takes longer than the launch."""
-        start = self.start
-        if TRITON_VERSION != (3, 6) or type(start).__name__ != "CudaLauncher":
-            return None
-        wrapped = inspect.getclosurevars(start.launch).nonlocals if inspect.isfunction(start.launch) else {}
-        if start.global_scratch_size or start.profile_scratch_size or (wrapped and not self.tensor_maps):
-            return None
-        return wrapped.get("launcher", start.launch)
+            if _is_descriptor(x):
+                form = next(forms)
+                element = form["swizzle"], form["elem_size"], _host_types()[form["elem_type"]]
+                given = x.base, *element, form["block_size"], x.shape, x.strides, int(x.padding == "nan")
+                flat += apply(encode, given), *x.shape, *x.strides
+            else:
+                flat.append(x)
+        return flat
 
 
-def _tensor_map(x: Any, form: dict[str, Any]) -> Later:
-    """What Triton 3.6 encodes a descriptor as."""
+def _bare_start(start: Any, tensor_maps: Any) -> tuple[Callable[..., None], Any] | None:
+    """The C function under Triton 3.6's NVIDIA launcher, whose Python outlasts the launch, and what that adds to it."""
+    if TRITON_VERSION != (3, 6) or type(start).__name__ != "CudaLauncher":
+        return None
+    wrapped = inspect.getclosurevars(start.launch).nonlocals if inspect.isfunction(start.launch) else {}
+    if start.global_scratch_size or start.profile_scratch_size or bool(wrapped) != bool(tensor_maps):
+        return None
+    return wrapped.get("launcher", start.launch), (start.launch_cooperative_grid, start.launch_pdl, None, None)
+
+
+@functools.cache
+def _host_types() -> dict[int, int]:
     from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 
-    element = form["swizzle"], form["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[form["elem_type"]]
-    layout = form["block_size"], x.shape, x.strides, int(x.padding == "nan")
-    return Later(driver.active.utils.fill_tma_descriptor, (x.base, *element, *layout))
+    return TMA_DTYPE_DEVICE_TO_HOST
 
 
-class _Address(NamedTuple):
-    """All that a launcher reads of a descriptor's tensor."""
+def _is_descriptor(x: Any) -> bool:
+    return _SIGNERS[type(x)] is _sign_descriptor
 
-    address: int
-    dtype: torch.dtype
+
+class _Address:
+    """All that Triton must know of a tensor."""
+
+    def __init__(self, address: int, dtype: torch.dtype) -> None:
+        self.address, self.dtype = address, dtype
 
     def data_ptr(self) -> int:
         return self.address
@@ -151,8 +180,8 @@ def _moved(address: int, descriptor: Any) -> Any:
 
 def _compile(kernel: Any, arguments: tuple[Any, ...], constants: dict[str, Any]) -> tuple[Any, tuple[Any, ...]]:
     """The compiled kernel, and what stands for its constants in a launch."""
-    constants = {name: _constant(value) for name, value in constants.items()}
-    compiled = kernel.warmup(*(_example(x, 3) for x in arguments), grid=(1,), **constants)
+    marked = {name: _constant(value) for name, value in constants.items()}
+    compiled = kernel.warmup(*(_example(x, 3) for x in arguments), grid=(1,), **marked)
     return compiled, tuple(constants.get(name) for name in kernel.arg_names[len(arguments) :])
 
 
@@ -161,7 +190,9 @@ def _constant(value: Any) -> Any:
 
 
 def _example(value: Any, integer: int) -> Any:
-    """The value with its constants marked, and its ints replaced by ones that Triton finds nothing special in."""
+    """The value with its constants marked, and its ints and tensors replaced by ones with nothing special in them."""
+    if isinstance(value, Tensor):  # given one under 2 GiB, AMD's compiler would address every later one in 32 bits
+        return _Address(value.data_ptr(), value.dtype)
     if hasattr(value, "_fields"):
         fields = value._asdict().items()
         return value._make(tl.constexpr(x) if name.isupper() else _example(x, 2**40 + 3) for name, x in fields)

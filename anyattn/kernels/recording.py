@@ -196,7 +196,7 @@ class _Recorder:
             return f"{address} + {self._constant(value.offset)}" if value.offset else address
         if type(x) is Later:
             return f"{self._constant(x.function)}({self._items(x.arguments) or '*' + self._constant(x.arguments)})"
-        items = self._items(x) if isinstance(x, tuple) else None
+        items = self._items(x) if isinstance(x, tuple) and not SCALARS.issuperset(map(type, x)) else None
         return items and f"({items},)"
 
     def _items(self, values: tuple[Any, ...]) -> str | None:

@@ -1,43 +1,21 @@
 """Padding's kernels: a gather of rows that writes each output element once, and the index maps of a mask."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from anyattn.kernels.launch import cdiv, launch, prepare
+from anyattn.kernels.launch import cdiv, prepare
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _VECTOR_BYTES = 16
 _TILE_BYTES = 8192
 _SCAN = 2048
 _INT32, _INT64 = torch.int32, torch.int64
-
-_prepared: dict[tuple[Any, ...], Callable[..., None]] = {}
-
-
-def _launch(
-    kernel: Any,
-    programs: int,
-    tensors: tuple[Tensor, ...],
-    dtypes: tuple[torch.dtype, ...],
-    *numbers: int,
-    **constants: int,
-) -> None:
-    """`launch`, with the tensors read as `dtypes`. Small batches are all host time, so it prefers bare addresses."""
-    device, addresses = tensors[0].device, [x.data_ptr() for x in tensors]
-    usual = tensors[0].is_cuda and math.gcd(_VECTOR_BYTES, *addresses) == _VECTOR_BYTES
-    key = id(kernel), device, dtypes, *constants.values()
-    if not usual or (run := _prepared.get(key)) is None:
-        arguments = *(x.view(dtype) for x, dtype in zip(tensors, dtypes)), *numbers
-        if not usual:
-            return launch(kernel, device, (programs,), *arguments, **constants)
-        run = _prepared[key] = prepare(kernel, device, *arguments, **constants)
-    run(programs, *addresses, *numbers)
 
 
 @triton.jit
@@ -71,12 +49,11 @@ def _gather(
 
 def gather_rows(x: Tensor, axes: int, index: Tensor) -> Tensor:
     """`[*rows, ...]` -> `[*index.shape, ...]`, where `rows` is one or two axes and index -1 gives zeros."""
-    shape, size = x.shape, x.element_size()
-    out = x.new_empty((*index.shape, *shape[axes:]))
-    target = out
+    shape, size, count = tuple(x.shape), x.element_size(), index.numel()
+    out = target = x.new_empty((*index.shape, *shape[axes:]))
+    width = math.prod(shape[axes:])
     if size not in _WORDS:
-        x, target, size = torch.view_as_real(x), torch.view_as_real(out), size // 2
-    width = math.prod(x.shape[axes:])
+        x, target, size, width = torch.view_as_real(x), torch.view_as_real(out), size // 2, width * 2
     if x.is_contiguous():
         outer_stride, row_stride, column_stride, nested = 0, width, 1, False
     else:
@@ -86,13 +63,21 @@ def gather_rows(x: Tensor, axes: int, index: Tensor) -> Tensor:
     if column_stride != 1 or (width | outer_stride | row_stride) % vector:
         vector = 1
     columns = 1 if width == 1 else 8 if width <= 8 else 64 if width <= 96 else 256 if width < 4096 else 1024
-    rows, count, word = min(_TILE_BYTES // size // columns, 512), index.numel(), _WORDS[size]
-    _launch(
-        _gather, cdiv(count, rows) * cdiv(width, columns), (target, x, index), (word, word, _INT64),
+    run, rows = _gatherer(x.device, size, nested, vector, columns)
+    run(
+        cdiv(count, rows) * cdiv(width, columns), (target, x, index),
         count, width // vector, shape[axes - 1], outer_stride // vector, row_stride // vector, column_stride,
-        NESTED=nested, VECTOR=vector, ROWS=rows, COLUMNS=columns,
     )  # fmt: skip
     return out
+
+
+@functools.cache
+def _gatherer(
+    device: torch.device, size: int, nested: bool, vector: int, columns: int
+) -> tuple[Callable[..., None], int]:
+    """The launch, and the rows that a program moves."""
+    rows, dtypes = min(_TILE_BYTES // size // columns, 512), (_WORDS[size], _WORDS[size], _INT64)
+    return prepare(_gather, device, dtypes, NESTED=nested, VECTOR=vector, ROWS=rows, COLUMNS=columns), rows
 
 
 @triton.jit
@@ -142,11 +127,17 @@ def suits(mask: Tensor) -> bool:
 def mask_maps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
     """mask: `[B, S]` -> the two `Packing.padded_maps`, offsets, the longest length and lengths. It syncs once."""
     (batch, length), mask = mask.shape, mask.contiguous()
-    lengths = mask.new_empty(batch, dtype=_INT32)
-    _launch(_count, batch, (lengths, mask), (_INT32, mask.dtype), length, BLOCK=_SCAN, num_warps=8)
-    slots, offsets = mask.new_empty((batch, length), dtype=_INT64), lengths.new_empty(batch + 1)
+    count, number = _scanners(mask.device, mask.dtype)
+    lengths = mask.new_empty((batch,), dtype=_INT32)
+    count(batch, (lengths, mask), length)
+    slots, offsets = mask.new_empty((batch, length), dtype=_INT64), lengths.new_empty((batch + 1,))
     on_host = lengths.tolist()
-    indices = slots.new_empty(sum(on_host))
-    tensors, dtypes = (indices, slots, offsets, lengths, mask), (_INT64, _INT64, _INT32, _INT32, mask.dtype)
-    _launch(_number, batch, tensors, dtypes, length, BLOCK=_SCAN, num_warps=8)
+    indices = slots.new_empty((sum(on_host),))
+    number(batch, (indices, slots, offsets, lengths, mask), length)
     return indices, slots, offsets, max(on_host), lengths
+
+
+@functools.cache
+def _scanners(device: torch.device, dtype: torch.dtype) -> list[Callable[..., None]]:
+    kernels = (_count, (_INT32, dtype)), (_number, (_INT64, _INT64, _INT32, _INT32, dtype))
+    return [prepare(kernel, device, dtypes, BLOCK=_SCAN, num_warps=8) for kernel, dtypes in kernels]
