@@ -11,6 +11,7 @@ from torch.backends import cuda as switches
 from torch.nn.attention import SDPBackend
 
 from anyattn.backends.fused.base import FusedBackend
+from anyattn.core.alignment import with_aligned_rows
 from anyattn.core.call import Traits
 
 GRID_LIMIT = 65535
@@ -96,10 +97,7 @@ def scaled(lse: Tensor, factor: float) -> Tensor:
 
 def aligned(x: Tensor) -> Tensor:
     """`x`, or a copy whose rows start on 16-byte boundaries and do not overlap."""
-    *outer, last = x.stride()
-    if last == 1 and x.data_ptr() % 16 == 0 and all(step > 0 and step % 8 == 0 for step in outer):
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
+    return with_aligned_rows(x, broadcasts=False)
 
 
 def dense(x: Tensor) -> Tensor:

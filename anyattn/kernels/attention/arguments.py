@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from anyattn.core import dropout
+from anyattn.core.alignment import with_aligned_rows
 from anyattn.core.call import Call
+
+UNBOUNDED = 2**29  # beyond every sequence, and small enough to add to a position in int32
 
 
 class Spec(NamedTuple):
@@ -166,12 +169,17 @@ def operand(x: Tensor, narrowest: int = 16) -> Rows:
 
     Unaligned rows would load one element at a time, outside the pipeline.
     """
-    found = rows(x, narrowest)
-    if found.ALIGN == 1 or found.SIZE % 8 or found.data.data_ptr() % 16:
-        copy = x.new_zeros((*x.shape[:-1], found.SIZE + -found.SIZE % 8))
-        copy[..., : found.SIZE] = x
-        return rows(copy, narrowest)
-    return found
+    if (size := x.shape[-1]) % 8 == 0:
+        return rows(with_aligned_rows(x), narrowest)
+    copy = x.new_zeros((*x.shape[:-1], size + -size % 8))
+    copy[..., :size] = x
+    return rows(copy, narrowest)
+
+
+def band(call: Call) -> tuple[int, int]:
+    """The keys that a query sees on each side of its diagonal."""
+    left, right = call.left, call.right
+    return UNBOUNDED if left is None else min(left, UNBOUNDED), UNBOUNDED if right is None else min(right, UNBOUNDED)
 
 
 def stats(x: Tensor) -> Stats:

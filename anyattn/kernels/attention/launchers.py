@@ -9,13 +9,12 @@ from torch import Tensor
 from anyattn.core.call import Attended, Call, Gradients, empty_lse, empty_output
 from anyattn.kernels.attention import arguments, bias_tiles, cells, key_tiles, plans, query_tiles, scratch
 from anyattn.kernels.attention.arguments import Features, Lists, Neighbors, Rows, Scalars, Scratch, operand, rows, stats
-from anyattn.kernels.attention.memory import FAR
+from anyattn.kernels.attention.descriptors import blocks_of
 from anyattn.kernels.attention.plans import Pass
 from anyattn.kernels.attention.shares import MOST_SHARES, add_up, empty_shares, join
 from anyattn.kernels.launch import cdiv, launch
 from anyattn.kernels.tiles import Tiles, tile_list
 
-_UNBOUNDED = 2**29
 # In smaller calls a descriptor costs the host more than it saves the device. A packed call is judged by its width,
 # so that a batch of another length compiles nothing.
 _DESCRIPTOR_ELEMENTS, _DESCRIPTOR_WIDTH = 2**22, 1024
@@ -52,21 +51,8 @@ class _Job(NamedTuple):
         if step.tile.descriptors and call.neighborhood is None and call.packing is call.kv_packing:
             wide = shape[-2] * shape[-1] >= _DESCRIPTOR_WIDTH or call.dropout > 0
             if wide if call.packing is not None else shape.numel() >= _DESCRIPTOR_ELEMENTS:
-                return tuple(_descriptor(x, block) for x in streamed)
+                return tuple(blocks_of(x, block) for x in streamed)
         return None, None
-
-
-def _descriptor(x: Rows, tokens: int) -> Any:
-    """Loads through it stop at the sequence's end; for packed tensors, by the trick of `triton.tools.ragged_tma`."""
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
-    data = x.data
-    if x.REST or x.MAIN > 256 or any(stride % 8 or not stride for stride in data.stride()[:-1]):
-        return None
-    if data.dim() == 4:
-        return TensorDescriptor(data, data.shape, data.stride(), [1, tokens, 1, x.MAIN])
-    shape = [0x7FFF0000, 0x7FFF0000, FAR.value, *data.shape[1:]]
-    return TensorDescriptor(data, shape, [2**34 - x.STEP, x.STEP, *data.stride()], [1, 1, tokens, 1, x.MAIN])
 
 
 def _job(call: Call, scan: Any = None) -> _Job:
@@ -76,9 +62,7 @@ def _job(call: Call, scan: Any = None) -> _Job:
         layout = call.neighborhood.cells(passes.forward.spec.CELL, call.q.device)
         q_len = k_len = len(layout.tokens)
         features, lists = features._replace(neighbors=Neighbors(*layout[:5])), _shared_lists(layout.key_lists)
-    left = _UNBOUNDED if call.left is None else min(call.left, _UNBOUNDED)
-    right = _UNBOUNDED if call.right is None else min(call.right, _UNBOUNDED)
-    scalars = Scalars(call.scale, call.softcap, left, right, q_len, k_len)
+    scalars = Scalars(call.scale, call.softcap, *arguments.band(call), q_len, k_len)
     if passes.forward.spec.CELL and lists is None:
         if not isinstance(scan, cells.Scan):
             scan = cells.scan(call, scalars, features, passes.forward.spec)

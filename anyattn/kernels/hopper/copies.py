@@ -9,14 +9,17 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from anyattn.core.alignment import with_aligned_rows
+from anyattn.kernels.attention import descriptors, memory
 from anyattn.kernels.hopper import masks
 from anyattn.kernels.hopper.arguments import TILE, Cells, Sizes, Strided
 from anyattn.kernels.hopper.pipeline import LANES, PLAIN, Ring, reclaim, stage
 from anyattn.kernels.hopper.primitives import copy_in, copy_out, sync_warps, view
 
-FAR = gl.constexpr(2**30)
+FAR = memory.FAR
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
-_ENDLESS = 0x7FFF0000
+
+copyable = with_aligned_rows
 
 
 class Place(NamedTuple):
@@ -27,36 +30,18 @@ class Place(NamedTuple):
     head: Any
 
 
-def copyable(x: Tensor) -> Tensor:
-    """`x`, or a copy if its rows are not contiguous and aligned to 16 bytes."""
-    strides = x.stride()
-    if strides[-1] == 1 and not (strides[0] | strides[-3] | strides[-2]) % 8 and not x.data_ptr() % 16:
-        return x
-    return x.new_empty(x.shape).copy_(x)
-
-
 @functools.cache
 def _layout(swizzle: int, bits: int, rank: int) -> Any:
     return gl.NVMMASharedLayout(swizzle, bits, rank=rank)
 
 
 def blocks_of(x: Tensor, tokens: int, columns: int, heads: int = 1) -> TensorDescriptor:
-    """x: `[B, S, H, D]` or `[T, H, D]`.
-
-    A packed tensor's token axis ends where the sequence does, by the trick of `triton.tools.ragged_tma`: one more axis
-    moves on to the sequence's end, and another back by `FAR` tokens, as its addresses wrap around.
-    """
-    *outer_shape, length, head_count, size = x.shape
-    *outer_strides, step, head_stride, _ = x.stride()
-    if not outer_shape:
-        outer_shape, outer_strides, length = [_ENDLESS, _ENDLESS], [2**34 - step, step], FAR.value
+    """x: `[B, S, H, D]` or `[T, H, D]`, `copyable`. A block of one head has its head axis before its tokens."""
+    (shape, strides), box = descriptors.axes(x), [tokens, heads, columns]
     if heads == 1:
-        shape, strides, box = (head_count, length), (head_stride, step), (1, tokens)
-    else:
-        shape, strides, box = (length, head_count), (step, head_stride), (tokens, heads)
-    whole = [*[1] * len(outer_shape), *box, columns]
-    layout = _layout(128, 16, len(whole))
-    return TensorDescriptor(x, [*outer_shape, *shape, size], [*outer_strides, *strides, 1], whole, layout)
+        for listed in (shape, strides, box):
+            listed[-3], listed[-2] = listed[-2], listed[-3]
+    return TensorDescriptor(x, shape, strides, [1] * (len(shape) - 3) + box, _layout(128, 16, len(shape)))
 
 
 def strided(x: Tensor) -> Strided:

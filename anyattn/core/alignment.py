@@ -1,0 +1,19 @@
+"""Rows that a GPU can load in vectors of 16 bytes."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def _is_aligned(x: Tensor) -> bool:
+    """Whether the last axis is contiguous, starts on 16 bytes, and the others step by multiples of 8 elements."""
+    strides = x.stride()
+    return strides[-1] == 1 and math.gcd(8, *strides[:-1]) == 8 and x.data_ptr() % 16 == 0
+
+
+def with_aligned_rows(x: Tensor, broadcasts: bool = True) -> Tensor:
+    """`x`, or a contiguous copy. Unless it `broadcasts`, no two of its rows may be the same memory."""
+    if _is_aligned(x) and (broadcasts or 0 not in x.stride()):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
