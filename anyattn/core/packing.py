@@ -10,13 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anyattn.core.integers import MAX_TOKENS, Integers, as_int, as_integers, on_host, require
-from anyattn.core.modes import is_capturing
+from anyattn.core.modes import is_capturing, is_transformed
 
 _Value = TypeVar("_Value")
 
 
-def _offsets(lengths: Tensor) -> Tensor:
-    return F.pad(lengths.cumsum(0), (1, 0))
+def _offsets(lengths: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
+    return torch.constant_pad_nd(lengths.cumsum(0, dtype=dtype), (1, 0))
+
+
+def _differences(offsets: list[int]) -> Iterable[int]:
+    return map(operator.sub, offsets[1:], offsets)
 
 
 def _narrowed(values: Tensor) -> Tensor:
@@ -24,11 +28,19 @@ def _narrowed(values: Tensor) -> Tensor:
     return values.contiguous() if values.dtype == torch.int32 else values.clamp(-1, MAX_TOKENS + 1).int()
 
 
-def _set_places(flags: Tensor, size: int, fill: int) -> Tensor:
-    """The places of the first `size` true flags, then `fill`. Unlike `nonzero`, it needs no sync."""
-    rank = torch.where(flags, flags.cumsum(0) - 1, size).clamp(max=size)
-    places = torch.arange(flags.shape[0], device=flags.device)
-    return places.new_full((size + 1,), fill).scatter(0, rank, places)[:size]
+def _ranks(flags: Tensor) -> Tensor:
+    """How many true flags come before each true one, and -1 for the others."""
+    return flags.cumsum(0).mul_(flags).sub_(1)
+
+
+def _places(ranks: Tensor, size: int, fill: int) -> Tensor:
+    """Where the first `size` ranks are, then `fill`. Unlike `nonzero`, it needs no sync."""
+    places = torch.arange(ranks.shape[0], device=ranks.device)
+    return places.new_full((size + 1,), fill).scatter(0, ranks.clamp(max=size) % (size + 1), places)[:size]
+
+
+def _is_readable(values: Tensor) -> bool:
+    return on_host(values) and not is_transformed() and not torch._C._is_tracing()
 
 
 def _version(tensor: Tensor) -> int:
@@ -85,7 +97,7 @@ class Packing:
         if mask.is_floating_point():
             require(mask >= 0, "mask must be 1 at real tokens and 0 at padding, not an additive mask", mask)
         keep = mask.bool()
-        packing = cls(_versioned(_offsets(keep.sum(1, dtype=torch.int32)).int()))
+        packing = cls(_versioned(_offsets(keep.sum(1, dtype=torch.int32), torch.int32)))
         if capacity is None:
             size = packing.total
         else:
@@ -93,15 +105,24 @@ class Packing:
             total = packing.cu_seqlens[-1]
             require(total <= size, "the number of tokens that mask keeps must not exceed capacity", total)
         flat = keep.flatten()
-        slots = flat.cumsum(0).mul_(flat).sub_(1).view(keep.shape)
-        indices = flat.nonzero()[:, 0] if capacity is None and on_host(flat) else _set_places(flat, size, -1)
-        packing._mask_maps = indices, slots
+        if capacity is None and on_host(flat):
+            indices = flat.nonzero().view(-1)
+            slots = indices.new_full(flat.shape, -1).scatter_(0, indices, torch.arange(size, device="cpu"))
+        else:
+            slots = _ranks(flat)
+            indices = _places(slots, size, -1)
+        packing._mask_maps = indices, slots.view(keep.shape)
         return packing
 
     @classmethod
     def from_lengths(cls, lengths: Integers) -> "Packing":
         """lengths: `[sequences]`."""
         lengths = as_integers("lengths", lengths)
+        if _is_readable(lengths):
+            listed = lengths.tolist()
+            offsets = [0, *itertools.accumulate(listed)]
+            if min(listed, default=0) >= 0 and offsets[-1] <= MAX_TOKENS:
+                return cls._from_host(offsets)
         require((lengths >= 0) & (lengths <= MAX_TOKENS), f"lengths must be from 0 to {MAX_TOKENS}", lengths)
         return cls.from_cu_seqlens(_offsets(lengths))
 
@@ -127,11 +148,13 @@ class Packing:
         ids = torch.atleast_2d(as_integers("position_ids", position_ids, (1, 2)))
         first = (ids.diff(dim=1, prepend=ids[:, :1]) != 1).flatten()
         if max_sequences is None:
-            starts = first.nonzero()[:, 0]
+            starts = first.nonzero().view(-1)
+            if _is_readable(starts) and ids.numel() <= MAX_TOKENS:
+                return cls._from_host([*starts.tolist(), ids.numel()])
         else:
             count, found = as_int("max_sequences", max_sequences), first.sum()
             require(found <= count, "the number of sequences in position_ids must not exceed max_sequences", found)
-            starts = _set_places(first, count, ids.numel())
+            starts = _places(_ranks(first), count, ids.numel())
         packing = cls.from_cu_seqlens(F.pad(starts, (0, 1), value=ids.numel()))
         packing._total = ids.numel()
         return packing
@@ -178,6 +201,13 @@ class Packing:
         packing.block_table = _per_row("block_table", table, 2, packing.cu_seqlens[1:])
         return packing
 
+    @classmethod
+    def _from_host(cls, offsets: list[int]) -> "Packing":
+        """From valid offsets. A few numbers cost less in Python than in torch."""
+        packing = cls(_versioned(torch.tensor(offsets, dtype=torch.int32, device="cpu")))
+        packing._cache["host_offsets"] = offsets
+        return packing._learn_sizes()
+
     @property
     def device(self) -> torch.device:
         """Where the offsets are. `attention` moves them to its tensors' device, once."""
@@ -198,11 +228,11 @@ class Packing:
         """`cu_seqlens` as a list. It may cost one sync, once."""
         return self.cached("host_offsets", self._read_offsets)
 
-    def known_lengths(self) -> Tensor | None:
-        """`lengths` on the host, if that needs no sync and no graph is being captured for other lengths."""
+    def sorted_lengths(self) -> list[int] | None:
+        """`lengths` in rising order, if that needs no sync and no graph is being captured for other lengths."""
         if not self._knows_offsets():
             return None
-        return self.cached("host_lengths", lambda: torch.tensor(self.host_offsets, device="cpu").diff())
+        return self.cached("sorted_lengths", lambda: sorted(_differences(self.host_offsets)))
 
     @property
     def total(self) -> int:
@@ -318,7 +348,7 @@ class Packing:
         offsets = self.host_offsets
         before = itertools.repeat(0) if self.groups is None else self.groups[:, 1].tolist()
         self._total = offsets[-1]
-        self._longest = max(map(operator.add, map(operator.sub, offsets[1:], offsets), before), default=0)
+        self._longest = max(map(operator.add, _differences(offsets), before), default=0)
         return self
 
     def _check_fits(self, shape: tuple[int, ...]) -> None:

@@ -3,6 +3,7 @@
 Packed calls have a table, built on the device with no sync and cached on the Packing. Dense calls need none.
 """
 
+from bisect import bisect
 from typing import NamedTuple
 
 import torch
@@ -61,7 +62,7 @@ def tile_list(call: Call, axis: str, block: int, fold: int = 1, short: int = 0) 
 
     def build() -> Tiles:
         count, cache = keys.count, keys.starts is not None
-        if packing is keys and (lengths := keys.known_lengths()) is not None:
+        if packing is keys and (lengths := keys.sorted_lengths()) is not None:
             size = _exact_size(lengths, axis, block, fold, short, q_total if axis == "q" else k_total)
         elif axis == "whole":
             size = count
@@ -89,12 +90,12 @@ def tile_list(call: Call, axis: str, block: int, fold: int = 1, short: int = 0) 
     return keys.cached((packing.cached("token", object), key), build)
 
 
-def _exact_size(lengths: Tensor, axis: str, block: int, fold: int, short: int, total: int) -> int:
+def _exact_size(lengths: list[int], axis: str, block: int, fold: int, short: int, total: int) -> int:
     """For self-attention. On many short sequences, a mere bound would start more idle programs than busy ones."""
     if axis == "whole":
-        return int(((lengths > 0) & (lengths <= short)).sum())
-    tiles = (lengths * fold + block - 1) // block * (lengths > short)
-    return int(tiles.sum()) + cdiv((total - int(lengths.sum())) * fold, block)
+        return bisect(lengths, short) - bisect(lengths, 0)
+    tiles = sum([(length * fold + block - 1) // block for length in lengths[bisect(lengths, short) :]])
+    return tiles + cdiv((total - sum(lengths)) * fold, block)
 
 
 class _Offsets(NamedTuple):
