@@ -182,3 +182,11 @@ def test_flops_count_the_visible_pairs(options, packed):
     with FlopCounterMode(display=False) as counter:
         aa.attention(q, k, v, **packings, **options).sum().backward()
     assert counter.get_total_flops() == 14 * pairs * 64
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_jit_trace_is_refused_by_name():
+    x = torch.randn(1, 9, 2, 8)
+    aa.attention(x, x, x)
+    with pytest.raises(RuntimeError, match=r"torch\.jit\.trace cannot record"):
+        torch.jit.trace(lambda x: aa.attention(x, x, x), x)

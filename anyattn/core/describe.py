@@ -40,6 +40,11 @@ def describe(
     """Raises ValueError or TypeError for a bad argument. It draws no noise and reads no device value."""
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         raise TypeError(f"q, k and v must be tensors, got {', '.join(type(x).__name__ for x in (q, k, v))}")
+    if torch.jit.is_tracing():
+        raise RuntimeError(
+            "torch.jit.trace cannot record anyattn's attention, whose kernels and sizes are chosen in Python: "
+            "use torch.export or torch.compile, or anyattn.sdpa, which is traced as torch's operator"
+        )
     if torch._C._is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
     if kv_packing is None or _same(packing, kv_packing):
