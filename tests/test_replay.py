@@ -38,7 +38,8 @@ def driver(monkeypatch, bare):
 
         return driver.install(monkeypatch, bare)
     if not bare:
-        monkeypatch.setattr(launch._Loaded, "bare_start", property(lambda self: None))
+        monkeypatch.setattr(launch, "_bare_start", lambda *given: None)
+        monkeypatch.setattr(launch, "_runners", {})
 
 
 @pytest.fixture
@@ -197,6 +198,25 @@ def test_modes_that_begin_after_the_recording(fresh_passes):
     finally:
         torch.use_deterministic_algorithms(False)
     assert fresh_passes["forward"] == before + 1
+
+
+@pytest.mark.parametrize("kind", ["plain", "mask", "bias"])
+def test_sdpa_repeats_a_call_with_other_tensors_and_scales(kind, fresh_passes, monkeypatch):
+    monkeypatch.setattr("anyattn.platforms.sdpa._torch_keeps_up", lambda *given: False)
+
+    def draw():
+        tensors = [x.detach().transpose(1, 2).contiguous().requires_grad_() for x in leaves(2, 9, kv_heads=2)]
+        scores = torch.randn(2, 1, 1, 9, device=DEVICE, requires_grad=kind == "bias")
+        return tensors, {"plain": None, "mask": (scores > 0).expand(2, 2, 9, 9), "bias": scores}[kind]
+
+    def attention(*tensors, backend, **options):
+        return aa.sdpa(*tensors, **options)
+
+    with aa.use_backends("triton"):
+        for scale in (0.5, 0.5, 0.5, 0.25):
+            tensors, mask = draw()
+            assert_as_fresh(tensors, attention=attention, attn_mask=mask, scale=scale)
+    assert fresh_passes == Counter(forward=7, backward=7)
 
 
 def test_a_mutable_option_is_read_again():

@@ -77,13 +77,9 @@ def translate(
         causal, mask = _alignment(mask, query, key, is_causal)
     else:
         causal = "top_left" if is_causal else False
-    if mask is not None and not (mask.requires_grad and torch.is_grad_enabled()):
-        mask, given = _unexpanded(mask), mask.shape
-    else:
-        given = None if mask is None else mask.shape
+    given, mask = (None, None) if mask is None else (mask.shape, compact(mask))
     if torch._C._is_any_autocast_enabled():
         query, key, value = autocast(query), autocast(key), autocast(value)
-        mask = None if mask is None else autocast(mask)
     _check_types(query, key, value, mask, dropout_p)
     leading, scores = _leading_axes(query, key, value, enable_gqa)
     if given is not None and not _broadcasts(given, scores):
@@ -121,9 +117,11 @@ def _alignment(bias: Any, query: Tensor, key: Tensor, is_causal: bool) -> tuple[
     return False, bias._materialize(query.device)
 
 
-def _unexpanded(x: Tensor) -> Tensor:
-    strides = x.stride()
-    return x[tuple(slice(1) if step == 0 else slice(None) for step in strides)] if 0 in strides else x
+def compact(mask: Tensor) -> Tensor:
+    """With `expand` undone, unless it needs its gradient, and cast if autocast asks."""
+    if 0 in (strides := mask.stride()) and not (mask.requires_grad and torch.is_grad_enabled()):
+        mask = mask[tuple(slice(1) if step == 0 else slice(None) for step in strides)]
+    return autocast(mask) if torch._C._is_any_autocast_enabled() else mask
 
 
 def _check_types(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float) -> None:

@@ -1,12 +1,12 @@
 """Remembers how `attention` checked and routed a call on q, k and v alone, so that a repeat skips both."""
 
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import _C, Tensor
 
 from anyattn.backends import autograd, replay
-from anyattn.backends.base import Backend
+from anyattn.backends.prepared import Prepared
 from anyattn.core.call import Call
 from anyattn.core.describe import autocast, describe
 from anyattn.core.memo import epoch
@@ -15,13 +15,6 @@ from anyattn.core.packing import Packing
 from anyattn.platforms.selection import platform_for
 
 OPTIONS = "causal", "window", "scale", "softcap", "dropout", "deterministic", "return_lse"
-
-
-class _Prepared(NamedTuple):
-    backend: Backend
-    scale: float
-    rest: tuple[Any, ...]  # the Call's fields after its packings, which would here form a cycle with their own cache
-    recording: replay.Recording | None
 
 
 def attend(
@@ -55,15 +48,12 @@ def attend(
         if q.is_meta or not _is_immutable(options):
             return None
         prepared = entries[key] = _prepare(describe(q, k, v, packing=packing, **dict(zip(OPTIONS, options))), name)
-    backend, scale, rest, recording = prepared
-    return autograd.run_placed(backend, tuple.__new__(Call, (q, k, v, scale, packing, packing, *rest)), recording)
+    return prepared.run(q, k, v, packing)
 
 
 def _is_immutable(x: Any) -> bool:
     return all(map(_is_immutable, x)) if type(x) is tuple else x is None or isinstance(x, (int, float, str, Number))
 
 
-def _prepare(call: Call, name: str | None) -> _Prepared:
-    backend = platform_for(call.q.device).route(call, name)
-    autograd.placed(call)  # checks the offsets against the tensors
-    return _Prepared(backend, call.scale, call[6:], None if call.dropout > 0 else replay.find(backend, (call,), []))
+def _prepare(call: Call, name: str | None) -> Prepared:
+    return Prepared(platform_for(call.q.device).route(call, name), autograd.placed(call))

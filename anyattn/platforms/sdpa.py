@@ -10,14 +10,15 @@ from torch import _C, Tensor
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend
 
-from anyattn.backends import autograd
+from anyattn.backends import autograd, replay
 from anyattn.backends.base import Backend
 from anyattn.backends.fused.base import FusedBackend
 from anyattn.backends.fused.gpu import GRID_LIMIT
+from anyattn.backends.prepared import Prepared
 from anyattn.backends.reference import backend as reference
 from anyattn.core.call import FAINT_LSE, Call
 from anyattn.core.describe import autocast
-from anyattn.core.sdpa import TORCH_SDPA, Arguments, call_torch, only_torch_serves, restore, translate
+from anyattn.core.sdpa import TORCH_SDPA, Arguments, call_torch, compact, only_torch_serves, restore, translate
 from anyattn.platforms import routing
 
 if TYPE_CHECKING:
@@ -61,16 +62,48 @@ def serve(platform: "Platform", arguments: Arguments) -> tuple[Tensor, str]:
     translated = None
     if (route := plans.get(signature)) is None:
         call, _ = translated = translate(*arguments)
-        route = _torch_route(platform, call, arguments)
+        route = _torch_route(platform, call, arguments) or _own_route(call, arguments)
         if not (call.mask is not None and call.q.is_cpu and _scores(call) >= _READ_MASK_SCORES):
             plans[signature] = route
-    if route and not (mask is not None and route == "torch:cpu" and _has_faint_row(mask, arguments)):
+    if isinstance(route, _Direct):
+        if translated is None and (served := _serve_directly(platform, route, arguments)):
+            return served
+    elif route and not (mask is not None and route == "torch:cpu" and _has_faint_row(mask, arguments)):
         if mask is not None and route == "torch:cudnn" and mask.dtype == torch.bool:
             mask = mask.to(query.dtype).log_()  # torch would hide with a finite number, and then no row is empty
         return TORCH_SDPA(query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa), route
     call, leading = translated or translate(*arguments)
     backend = platform.route(call)
     return restore(autograd.run(backend, call)[0], leading), backend.name
+
+
+class _Direct:
+    """The route of a signature whose tensors are a Call's, but for the order of their axes."""
+
+
+def _own_route(call: Call, arguments: Arguments) -> _Direct | str:
+    query, key, value, mask = arguments[:4]
+    if autograd.needs_formula(call) or not (mask is None or (type(mask) is Tensor and mask.dim() == 4)):
+        return ""
+    fits = all(x.dim() == 4 and x.transpose(1, 2).shape == y.shape for x, y in zip((query, key, value), call[:3]))
+    return _Direct() if fits else ""
+
+
+def _serve_directly(platform: "Platform", route: _Direct, arguments: Arguments) -> tuple[Tensor, str] | None:
+    query, key, value, mask, dropout_p, _, scale, _ = arguments
+    if isinstance(scale, Tensor) or isinstance(dropout_p, Tensor):  # it can change and stay the same key
+        return None
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    mask = None if mask is None else compact(mask)
+    rest = (  # what the signature leaves open
+        *(route, scale, k.device, v.device, q.data_ptr() % 16, k.data_ptr() % 16, v.data_ptr() % 16),
+        None if mask is None else (mask.device, mask.dtype),
+    )
+    entries = replay.table(None)
+    if (prepared := entries.get(rest)) is None:
+        call = translate(*arguments)[0]
+        prepared = entries[rest] = Prepared(platform.route(call), call)
+    return prepared.run(q, k, v, None, mask)[0].transpose(1, 2), prepared.backend.name
 
 
 def _has_faint_row(mask: Tensor, arguments: Arguments) -> bool:

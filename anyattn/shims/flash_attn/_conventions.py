@@ -49,10 +49,12 @@ def window_of(window_size: Any) -> Window | None:
     return None if left < 0 and right < 0 else (None if left < 0 else left, None if right < 0 else right)
 
 
-def call_of(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+def call_of(q: Tensor, k: Tensor, v: Tensor, *options: Any, **named: Any) -> Call:
+    """The options are those of `keywords_of`."""
+    return describe(q, k, v, **keywords_of(*options, **named))
+
+
+def keywords_of(
     packings: tuple[Packing | None, Packing | None],
     dropout_p: float,
     softmax_scale: float | None,
@@ -62,22 +64,19 @@ def call_of(
     alibi_slopes: Tensor | None,
     deterministic: bool = False,
     return_lse: bool = False,
-) -> Call:
-    return describe(
-        q,
-        k,
-        v,
-        packing=packings[0],
-        kv_packing=packings[1],
-        causal=causal,
-        window=window_of(window_size),
-        scale=softmax_scale,
-        alibi_slopes=alibi_slopes,
-        softcap=softcap or None,
-        dropout=dropout_p,
-        deterministic=deterministic,
-        return_lse=return_lse,
-    )
+) -> dict[str, Any]:
+    return {
+        "packing": packings[0],
+        "kv_packing": packings[1],
+        "causal": causal,
+        "window": window_of(window_size),
+        "scale": softmax_scale,
+        "alibi_slopes": alibi_slopes,
+        "softcap": softcap or None,
+        "dropout": dropout_p,
+        "deterministic": deterministic,
+        "return_lse": return_lse,
+    }
 
 
 def to_flash_lse(lse: Tensor) -> Tensor:

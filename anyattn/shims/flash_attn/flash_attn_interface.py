@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from anyattn.core.call import Call
-from anyattn.ops.attention import attend
-from anyattn.shims.flash_attn._conventions import call_of, check_stack, packings_of, to_flash_lse
+from anyattn.core.describe import describe
+from anyattn.ops.attention import attend, attention
+from anyattn.shims.flash_attn._conventions import check_stack, keywords_of, packings_of, to_flash_lse
 from anyattn.shims.flash_attn._kvcache import flash_attn_with_kvcache
 from anyattn.shims.flash_attn._passes import (
     _flash_attn_backward,
@@ -54,7 +54,7 @@ def flash_attn_func(
     `return_attn_probs` gives `(out, lse [B, H, Sq], S_dmask)`; the last is empty without dropout.
     """
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return _results(call_of(q, k, v, _DENSE, *options))
+    return _results(q, k, v, keywords_of(_DENSE, *options))
 
 
 def flash_attn_kvpacked_func(
@@ -116,7 +116,7 @@ def flash_attn_varlen_func(
     With `block_table` (`[B, pages per row]`), k and v are `[pages, page size, Hk, D]`.
     """
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return _results(call_of(q, k, v, packings_of(cu_seqlens_q, cu_seqlens_k, block_table), *options))
+    return _results(q, k, v, keywords_of(packings_of(cu_seqlens_q, cu_seqlens_k, block_table), *options))
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -160,9 +160,10 @@ def flash_attn_varlen_qkvpacked_func(
     return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *options)
 
 
-def _results(call: Call) -> Any:
-    if not call.return_lse:
-        return attend(call)[0]
+def _results(q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any]) -> Any:
+    if not keywords["return_lse"]:
+        return attention(q, k, v, **keywords)
+    call = describe(q, k, v, **keywords)
     call = replayable(call) if call.dropout > 0 else call
     out, lse = attend(call)
     return out, to_flash_lse(lse), signed_weights(call)
