@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import anyattn as aa
-from anyattn.backends.cpu import products, short, sparse
+from anyattn.backends import cpu
+from anyattn.backends.cpu import onednn, short, sparse, tiles
 from anyattn.backends.fused import pieces
 from tests.harness import check, compare, inputs
 
@@ -25,14 +26,29 @@ def agree(tensors, learned=(), lse_grad=False, **options):
     compare(on("cpu"), on("reference"), [*tensors, *extra], ["dq", "dk", "dv", *learned], lse_grad)
 
 
+def shrink_tiles(monkeypatch, with_onednn):
+    """Whichever processor this is. It returns the shapes that oneDNN is given."""
+    shapes, product = set(), onednn.product
+
+    def recorded(a, b):
+        assert len(a) == len(b) == 1 and (b.is_contiguous() or b.mT.is_contiguous())
+        shapes.add((*a.shape[1:], b.shape[2]))
+        return product(a, b) if torch.backends.mkldnn.is_available() else a @ b
+
+    monkeypatch.setattr(onednn, "product", recorded)
+    monkeypatch.setattr(onednn, "is_faster", lambda: with_onednn)
+    for name, value in {"TILE_ROWS": 128, "_TILE_KEYS": 96, "_STEP": 16, "_WORTH_ONEDNN": 1}.items():
+        monkeypatch.setattr(tiles, name, value)
+    return shapes
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_any_options_on_any_pieces(seed, monkeypatch):
     """With the thresholds shrunk, small calls are cropped, tiled and folded as large ones are."""
     rng = random.Random(seed)
     monkeypatch.setattr(pieces, "_WORTH_CROPPING", rng.choice([1, 2**30]))
-    monkeypatch.setattr(pieces, "_LONG", rng.choice([100, 2**30]))
-    monkeypatch.setattr(products, "_TILE_SCORES", rng.choice([500, 2**19]))
-    monkeypatch.setattr(products, "_TILE_ROWS", 50)
+    monkeypatch.setattr(cpu, "_LONG", rng.choice([100, 2**30]))
+    shrink_tiles(monkeypatch, rng.random() < 0.5)
     monkeypatch.setattr(torch, "get_num_threads", lambda threads=rng.choice([1, 2, 64]): threads)  # noqa: B008
     for _ in range(4):
         heads, kv_heads = rng.choice([(2, 2), (4, 1), (6, 2)])
@@ -66,6 +82,45 @@ def test_any_options_on_any_pieces(seed, monkeypatch):
         agree(tensors, learned, rng.random() < 0.3, **options)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("heads, kv_heads", [(2, 2), (4, 2), (7, 1), (12, 1)])
+@pytest.mark.parametrize("causal", [False, True, "top_left"])
+def test_onednn_tiles(causal, heads, kv_heads, dtype, monkeypatch):
+    shapes = shrink_tiles(monkeypatch, True)
+    tensors = inputs(CPU, (470,), (500,), heads=heads, kv_heads=kv_heads, size=8, dtype=dtype)
+    check("cpu", *tensors, lengths=[211, 9, 100, 150], kv_lengths=[211, 9, 200, 80], causal=causal)
+    assert shapes
+
+
+@pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo(torch.float32).min])
+def test_onednn_tiles_that_a_bias_hides(hidden, monkeypatch):
+    """Whole rows, and all of a row's first or last tile."""
+    shapes, bias = shrink_tiles(monkeypatch, True), torch.randn(1, 2, 130, 200)
+    bias[:, :, :5], bias[:, :, 5:10, :96], bias[:, :, 10:15, 96:] = hidden, hidden, hidden
+    agree(inputs(CPU, (2, 130), (2, 200), heads=2, size=8, dtype=torch.float32), ["bias"], bias=bias)
+    assert shapes
+
+
+def test_onednn_tiles_do_not_depend_on_neighbours(monkeypatch):
+    shapes, tensors = shrink_tiles(monkeypatch, True), inputs(CPU, (300,), size=16, dtype=torch.float32)
+
+    def last_sequence(lengths):
+        qkv = [x[-sum(lengths) :].clone().requires_grad_() for x in tensors]
+        out = aa.attention(*qkv, packing=aa.Packing.from_lengths(lengths), causal=True, deterministic=True)
+        return [x[-lengths[-1] :] for x in (out, *torch.autograd.grad(out.square().sum(), qkv))]
+
+    assert all(map(torch.equal, last_sequence([203]), last_sequence([7, 90, 203]))) and shapes
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_new_lengths_give_onednn_no_new_shapes(causal, monkeypatch):
+    shapes = shrink_tiles(monkeypatch, True)
+    for length in range(100, 400, 7):
+        q, k, v = (x.requires_grad_() for x in inputs(CPU, (1, length), heads=2, kv_heads=1, size=8, dtype=torch.float))
+        aa.attention(q, k, v, causal=causal, backend="cpu").sum().backward()
+    assert shapes and all(side == 8 or side in (16, 32, 48, 64, 80, 96, 128) for shape in shapes for side in shape)
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("kv_heads", [4, 2])
 @pytest.mark.parametrize("causal", [False, True])
@@ -77,19 +132,24 @@ def test_short_sequences(causal, kv_heads, dtype, monkeypatch):
     assert used
 
 
-@pytest.mark.parametrize("spread", [1, 100], ids=["told_from_the_first_key", "first_key_underflows"])
-def test_short_sequences_give_their_lse(spread):
+@pytest.mark.parametrize("token", [5, 80])
+@pytest.mark.parametrize("shift", [0, 55, -55, 95, -95])
+def test_short_sequences_with_large_scores(shift, token):
+    """One query's scores all move by `shift`. Beyond float32's range of exp, another path serves."""
     q, k, v = inputs(CPU, (100,), dtype=torch.float32)
-    call = aa.core.describe.describe(q * spread, k, v, packing=aa.Packing.from_lengths([60, 40]), causal=True)
-    assert short.serves(call) and (short.forward(call) is None) == (spread > 1)
+    q[..., 0], k[..., 0], q[token, :, 0] = 0, 8, shift
+    call = aa.core.describe.describe(q, k, v, packing=aa.Packing.from_lengths([60, 40]), causal=True)
+    assert short.serves(call) and (short.forward(call) is None) == (abs(shift) > 60)
     ours, exact = (aa.backends.registry.backends()[name].forward(call).lse for name in ("cpu", "reference"))
     torch.testing.assert_close(ours, exact)
+    check("cpu", q, k, v, lengths=[60, 40], causal=True)
 
 
 def test_small_sequences_of_one_length_share_a_call_and_none_is_padded():
     lengths = [3, 5, 3, 90, 3, 5, 5, 3]
     call = aa.core.describe.describe(*inputs(CPU, (117,), size=8), packing=aa.Packing.from_lengths(lengths))
-    shapes = [call.q[None][piece.queries].shape[:2] for piece in pieces.pieces(call, torch.float32)]
+    operator = pieces.Operator(torch.float32, cpu.backend.prefers_flag)
+    shapes = [call.q[None][piece.queries].shape[:2] for piece in pieces.pieces(call, operator)]
     assert sorted(shapes) == [(1, 90), (3, 5), (4, 3)]
 
 

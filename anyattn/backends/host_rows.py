@@ -1,15 +1,12 @@
 """The gather of rows on the CPU, where the cost is first page faults and then torch's loop over elements."""
 
-import ctypes
-import functools
 import math
-import mmap
-from typing import Any
 
 import torch
 from torch import Tensor
 
-_HUGE_FROM = 4 * 2**20  # bytes
+from anyattn.backends import pages
+
 _CACHED_BYTES = 2**21
 _WIDE = 128
 _WORDS = (torch.complex128, torch.int64, torch.int32, torch.int16, torch.int8)
@@ -17,7 +14,7 @@ _WORDS = (torch.complex128, torch.int64, torch.int32, torch.int16, torch.int8)
 
 def gather_rows(x: Tensor, axes: int, index: Tensor, inverse: Tensor | None) -> Tensor:
     """As `rows.gather`, for an x and an index that are not empty."""
-    out = _empty(x, index.shape + x.shape[axes:])
+    out = pages.huge(x.new_empty(index.shape + x.shape[axes:]))
     width = math.prod(x.shape[axes:])
     source, target = _as_words(x.reshape(-1, width), out.view(-1, width))
     index, one_word = index.view(-1), target.shape[1] == 1
@@ -59,17 +56,3 @@ def _as_words(source: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         )
     word = next(word for word in _WORDS if size % word.itemsize == 0)
     return source.view(word), target.view(word)
-
-
-def _empty(like: Tensor, shape: torch.Size) -> Tensor:
-    """Asks for huge pages where the system has them, as NumPy does: faulting in small ones outlasts the copy."""
-    out = like.new_empty(shape)
-    if out.nbytes >= _HUGE_FROM and hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -out.data_ptr() % mmap.PAGESIZE
-        _madvise()(ctypes.c_void_p(out.data_ptr() + skipped), ctypes.c_size_t(out.nbytes - skipped), mmap.MADV_HUGEPAGE)
-    return out
-
-
-@functools.cache
-def _madvise() -> Any:
-    return ctypes.CDLL(None).madvise

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from anyattn.backends.base import FEATURES, LAYOUTS
-from anyattn.backends.cpu import products, short, sparse
+from anyattn.backends.cpu import products, short, sparse, tiles
 from anyattn.backends.fused.pieces import shown_share
 from anyattn.backends.fused.piecewise import Operands, PiecewiseBackend
 from anyattn.backends.reference import backend as reference
@@ -18,6 +18,7 @@ from anyattn.core.call import Attended, Call, Gradients
 _BFLOAT16_KEYS = 512  # from here the processor's bfloat16 products beat widening to float32
 _SIZEABLE = 2**15  # scores in a batch row, below which our own host time outweighs any gain
 _SPARSE = 0.75  # the share of scores below which skipping the rest repays cutting a call into pieces
+_LONG = 1536  # from this length the operator's own causal blocks waste less than strips do
 _CAUSAL_LENGTHS = range(384, 1024)  # where strips beat the operator's own causal blocks of 512 keys
 
 
@@ -28,6 +29,7 @@ class Cpu(PiecewiseBackend):
     operations = ("attention", "neighborhood")
     capabilities = (*LAYOUTS, *(feature for feature in FEATURES if feature != "dropout"))
     dtypes = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+    flag_groups = True
 
     def beats_torch(self, call: Call) -> bool:
         """Torch's float16 products are slow, and it skips neither masked keys nor much of a short causal square."""
@@ -36,11 +38,19 @@ class Cpu(PiecewiseBackend):
             return False
         if call.q.dtype == torch.float16:
             return rows >= 16  # fewer do not repay widening the keys
+        if _suits_onednn(call):
+            return True
         if self.working_dtype(call) != call.q.dtype:
             return False
         if call.mask is not None:
             return shown_share(call) < _SPARSE
         return call.q.dtype != torch.bfloat16 and call.bias is None and call.right == 0 and rows in _CAUSAL_LENGTHS
+
+    def prefers_flag(self, call: Call, length: int) -> bool:
+        group, size = call.q.shape[-2] // call.k.shape[-2], call.q.shape[-1]
+        if self.working_dtype(call) == torch.float32 and tiles.onednn_pays(group * length, length, size, True):
+            return True
+        return length >= _LONG and group == 1 and call.softcap is None
 
     def fewest_heads(self, call: Call) -> int:
         return torch.get_num_threads()  # the operator's backward gives each thread whole heads
@@ -48,7 +58,8 @@ class Cpu(PiecewiseBackend):
     def working_dtype(self, call: Call) -> torch.dtype:
         if call.q.dtype != torch.bfloat16 or call.kv_packing or call.neighborhood or call.softcap or call.bias_grad:
             return call.lse_dtype
-        return torch.bfloat16 if call.k.shape[1] >= _BFLOAT16_KEYS and _has_bfloat16() else call.lse_dtype
+        native = call.k.shape[1] >= _BFLOAT16_KEYS and _has_bfloat16() and not _suits_onednn(call)
+        return torch.bfloat16 if native else call.lse_dtype
 
     def mask_dtype(self, call: Call) -> torch.dtype:
         return call.lse_dtype
@@ -60,7 +71,7 @@ class Cpu(PiecewiseBackend):
 
     def backward(self, call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
         if attended.saved is not None:
-            return short.backward(call, attended.saved, grad_out)
+            return short.backward(call, attended.saved[0], grad_out)
         if (call.softcap or 0) > products.LARGEST_CAP:
             return reference.backward(call, attended, grad_out, grad_lse)
         return super().backward(call, attended, grad_out, grad_lse)
@@ -74,7 +85,7 @@ class Cpu(PiecewiseBackend):
         return super().differentiate(call, attended, grad_out)
 
     def run(self, call: Call, operands: Operands) -> Attended:
-        if operands.softcap is not None:
+        if _needs_products(operands):
             return products.forward(operands)
         q, k, v, mask = _readable(*operands[:4])
         out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
@@ -85,7 +96,7 @@ class Cpu(PiecewiseBackend):
         return Attended(out, lse)
 
     def run_backward(self, call: Call, operands: Operands, attended: Attended, grad_out: Tensor) -> Gradients:
-        if operands.softcap is not None or operands.grad_mask is not None:
+        if _needs_products(operands):
             return products.backward(operands, attended, grad_out)
         q, k, v, mask, out = _readable(*operands[:4], attended.out)
         return Gradients(
@@ -93,6 +104,20 @@ class Cpu(PiecewiseBackend):
                 grad_out, q, k, v, out, attended.lse, 0.0, operands.causal, attn_mask=mask, scale=operands.scale
             )
         )
+
+
+def _suits_onednn(call: Call) -> bool:
+    """Whether a dense call runs whole on oneDNN's float32 products, which beat the operator's bfloat16 too."""
+    if call.right or any(x is not None for x in (call.left, call.mask, call.bias, call.block_mask, call.alibi_slopes)):
+        return False
+    (_, rows, heads, size), (_, keys, kv_heads, _) = call.q.shape, call.k.shape
+    return call.q.dtype != torch.float64 and tiles.onednn_pays(heads // kv_heads * rows, keys, size, call.right == 0)
+
+
+def _needs_products(operands: Operands) -> bool:
+    if operands.softcap is not None or operands.grad_mask is not None or operands.q.shape[1] != operands.k.shape[1]:
+        return True
+    return tiles.uses_onednn(operands)
 
 
 @functools.cache

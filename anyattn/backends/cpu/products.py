@@ -1,15 +1,18 @@
-"""A piece as batched matrix products on the CPU, in place and in tiles that stay in cache.
+"""A piece as matrix products on the CPU, tile by tile and in place.
 
-It does what the fused operator cannot: a soft cap, and a mask's gradient.
+It does what the fused operator cannot: a soft cap, a mask's gradient, grouped heads under the causal flag, and oneDNN's
+products. Tiles are `[batch rows * key heads, group * queries, keys]`.
 """
 
-import itertools
 import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from anyattn.backends import pages
+from anyattn.backends.cpu import tiles
+from anyattn.backends.fused.pieces import triangle
 from anyattn.backends.fused.piecewise import Operands
 from anyattn.core.call import Attended, Gradients
 
@@ -17,87 +20,111 @@ from anyattn.core.call import Attended, Gradients
 # than tanh. Its rounding error grows with the cap.
 LARGEST_CAP = 128.0
 
-_TILE_SCORES = 2**19  # for each thread
-_TILE_ROWS = 256
-
-Tile = tuple[slice, slice, slice]  # batch rows, heads and queries
+Queries = tuple[slice, slice, slice]  # batch rows, heads and tokens
+Tiles = list[tuple[slice, tiles.Product]]
 
 
 def forward(operands: Operands) -> Attended:
-    out, lse = torch.empty_like(operands.q), operands.q.new_empty(operands.q.shape[:3])
-    for tile in _tiles(operands):
-        out[tile], lse[tile], _ = _attend(_part(operands, tile))
-    return Attended(out, lse)
+    out, lse = pages.huge(torch.empty_like(operands.q)), operands.q.new_empty((*operands.q.shape[:3], 1))
+    for _, k, v, strips in _key_heads(operands):
+        for queries, own in strips:
+            total, top, mass = _attend(operands, queries, own, k, v)
+            lse[queries] = _by_head(top.add_(mass.log()), queries)
+            # The largest weight is 1, so only a row with no key has less mass.
+            torch.div(_by_head(total, queries), _by_head(mass.clamp_(min=1), queries), out=out[queries])
+    return Attended(out, lse[..., 0] - (operands.softcap or 0))
+
+
+def _attend(operands: Operands, queries: Queries, own: Tiles, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A strip's weighted sum of values, the score that its weights are relative to, and their sum."""
+    q, so_far = _scaled(operands, queries, len(k)), None
+    for keys, product in own:
+        scores, _ = _scores(operands, product(q, k[:, keys].mT), queries, keys)
+        top = scores.amax(2, keepdim=True).clamp_(min=torch.finfo(q.dtype).min if so_far is None else so_far[1])
+        weights = _exp(scores.sub_(top))
+        total, mass = product(weights, v[:, keys]), weights.sum(2, keepdim=True)
+        if so_far is not None:
+            fade = so_far[1].sub_(top).exp_()
+            total.addcmul_(so_far[0], fade)
+            mass.addcmul_(so_far[2], fade)
+        so_far = total, top, mass
+    assert so_far is not None
+    return so_far
 
 
 def backward(operands: Operands, attended: Attended, grad_out: Tensor) -> Gradients:
-    dq, dk, dv = torch.empty_like(operands.q), *(x.new_zeros(x.shape) for x in operands[1:3])
-    for tile in _tiles(operands):
-        part = _differentiate(_part(operands, tile), Attended(attended.out[tile], attended.lse[tile]), grad_out[tile])
-        dq[tile] = part.q
-        dk[tile[:2]].add_(part.k)
-        dv[tile[:2]].add_(part.v)
+    dq, dk, dv = (pages.huge(torch.empty_like(x)) for x in operands[:3])
+    cap, grad_mask = operands.softcap, operands.grad_mask
+    lses = attended.lse + (cap or 0)
+    for heads, k, v, strips in _key_heads(operands):
+        # These two are transposed, since oneDNN would copy a transposed tile on the left of a product.
+        own_dk, own_dv = k.new_zeros(k.mT.shape), v.new_zeros(v.mT.shape)
+        for queries, own in strips:
+            q, grad, total = _scaled(operands, queries, len(k)), grad_out[queries].contiguous(), None
+            delta = (grad * attended.out[queries]).sum(3).reshape(len(k), -1, 1)
+            grad, lse = grad.view(len(k), -1, v.shape[2]), lses[queries].reshape(delta.shape)
+            for keys, product in own:
+                own_k = k[:, keys]
+                scores, sigmoid = _scores(operands, product(q, own_k.mT), queries, keys)
+                weights = _exp(scores.sub_(lse))
+                own_dv[..., keys].add_(product(grad.mT, weights))
+                ds = product(grad, v[:, keys].mT).sub_(delta).mul_(weights)
+                if grad_mask is not None:
+                    part = _part(grad_mask, queries, keys)
+                    part += _by_head(ds, queries).sum_to_size(part.shape)
+                if sigmoid is not None:
+                    torch.ops.aten.sigmoid_backward.grad_input(ds, sigmoid, grad_input=ds)
+                own_dk[..., keys].add_(product(q.mT, ds), alpha=2 * cap if cap else 1)
+                total = product(ds, own_k) if total is None else total.add_(product(ds, own_k))
+            assert total is not None
+            torch.mul(_by_head(total, queries), operands.scale * (4 if cap else 1), out=dq[queries])
+        for whole, summed in ((dk[heads], own_dk), (dv[heads], own_dv)):
+            whole.copy_(summed.mT.view(whole.shape))
     return Gradients(dq, dk, dv)
 
 
-def _tiles(operands: Operands) -> Iterator[Tile]:
-    (batch, heads, rows, _), keys = operands.q.shape, operands.k.shape[2]
-    budget = _TILE_SCORES * torch.get_num_threads()
-    height = min(rows, max(_TILE_ROWS, budget // keys))
-    steps = budget // (heads * height * keys), budget // (height * keys), height
-    spans = (
-        [slice(first, first + max(step, 1)) for first in range(0, size, max(step, 1))]
-        for size, step in zip((batch, heads, rows), steps)
-    )
-    return itertools.product(*spans)  # type: ignore[return-value]
+def _key_heads(
+    operands: Operands,
+) -> Iterator[tuple[tuple[slice, slice], Tensor, Tensor, Iterator[tuple[Queries, Tiles]]]]:
+    """The key heads that are taken at once: their index, their k and v, and their queries' strips."""
+    strips, group = tiles.strips(operands), operands.q.shape[1] // operands.k.shape[1]
+    for index in tiles.head_spans(operands, strips[0]):
+        heads = slice(index[1].start * group, index[1].stop * group)
+        k, v = operands.k[index].flatten(0, 1), operands.v[index].flatten(0, 1)
+        if strips[0].regular or len(strips) > 1:
+            k, v = k.contiguous(), v.contiguous()
+        yield index, k, v, (((index[0], heads, strip.rows), strip.tiles()) for strip in strips)
 
 
-def _part(operands: Operands, tile: Tile) -> Operands:
-    mask, grad_mask = (
-        None if x is None else x[tuple(slice(None) if size == 1 else span for size, span in zip(x.shape, tile))]
-        for x in (operands.mask, operands.grad_mask)
-    )
-    q, k, v = operands.q[tile], operands.k[tile[:2]], operands.v[tile[:2]]
-    return operands._replace(q=q, k=k, v=v, mask=mask, grad_mask=grad_mask)
+def _scaled(operands: Operands, queries: Queries, count: int) -> Tensor:
+    q, factor = operands.q[queries], operands.scale * (2 / operands.softcap if operands.softcap else 1)
+    return torch.mul(q, factor, out=q.new_empty(q.shape)).view(count, -1, q.shape[3])
 
 
-def _scores(operands: Operands, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor | None]:
-    """`[b * heads, rows, keys]`, and the sigmoid of the soft cap."""
-    cap, sigmoid = operands.softcap, None
-    scores = q.new_empty((q.shape[0], q.shape[1], k.shape[1]))
-    scores.baddbmm_(q, k.mT, beta=0, alpha=operands.scale * (1 if cap is None else 2 / cap))
-    if cap is not None:
-        sigmoid = scores.sigmoid_()
-        scores = sigmoid * (2 * cap)
+def _scores(operands: Operands, products: Tensor, queries: Queries, keys: slice) -> tuple[Tensor, Tensor | None]:
+    """A tile's scores, and the sigmoid of the soft cap. It overwrites `products`."""
+    scores, sigmoid, rows = products, None, queries[2]
+    if operands.softcap is not None:
+        sigmoid = products.sigmoid_()
+        scores = sigmoid * (2 * operands.softcap)
     if operands.mask is not None:
-        scores.view(*operands.q.shape[:3], -1).add_(operands.mask)
+        _by_head(scores, queries).add_(_part(operands.mask, queries, keys))
+    elif operands.causal and keys.stop > rows.start:
+        first, hidden = max(rows.start, keys.start), triangle(scores.dtype, tiles.TILE_ROWS)
+        hidden = hidden[..., : rows.stop - rows.start, first - rows.start : keys.stop - rows.start]
+        _by_head(scores, queries)[..., first - keys.start :].add_(hidden)
     return scores, sigmoid
 
 
-def _attend(operands: Operands) -> Attended:
-    q, k, v = (x.flatten(0, 1) for x in operands[:3])
-    scores, _ = _scores(operands, q, k)
-    weights, top = scores.softmax(-1), scores.amax(-1)
-    if top.isneginf().any():
-        weights.masked_fill_(top.isneginf()[..., None], 0)
-    lse = top - weights.amax(-1).clamp_(min=torch.finfo(top.dtype).tiny).log_() - (operands.softcap or 0)
-    shape = operands.q.shape
-    return Attended(weights.bmm(v).view(shape), lse.view(shape[:3]))
+def _exp(x: Tensor) -> Tensor:
+    return x.mul_(math.log2(math.e)).exp2_()  # several times faster than exp on some processors
 
 
-def _differentiate(operands: Operands, attended: Attended, grad_out: Tensor) -> Gradients:
-    q, k, v, grad_out = (x.flatten(0, 1) for x in (*operands[:3], grad_out))
-    scores, sigmoid = _scores(operands, q, k)
-    lse = attended.lse.flatten(0, 1)[..., None] + (operands.softcap or 0)
-    weights = scores.sub_(lse).mul_(math.log2(math.e)).exp2_()  # several times faster than exp on some processors
-    delta = (attended.out.flatten(0, 1) * grad_out).sum(-1, keepdim=True)
-    grad = grad_out.bmm(v.mT).sub_(delta).mul_(weights)
-    if (grad_mask := operands.grad_mask) is not None:
-        grad_mask += grad.view(*operands.q.shape[:3], -1).sum_to_size(grad_mask.shape)
-    scale = operands.scale
-    if sigmoid is not None:
-        grad, scale = torch.ops.aten.sigmoid_backward.grad_input(grad, sigmoid, grad_input=grad), 4 * scale
-    dq = torch.baddbmm(delta, grad, k, beta=0, alpha=scale)
-    dk = k.new_empty(k.shape).baddbmm_(grad.mT, q, beta=0, alpha=scale)
-    keys = operands.k.shape
-    return Gradients(dq.view(operands.q.shape), dk.view(keys), weights.mT.bmm(grad_out).view(keys))
+def _by_head(x: Tensor, queries: Queries) -> Tensor:
+    batch, heads, rows = queries
+    return x.view(batch.stop - batch.start, heads.stop - heads.start, rows.stop - rows.start, -1)
+
+
+def _part(x: Tensor, queries: Queries, keys: slice) -> Tensor:
+    """A view of a tile's part of a tensor that broadcasts to the scores."""
+    return x[tuple(slice(None) if size == 1 else span for size, span in zip(x.shape, (*queries, keys)))]

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,6 @@ ALL = slice(None)
 EVERYTHING = (ALL, ALL)
 
 _SHORT = 160  # a causal sequence up to this long gains nothing from strips
-_LONG = 1536  # and from this length the CPU operator's own causal blocks waste less than strips do
 GATHERED = 8192  # elements of q in a sequence that costs less to copy than to call the operator for
 _WORTH_CROPPING = 2**17  # scores in one batch row of a piece
 
@@ -35,22 +34,30 @@ class Piece(NamedTuple):
     own_keys: bool = False  # no other piece reads these keys
 
 
-def pieces(call: Call, dtype: torch.dtype) -> Iterable[Piece]:
-    """Queries that see no key may be left out. The masks have this dtype."""
-    packing, kv_packing = call.packing, call.kv_packing
+class Operator(NamedTuple):
+    """What the cuts depend on."""
+
+    mask_dtype: torch.dtype
+    prefers_flag: Callable[[Call, int], bool]  # whether a causal sequence this long runs best whole, under the flag
+
+
+def pieces(call: Call, operator: Operator) -> Iterable[Piece]:
+    """Queries that see no key may be left out."""
+    packing, kv_packing, dtype = call.packing, call.kv_packing, operator.mask_dtype
     if any(option is not None for option in (call.mask, call.block_mask, call.neighborhood, call.alibi_slopes)):
         return _from_blocks(call, dtype)
     if call.bias is not None:
         whole = _is_read_in_place(call, call.bias, dtype)
         return [Piece(EVERYTHING, EVERYTHING, mask=call.bias, own_keys=True)] if whole else _from_blocks(call, dtype)
     if kv_packing is None:
-        if whole_mask := _whole(call, call.q.shape[1], call.k.shape[1], dtype):
+        if whole_mask := _whole(call, call.q.shape[1], call.k.shape[1], operator):
             return [Piece(EVERYTHING, EVERYTHING, *whole_mask, own_keys=True)]
-        return _sequence(call, (ALL, slice(0, call.q.shape[1])), (ALL, slice(0, call.k.shape[1])), dtype)
+        return _sequence(call, (ALL, slice(0, call.q.shape[1])), (ALL, slice(0, call.k.shape[1])), operator)
     if packing is not None and kv_packing.groups is None and kv_packing.starts is None:
-        return _packed(call, packing.host_offsets, kv_packing.host_offsets, dtype)
+        return _packed(call, packing.host_offsets, kv_packing.host_offsets, operator)
     if packing is None and kv_packing.starts is not None and kv_packing.block_table is None:
-        return _cached(call, kv_packing.cached("host_starts", kv_packing.starts.tolist), kv_packing.host_offsets, dtype)
+        starts = kv_packing.cached("host_starts", kv_packing.starts.tolist)
+        return _cached(call, starts, kv_packing.host_offsets, operator)
     return _from_blocks(call, dtype)
 
 
@@ -60,7 +67,7 @@ def _is_read_in_place(call: Call, bias: Tensor, dtype: torch.dtype) -> bool:
     return plain and bias.is_cpu and bias.dtype == dtype and bias.stride(3) == 1 and bias.shape[3] > 1
 
 
-def _whole(call: Call, q_length: int, k_length: int, dtype: torch.dtype) -> tuple[bool, Tensor | None] | None:
+def _whole(call: Call, q_length: int, k_length: int, operator: Operator) -> tuple[bool, Tensor | None] | None:
     """The causal flag and the mask with which a sequence is one piece, or None if it needs strips."""
     shift = 0 if call.top_left else k_length - q_length
     if call.left is not None and call.left < q_length - 1 + shift:
@@ -69,11 +76,10 @@ def _whole(call: Call, q_length: int, k_length: int, dtype: torch.dtype) -> tupl
         return False, None
     if call.right + shift != 0:
         return None
-    grouped = call.q.shape[-2] != call.k.shape[-2]
-    if not call.q.is_cpu or (q_length >= _LONG and not grouped and call.softcap is None):
+    if operator.prefers_flag(call, q_length):
         return True, None
     if max(q_length, k_length) <= _SHORT:
-        return False, triangle(dtype, _SHORT)[..., :q_length, :k_length]
+        return False, triangle(operator.mask_dtype, _SHORT)[..., :q_length, :k_length]
     return None
 
 
@@ -83,10 +89,10 @@ def triangle(dtype: torch.dtype, size: int) -> Tensor:
     return torch.full((1, 1, size, size), -math.inf, dtype=dtype, device="cpu").triu(1)
 
 
-def _sequence(call: Call, queries: Span, keys: Span, dtype: torch.dtype) -> Iterator[Piece]:
+def _sequence(call: Call, queries: Span, keys: Span, operator: Operator) -> Iterator[Piece]:
     """One sequence, whole or in strips along its band. The strips' masks are all views of one."""
     q_length, k_length = queries[1].stop - queries[1].start, keys[1].stop - keys[1].start
-    if whole := _whole(call, q_length, k_length, dtype):
+    if whole := _whole(call, q_length, k_length, operator):
         yield Piece(queries, keys, *whole, own_keys=True)
         return
     shift = 0 if call.top_left else k_length - q_length
@@ -94,7 +100,7 @@ def _sequence(call: Call, queries: Span, keys: Span, dtype: torch.dtype) -> Iter
     left = q_length - 1 + shift if call.left is None else min(call.left, q_length - 1 + shift)
     right = k_length - 1 - shift if call.right is None else min(call.right, k_length - 1 - shift)
     height = min(q_length, _strip_height(call, left + right))
-    band = call.q.new_full((height, left + right + height), -math.inf, dtype=dtype)
+    band = call.q.new_full((height, left + right + height), -math.inf, dtype=operator.mask_dtype)
     band.as_strided((height, left + right + 1), (band.shape[1] + 1, 1)).zero_()
     for first in range(0, q_length, height):
         rows, origin = min(height, q_length - first), first + shift - left
@@ -115,7 +121,7 @@ def _strip_height(call: Call, reach: int) -> int:
     return (192 if reach > 1000 else 96) // (1 + grouped) * (1 + (reach > 4000))
 
 
-def _packed(call: Call, q_offsets: list[int], k_offsets: list[int], dtype: torch.dtype) -> Iterator[Piece]:
+def _packed(call: Call, q_offsets: list[int], k_offsets: list[int], operator: Operator) -> Iterator[Piece]:
     """Packed sequences, never padded. Small ones of equal lengths make one batch."""
     by_lengths: dict[tuple[int, int], list[tuple[int, int]]] = {}
     for q_start, q_end, k_start, k_end in zip(q_offsets, q_offsets[1:], k_offsets, k_offsets[1:]):
@@ -124,24 +130,24 @@ def _packed(call: Call, q_offsets: list[int], k_offsets: list[int], dtype: torch
     width = call.q.shape[1] * call.q.shape[2]
     for (q_length, k_length), starts in by_lengths.items():
         small = len(starts) > 2 and max(q_length, k_length) * width <= GATHERED and not call.deterministic
-        if small and (whole := _whole(call, q_length, k_length, dtype)):
+        if small and (whole := _whole(call, q_length, k_length, operator)):
             q_starts, k_starts = torch.tensor(starts, device=call.q.device).split(1, 1)
             rows, keys = (torch.arange(length, device=call.q.device) for length in (q_length, k_length))
             yield Piece((0, q_starts + rows), (0, k_starts + keys), *whole, own_keys=True)
             continue
         for q_start, k_start in starts:
             spans = slice(q_start, q_start + q_length), slice(k_start, k_start + k_length)
-            yield from _sequence(call, (ALL, spans[0]), (ALL, spans[1]), dtype)
+            yield from _sequence(call, (ALL, spans[0]), (ALL, spans[1]), operator)
 
 
-def _cached(call: Call, starts: list[int], offsets: list[int], dtype: torch.dtype) -> Iterator[Piece]:
+def _cached(call: Call, starts: list[int], offsets: list[int], operator: Operator) -> Iterator[Piece]:
     """Dense queries over a padded cache. Neighbouring rows that fill the same places make one batch."""
     first, rows = 0, slice(0, call.q.shape[1])
     places = (slice(start, start + end - begin) for start, begin, end in zip(starts, offsets, offsets[1:]))
     for keys, run in itertools.groupby(places):
         batch = slice(first, first := first + len(list(run)))
         if keys.stop > keys.start:
-            yield from _sequence(call, (batch, rows), (batch, keys), dtype)
+            yield from _sequence(call, (batch, rows), (batch, keys), operator)
 
 
 def _within(outer: slice, inner: slice) -> slice:

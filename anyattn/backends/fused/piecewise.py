@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from anyattn.backends import pages
 from anyattn.backends.fused.base import FusedBackend
-from anyattn.backends.fused.pieces import EVERYTHING, Piece, pieces
+from anyattn.backends.fused.pieces import EVERYTHING, Operator, Piece, pieces
 from anyattn.backends.reference import accumulate
 from anyattn.backends.reference import backend as reference
 from anyattn.backends.reference.blocks import Block
@@ -17,7 +18,7 @@ from anyattn.core.modes import is_capturing
 
 
 class Operands(NamedTuple):
-    """One piece as the operator takes it: `[b, heads, tokens, size]`, with one number of heads."""
+    """One piece as the operator takes it: `[b, heads, tokens, size]`, with one number of heads unless `flag_groups`."""
 
     q: Tensor
     k: Tensor
@@ -31,6 +32,12 @@ class Operands(NamedTuple):
 
 class PiecewiseBackend(FusedBackend):
     """Grouped heads become more rows of their key head, as far as that leaves the device enough to do at once."""
+
+    flag_groups = False  # under the causal flag, `run` takes fewer key heads than query heads
+
+    def prefers_flag(self, call: Call, length: int) -> bool:
+        """Whether a causal sequence this long runs faster whole, under the causal flag, than in masked strips."""
+        return True
 
     def fewest_heads(self, call: Call) -> int:
         """The heads that keep the device busy. Key heads are repeated until there are as many."""
@@ -53,7 +60,7 @@ class PiecewiseBackend(FusedBackend):
     def attend(self, call: Call) -> Attended:
         layout = _Layout(call, self)
         out = lse = None
-        for piece in pieces(call, self.mask_dtype(call)):
+        for piece in pieces(call, Operator(self.mask_dtype(call), self.prefers_flag)):
             part, part_lse, _ = self.run(call, layout.operands(piece))
             part, part_lse = layout.unfolded(part), layout.unfolded(part_lse)
             if piece.queries is EVERYTHING:
@@ -72,8 +79,8 @@ class PiecewiseBackend(FusedBackend):
         layout, totals = _Layout(call, self), None
         out, grad_out = _by_head(attended.out), _by_head(grad_out)
         lse = _by_head(attended.lse.nan_to_num(math.nan, math.inf, 0)[..., None])[..., 0]
-        dbias = torch.zeros_like(call.bias, dtype=call.lse_dtype) if call.bias is not None and call.bias_grad else None
-        for piece in pieces(call, self.mask_dtype(call)):
+        dbias = _zeros(call.bias, call.lse_dtype) if call.bias is not None and call.bias_grad else None
+        for piece in pieces(call, Operator(self.mask_dtype(call), self.prefers_flag)):
             own = Attended(layout.rows(out, piece), layout.folded(_take(lse, piece.queries), piece))
             dq, dk, dv, *_ = self.run_backward(call, layout.operands(piece, dbias), own, layout.rows(grad_out, piece))
             dq, dk, dv = layout.unfolded(dq), layout.by_key_head(dk), layout.by_key_head(dv)
@@ -96,6 +103,10 @@ def _may_be_faint(lse: Tensor) -> bool:
     if is_capturing(lse.device):
         return True
     return bool(((lse < FAINT_LSE) & (lse > -math.inf)).any())
+
+
+def _zeros(like: Tensor, dtype: torch.dtype) -> Tensor:
+    return pages.huge(torch.empty_like(like, dtype=dtype)).zero_()
 
 
 def _by_head(x: Tensor) -> Tensor:
@@ -124,7 +135,7 @@ class _Layout:
     """A call's tensors as `[B, H, S, D]`, and the conversions between those and the operator's."""
 
     def __init__(self, call: Call, backend: PiecewiseBackend) -> None:
-        self.call, self.dtype = call, backend.working_dtype(call)
+        self.call, self.dtype, self.flag_groups = call, backend.working_dtype(call), backend.flag_groups
         self.q, self.k, self.v = _by_head(call.q), _by_head(call.k), _by_head(call.v)
         self.heads, self.kv_heads = self.q.shape[1], self.k.shape[1]
         self.folded_heads = self.heads
@@ -157,7 +168,7 @@ class _Layout:
         if seen is not None:
             seen = seen if seen.shape[1] == 1 else seen.unflatten(1, (self.kv_heads, -1)).any(2)
             k, v = (torch.where(seen[..., None], x, 0) for x in (k, v))  # a hidden NaN would survive a weight of 0
-        if heads > self.kv_heads:
+        if heads > self.kv_heads and not (piece.causal and self.flag_groups):
             k, v = (x.repeat_interleave(heads // self.kv_heads, 1) for x in (k, v))
         if mask is not None and heads < self.heads and mask.shape[1:3] != (1, 1):
             group, own = self.heads // heads, 1 if mask.shape[1] == 1 else heads
@@ -170,8 +181,8 @@ class _Layout:
     def blank(self) -> tuple[Tensor, Tensor]:
         out = empty_output(self.q.transpose(1, 2), self.v.shape[-1]).transpose(1, 2)
         lse = self.q.new_full(self.q.shape[:-1], -math.inf, dtype=self.call.lse_dtype)
-        return out.zero_(), lse
+        return pages.huge(out).zero_(), lse
 
     def blank_gradients(self) -> tuple[Tensor, Tensor, Tensor]:
-        dk, dv = (torch.zeros_like(x, dtype=self.call.lse_dtype) for x in (self.k, self.v))
-        return torch.zeros_like(self.q), dk, dv
+        dtype = self.call.lse_dtype
+        return _zeros(self.q, self.q.dtype), _zeros(self.k, dtype), _zeros(self.v, dtype)

@@ -1,0 +1,27 @@
+"""Float32 matrix products through oneDNN, for processors on which torch's own run at half speed.
+
+oneDNN compiles a kernel for each new shape, which takes half a millisecond and keeps half a megabyte. So callers give
+it only a few regular shapes.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+
+
+def is_faster() -> bool:
+    return _mkl_is_slow() and torch._C._get_mkldnn_enabled()
+
+
+@functools.cache
+def _mkl_is_slow() -> bool:
+    """Torch multiplies with MKL, which leaves AVX-512 unused on AMD processors. From Zen 5 that is half their speed."""
+    has: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # older torch does not tell
+    zen5 = has.get("sse4a") and has.get("avx512_vp2intersect")
+    return bool(zen5) and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """`[1, m, k] @ [1, k, n]`. b or its transpose must be contiguous, or this is a thousand times slower."""
+    return torch.ops.mkldnn._linear_pointwise.default(a, b[0].T, None, "none", [], "")
