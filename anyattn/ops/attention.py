@@ -60,10 +60,9 @@ def attention(
         return_lse: also return the natural log-sum-exp, float32 and shaped `out.shape[:-1]`.
         backend: a backend's name. It bypasses the filters, and its refusal is an error.
     """
-    plain = mask is block_mask is bias is alibi_slopes is sinks is None
-    if not torch.compiler.is_compiling() and plain and (kv_packing is None or kv_packing is packing):
+    if mask is None and block_mask is None and bias is None and alibi_slopes is None and sinks is None:
         options = causal, window, scale, softcap, dropout, deterministic, return_lse
-        if results := repeats.attend(q, k, v, packing, options, backend):
+        if results := repeats.attend(q, k, v, packing, kv_packing, options, backend):
             return results if return_lse else results[0]
     call = describe(
         q,

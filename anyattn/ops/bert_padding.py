@@ -28,9 +28,10 @@ def unpad_input(
     mask = _mask("attention_mask", attention_mask, hidden_states)
     kept = mask if unused_mask is None else mask.logical_or(_mask("unused_mask", unused_mask, hidden_states))
     indices, slots, offsets, longest, lengths = mask_maps(kept)
+    tokens = gather(hidden_states, 2, indices, slots)  # the device has been idle since the sync
     _slots.put(indices, slots)
     used = lengths if unused_mask is None else mask.bool().sum(1, dtype=torch.int32)
-    return gather(hidden_states, 2, indices, slots), indices, offsets, longest, used
+    return tokens, indices, offsets, longest, used
 
 
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:

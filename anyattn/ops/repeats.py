@@ -4,6 +4,7 @@ from numbers import Number
 from typing import Any
 
 from torch import _C, Tensor
+from torch.compiler import is_compiling
 
 from anyattn.backends import autograd, replay
 from anyattn.backends.prepared import Prepared
@@ -18,9 +19,17 @@ OPTIONS = "causal", "window", "scale", "softcap", "dropout", "deterministic", "r
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: tuple[Any, ...], name: str | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    packing: Packing | None,
+    kv_packing: Packing | None,
+    options: tuple[Any, ...],
+    name: str | None,
 ) -> tuple[Tensor, Tensor] | None:
     """Output and LSE, or None if the call is not a plain eager one. `options` are the values of `OPTIONS`."""
+    if is_compiling() or (kv_packing is not None and kv_packing is not packing):
+        return None
     if not type(q) is type(k) is type(v) is Tensor or _C._len_torch_dispatch_stack() or is_transformed():
         return None
     if _C._is_any_autocast_enabled():
