@@ -12,8 +12,10 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils.checkpoint import checkpoint
 
 import anyattn as aa
+from anyattn.backends import triton
+from anyattn.core.describe import describe
 from anyattn.core.sdpa import translate
-from anyattn.platforms import routing
+from anyattn.platforms import routing, sdpa
 from tests.harness import DEVICE, HALF, compare
 
 FUSED = "cudnn,torch_flash,efficient" if DEVICE.type == "cuda" else "cpu"
@@ -257,6 +259,24 @@ def test_the_cpu_skips_padded_keys_and_leaves_dense_masks_to_torch(monkeypatch):
         mask = torch.arange(1100) < torch.tensor(lengths).view(2, 1, 1, 1)
         assert route_of(x, x, x, mask) == route
         check([x, x, x], mask)
+
+
+@pytest.mark.parametrize(
+    "batch, queries, keys, training, hands_off",
+    [
+        (8, 1024, 1024, True, True),
+        (16, 1024, 1024, True, False),
+        (16, 1024, 1024, False, True),
+        (16, 4096, 4096, False, False),
+        (128, 200, 200, True, False),  # bound by memory
+        (16, 1, 8192, False, False),  # decoding
+    ],
+)
+def test_which_middling_calls_are_left_to_cudnn(batch, queries, keys, training, hands_off):
+    q, k = (torch.empty(batch, n, 16, 64, dtype=HALF, device="meta", requires_grad=training) for n in (queries, keys))
+    call = describe(q, k, k)
+    assert not sdpa._torch_keeps_up(triton.backend, call)
+    assert sdpa._cudnn_keeps_up(triton.backend, call) == hands_off
 
 
 def test_plans_for_ever_new_lengths_take_bounded_memory(monkeypatch):

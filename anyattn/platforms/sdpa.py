@@ -27,6 +27,9 @@ if TYPE_CHECKING:
 # A call that an H100 finishes this soon is bound by the host, where torch's C++ beats any Python. Scanning a mask
 # costs us more launches.
 _HOST_SECONDS, _MASKED_HOST_SECONDS = 60e-6, 150e-6
+# cuDNN's forward is as fast as ours, so our host time shows for longer. So is its backward, but on short sequences.
+_CUDNN_INFERENCE_SECONDS, _CUDNN_TRAINING_SECONDS = 600e-6, 150e-6
+_DECODING_QUERIES = 128
 _FLOPS, _BYTES_PER_SECOND = 400e12, 2.5e12
 _MATH_SCORES = 2**22  # up to here torch's unfused formula keeps up with an unfused route, in little memory
 _READ_MASK_SCORES = 2**22  # from here a CPU call is planned afresh each time, from the values of its mask
@@ -129,18 +132,20 @@ def _torch_kernels(platform: "Platform", call: Call, arguments: Arguments) -> di
         call = call._replace(training=True)
     name = routing.explain(platform.backends, call.traits(), None).backend
     ours = next((backend for backend in platform.backends if backend.name == name), reference)
-    if not _torch_keeps_up(ours, call):
+    every_kernel = _torch_keeps_up(ours, call)
+    if not every_kernel and not _cudnn_keeps_up(ours, call):
         return {}
     allowed = routing.active_filter("attention")
     kernels = {
         backend.kernel.value: f"torch:{backend.name}"
         for backend in platform.backends
         if isinstance(backend, FusedBackend) and backend.kernel is not None and not allowed.excludes(backend.name)
-        if _fused_is_exact(call, arguments)
+        if (every_kernel or backend.kernel is SDPBackend.CUDNN_ATTENTION) and _fused_is_exact(call, arguments)
     }
     small = _scores(call) <= (_MATH_SCORES if ours is reference or call.bias_grad else _MATH_SCORES // 16)
     raises = mask is not None and call.right == 0
-    if small and not raises and (call.q.is_cpu or ours is reference) and not allowed.excludes(reference.name):
+    unfused = call.q.is_cpu or ours is reference
+    if small and unfused and not raises and not allowed.excludes(reference.name):
         kernels[SDPBackend.MATH.value] = "torch:math"
     return kernels
 
@@ -158,10 +163,25 @@ def _torch_keeps_up(ours: Backend, call: Call) -> bool:
         return True
     if call.q.is_cpu or ours.by_name_only(call.q.device):
         return False
-    flops = 4 * call.q.numel() * call.k.shape[1]
+    return max(_seconds(call)) < (_HOST_SECONDS if call.mask is None else _MASKED_HOST_SECONDS)
+
+
+def _cudnn_keeps_up(ours: Backend, call: Call) -> bool:
+    if call.q.is_cpu or isinstance(ours, FusedBackend) or ours.by_name_only(call.q.device):
+        return False
+    if call.mask is not None or call.bias is not None or call.q.shape[1] < _DECODING_QUERIES:
+        return False
+    computing, moving = _seconds(call)
+    computing /= 2 if call.right == 0 else 1
+    if call.training:
+        return computing < _CUDNN_TRAINING_SECONDS and moving < _HOST_SECONDS
+    return max(computing, moving) < _CUDNN_INFERENCE_SECONDS
+
+
+def _seconds(call: Call) -> tuple[float, float]:
+    """What an H100 needs for a forward's products, if no key is hidden, and for its memory."""
     moved = 2 * (call.q.numel() + call.k.numel()) * call.q.element_size()
-    limit = _HOST_SECONDS if call.mask is None else _MASKED_HOST_SECONDS
-    return max(flops / _FLOPS, moved / _BYTES_PER_SECOND) < limit
+    return 4 * call.q.numel() * call.k.shape[1] / _FLOPS, moved / _BYTES_PER_SECOND
 
 
 def _fused_is_exact(call: Call, arguments: Arguments) -> bool:
