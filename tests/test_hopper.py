@@ -1,5 +1,6 @@
 """The Gluon kernels: on a Hopper GPU as they are, and elsewhere in a stand-in that runs their source."""
 
+import functools
 import itertools
 import random
 
@@ -33,8 +34,9 @@ def _kernels(monkeypatch):
         results = autograd.run(backend, describe(*tensors, **options))
         return results if options.get("return_lse") else results[0]
 
-    monkeypatch.setattr(launchers, "launch", launch)
-    monkeypatch.setattr(launchers, "target", lambda device: target._replace(processors=4))
+    for module in (launchers, launchers.crews):
+        monkeypatch.setattr(module, "launch", launch)
+        monkeypatch.setattr(module, "target", lambda device: target._replace(processors=4))
     monkeypatch.setattr(harness, "attend", attend)
 
 
@@ -175,6 +177,45 @@ def test_hidden_keys_reach_nothing(size):
     clean = run((q, k, v), q, deterministic=True, **options)
     spoiled = q, k.index_fill(1, hidden[:3], torch.nan), v.index_fill(1, hidden[1:], torch.inf)
     assert all(map(torch.equal, run(spoiled, q, deterministic=True, **options), clean))
+
+
+def matches_the_reference(tensors, lse_grad=False, **options):
+    """Both draw the same dropout noise."""
+
+    def seeded(attend):
+        def attend_seeded(*x):
+            torch.manual_seed(1)
+            return attend(*x, return_lse=True, **options)
+
+        return attend_seeded
+
+    ours, theirs = functools.partial(harness.attend, "hopper"), functools.partial(aa.attention, backend="reference")
+    compare(seeded(ours), seeded(theirs), tensors, lse_grad=lse_grad)
+
+
+@pytest.mark.parametrize("seed", range(14))
+def test_random_calls_with_few_keys(seed):
+    draw = random.Random(seed)
+    options = random_band(draw) if seed % 3 == 0 else {}
+    options |= {"dropout": 0.3 if seed % 4 < 2 else 0.0, "softcap": 2.0 if seed % 7 == 0 else None}
+    sizes = [1, 5, 64, 65, 128, 197, 330]
+    if seed % 2:
+        lengths = [[draw.choice([0, *sizes, 530]) for _ in range(4)] for _ in "qk"]
+        options["packing"], options["kv_packing"] = map(aa.Packing.from_lengths, lengths)
+        shapes = [(sum(side) + 3,) for side in lengths]
+    else:
+        shapes = [(3, draw.choice(sizes)) for _ in "qk"]
+        if seed % 4 == 0 or seed > 8:
+            key = torch.arange(shapes[1][1], device=DEVICE)
+            shown = [(key >= draw.randrange(len(key))) & (key % 7 != 3), key < draw.randrange(len(key)), key < 0]
+            options["mask"] = torch.stack(shown)[:, None, None]
+    heads = {"heads": draw.choice([2, 4, 6]), "kv_heads": 2, "size": draw.choice([64, 40]), "value_size": 56}
+    matches_the_reference(inputs(DEVICE, *shapes, **heads), lse_grad=seed % 5 == 0, **options)
+
+
+@pytest.mark.parametrize("keys, heads, causal", [(77, 1, False), (200, 3, False), (300, 1, "top_left")])
+def test_many_queries_of_few_keys_are_shared_out(keys, heads, causal):
+    check("hopper", *inputs(DEVICE, (2, 1100), (2, keys), heads=heads, kv_heads=1), causal=causal)
 
 
 def test_deterministic_gradients_do_not_depend_on_timing():

@@ -69,9 +69,10 @@ def _doubt(traits: Traits) -> str | None:
 class Hopper(Backend):
     name = "hopper"
     priority = 90
+    replayable = True
     capabilities = (
         *("dense", "packed", "groups", "training", "causal", "window"),
-        *("mask", "block_mask", "softcap", "sinks", "lse_grad"),
+        *("mask", "block_mask", "softcap", "sinks", "dropout", "lse_grad"),
     )
 
     def unavailable(self) -> str | None:

@@ -42,6 +42,7 @@ def _device_failure(device: torch.device) -> str | None:
 class Triton(Backend):
     name = "triton"
     priority = 80
+    replayable = True
     operations = ("attention", "neighborhood", "merge")
     capabilities = LAYOUTS + FEATURES
     dtypes = (torch.float16, torch.bfloat16, torch.float32)

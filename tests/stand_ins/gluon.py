@@ -157,7 +157,7 @@ class Product:
     def finish(self):
         a, b = self._read()
         assert all(np.array_equal(*pair, equal_nan=True) for pair in zip((a, b), self.at_issue)), "an operand changed"
-        self.result = value(a @ b + self.total)
+        self.result = value(a @ b + (self.total.result if isinstance(self.total, Product) else self.total))
 
 
 class Machine:
@@ -188,7 +188,8 @@ class Machine:
 
         def body():
             turn.acquire()
-            vars(self.own).update(program=program, warps=warps, turn=turn, pace=pace, products=[], copies=[], seen=None)
+            vars(self.own).update(program=program, warps=warps, turn=turn, pace=pace, products=[], seen=None)
+            self.own.copies, self.own.issued = [], []
             try:
                 with np.errstate(all="ignore"):
                     function()
@@ -243,11 +244,13 @@ class Machine:
         elements, inside = descriptor.box(corner)
         copies = self.own.copies
         copies.append(buffer)
+        self.own.issued.append(buffer)
         self._later(lambda: (write(elements, buffer.data, inside), copies.remove(buffer)))
 
     def _store_wait(self, pending):
         copies = self.own.copies
-        self._until(lambda: len(copies) <= pending)
+        earlier = self.own.issued[: max(len(self.own.issued) - pending, 0)]
+        self._until(lambda: not any(copy in earlier for copy in copies))
 
     def _multiply(self, a, b, total, use_acc=True, is_async=True):
         self.own.products.append(Product(a, b, total if use_acc else 0))
@@ -289,6 +292,7 @@ class Machine:
             int1=np.bool_,
             shared_memory_descriptor=Buffer,
             maximum=lifted(np.fmax),
+            min=lambda x, axis: value(np.min(x, axis)),
             max=lambda x, axis: value(np.fmax.reduce(x, axis)),
             sum=lambda x, axis: value(np.sum(x, axis, x.dtype)),
             to_tensor=value,
@@ -312,7 +316,7 @@ class Machine:
         mbarrier = types.SimpleNamespace(
             MBarrierLayout=nothing,
             init=lambda barrier, count: barrier.data.fill(Barrier(count)),
-            expect=lambda barrier, size: barrier.data[0].update(1, size),
+            expect=lambda barrier, size, pred=True: barrier.data[0].update(int(pred), size * int(pred)),
             arrive=lambda barrier, pred=True: barrier.data[0].update(int(pred), 0),
             wait=self._wait,
         )
@@ -320,7 +324,7 @@ class Machine:
             "gl": language,
             "tl": language,
             "mbarrier": mbarrier,
-            "tma": types.SimpleNamespace(store_wait=self._store_wait),
+            "tma": types.SimpleNamespace(store_wait=self._store_wait, tensor_descriptor=Descriptor),
             "range": lambda *bounds: map(value, range(*map(int, bounds))),
             **dict.fromkeys(("fence_async_shared", "sync_warps", "settle", "layout"), nothing),
             "warpgroup_mma": self._multiply,
@@ -331,8 +335,10 @@ class Machine:
             "view": Buffer.view,
             "arrive_at": self._arrive_at,
             "meet_at": self._meet_at,
+            "if_kept": lambda x, rows, columns, least: value(np.where(rows * columns >= least, x, np.float32(0))),
             "tanh": np.tanh,
             "log2": np.log2,
+            "wait_written": lambda: self._store_wait(0),
             "observe": self._observe,
             "count_when_written": lambda counter: (self._store_wait(0), counter.add(1)),
         }
@@ -353,16 +359,16 @@ class Machine:
         return x
 
 
-def _argument(x):
+def _argument(x, integer=np.int32):
     if isinstance(x, torch.Tensor):
         return Pointer.to_tensor(x)
     if hasattr(x, "_fields"):
-        return x._make(item if name.isupper() else _argument(item) for name, item in x._asdict().items())
+        return x._make(item if name.isupper() else _argument(item, np.int64) for name, item in x._asdict().items())
     if hasattr(x, "block_shape"):
         return Descriptor(x)
-    return x if x is None else value(np.int64(x) if isinstance(x, int) else x)
+    return x if x is None else value(integer(x) if isinstance(x, int) else x)
 
 
-def launch(kernel, device, grid, *arguments, **constants):
+def launch(kernel, device, grid, *arguments, maxnreg=None, **constants):
     """As `anyattn.kernels.launch.launch`. The order of events follows torch's seed."""
     Machine(grid[0], torch.randint(2**31, ()).item()).run(kernel, [*map(_argument, arguments)], constants)

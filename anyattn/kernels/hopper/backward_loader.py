@@ -197,9 +197,9 @@ def load(
                             t += 1
                         n, m, c = n + 1, m + 1, c + 1
                     if split.by_head != 0:
-                        block, member = _advance(block, member, count)
+                        block, member = pipeline.advance(block, member, count)
                     else:
-                        member, block = _advance(member, block, heads)
+                        member, block = pipeline.advance(member, block, heads)
             request = pipeline.request_ticket(counter, True)
             pipeline.take_back(ENDED, ENDINGS, c - n)
             _cue(shared, c, (own[0] + ENDS + present, tile.sequence, tile.k_start + tile.first, kv_head))
@@ -209,9 +209,3 @@ def load(
                 m += 1
     _cue(shared, c, (sums.STOP + ENDS,))
     post(sends, m, (sums.STOP,))
-
-
-@gluon.jit
-def _advance(inner: gl.tensor, outer: gl.tensor, size: gl.tensor) -> gl.tuple:
-    wraps = inner + 1 == size
-    return gl.where(wraps, 0, inner + 1), outer + wraps.to(gl.int32)

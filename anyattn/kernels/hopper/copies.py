@@ -14,7 +14,7 @@ from anyattn.kernels.attention import descriptors, memory
 from anyattn.kernels.hopper import masks
 from anyattn.kernels.hopper.arguments import TILE, Cells, Sizes, Strided
 from anyattn.kernels.hopper.pipeline import LANES, PLAIN, Ring, reclaim, stage
-from anyattn.kernels.hopper.primitives import copy_in, copy_out, sync_warps, view
+from anyattn.kernels.hopper.primitives import add_out, copy_in, copy_out, sync_warps, view
 
 FAR = memory.FAR
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
@@ -99,6 +99,11 @@ def fetch(
 @gluon.jit
 def store(blocks: tma.tensor_descriptor, at: Place, column: gl.tensor, buffer: gl.shared_memory_descriptor) -> None:
     copy_out(blocks, _coordinates(blocks, at, column), view(buffer, blocks.dtype, blocks.block_shape, blocks.layout))
+
+
+@gluon.jit
+def add(blocks: tma.tensor_descriptor, at: Place, buffer: gl.shared_memory_descriptor) -> None:
+    add_out(blocks, _coordinates(blocks, at, 0), view(buffer, blocks.dtype, blocks.block_shape, blocks.layout))
 
 
 @gluon.jit

@@ -9,15 +9,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from anyattn.kernels.attention.scores import INFINITY, LOG2E
-from anyattn.kernels.hopper import copies, forward_loader, pipeline, products
+from anyattn.kernels.attention.scores import INFINITY
+from anyattn.kernels.hopper import copies, forward_loader, pipeline, products, softmax
 from anyattn.kernels.hopper.arguments import ROWS, Cells, Scales, Sizes, Spec
 from anyattn.kernels.hopper.copies import FAR, SWIZZLED, Place
 from anyattn.kernels.hopper.forward_loader import Shared
 from anyattn.kernels.hopper.pipeline import Ring, paired, release, stage, wait
-from anyattn.kernels.hopper.primitives import log2, settle, sync_warps, tanh
-
-_LOWEST = gl.constexpr(-1e36)
+from anyattn.kernels.hopper.primitives import settle, sync_warps, tanh
 
 
 @gluon.jit
@@ -74,24 +72,6 @@ def _masked_scores(
 
 
 @gluon.jit
-def _lane_sums(x: gl.tensor) -> gl.tensor:
-    """Row sums, left as four partial sums, one a lane, so that the loop needs no shuffle for them."""
-    return gl.sum(gl.sum(x.reshape(ROWS, x.shape[1] // 8, 4, 2), 3), 1)
-
-
-@gluon.jit
-def _softmax(x: gl.tensor, top: gl.tensor, scales: Scales) -> gl.tuple:
-    top = gl.maximum(top, gl.max(x, 1) * scales.logits)
-    weights = gl.exp2(x * scales.logits - top[:, None])
-    return weights, top, _lane_sums(weights)
-
-
-@gluon.jit
-def _times(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
-    return x * gl.convert_layout(factor, gl.SliceLayout(1, x.type.layout), assert_trivial=True)[:, None]
-
-
-@gluon.jit
 def _advance(
     x: gl.tensor,
     weights: gl.tensor,
@@ -104,14 +84,12 @@ def _advance(
     SETTLE: gl.constexpr,
 ) -> gl.tuple:
     """The new weights, total, top and mass, from the next block's scores and block `n`'s running product."""
-    x, new_top, new_mass = _softmax(x, top, scales)
-    shrink = gl.exp2(top - new_top)
-    mass = _times(mass, shrink) + new_mass
+    x, top, mass, shrink = softmax.advance(x, top, mass, scales)
     if SETTLE:
         settle(mass)
     total, _ = warpgroup_mma_wait(0, deps=[values, weights])
     release(shared.v, n)
-    return products.operand(x, weights.dtype, total.shape[1]), _times(total, shrink), new_top, mass
+    return products.operand(x, weights.dtype, total.shape[1]), softmax.times(total, shrink), top, mass
 
 
 @gluon.jit
@@ -128,17 +106,12 @@ def _normalizer(
     """Stores the rows' LSE, and gives what their totals are multiplied by."""
     row = products.row_index(spec.BLOCK)
     token, head = at.token + row // spec.FOLD, at.head + row % spec.FOLD
-    whole, share = gl.convert_layout(gl.sum(mass, 1), top.type.layout), 1.0
-    if sinks is not None:
-        sink = gl.load(sinks + head).to(gl.float32) * LOG2E
-        share, top = gl.exp2(top - gl.maximum(top, sink)), gl.maximum(top, sink)
-        whole = whole * share + gl.exp2(sink - top)
-    natural = (top + log2(whole)) * (1.0 / LOG2E)
+    factor, natural = softmax.finish(top, mass, sinks, head)
     if PACKED:
         gl.store(lse + head * sizes.q_len + (token - FAR + at.outer), natural, token < FAR)
     else:
         gl.store(lse + (at.outer * sizes.heads + head) * sizes.q_len + token, natural, token < sizes.q_len)
-    return gl.where(whole == 0, 0.0, share / whole)
+    return factor
 
 
 @gluon.jit
@@ -175,7 +148,7 @@ def _multiply(
     wait(shared.q.full, t)
     tile, q = pipeline.read_note(shared.tile_notes, t), paired(shared.q, t, HALF)
     x, clear = _masked_scores(_start_scores(q, shared, n), cells, scales, shared, n, spec, HALF, 0)
-    x, top, mass = _softmax(x, _LOWEST, scales)
+    x, top, mass = softmax.weigh(x, softmax.LOWEST, scales)
     weights = products.operand(x, out.dtype, D)
     while tile[0] > 0:
         at, total = Place(tile[1], tile[2] + HALF * (ROWS // spec.FOLD), tile[3]), products.zeros(D)
@@ -199,11 +172,11 @@ def _multiply(
         scores, values = _start_scores(q, shared, n + 1), _start_values(weights, shared, n, total)
         factor = _normalizer(lse, sinks, sizes, at, top, mass, spec, len(out.block_shape) == 5)
         x, clear = _masked_scores(scores, cells, scales, shared, n + 1, spec, HALF, 1)
-        x, top, mass = _softmax(x, _LOWEST, scales)
+        x, top, mass = softmax.weigh(x, softmax.LOWEST, scales)
         settle(mass)
         total, _ = warpgroup_mma_wait(0, deps=[values, weights])
         release(shared.v, n)
-        weights, total = products.operand(x, out.dtype, D), _times(total, factor)
+        weights, total = products.operand(x, out.dtype, D), softmax.times(total, factor)
         pieces = (total,) if staging.shape[1] == D else products.halves(total)
         for index in gl.static_range(gl.constexpr(len(pieces))):
             _store(out, at, index * staging.shape[1], staging, pieces[index])

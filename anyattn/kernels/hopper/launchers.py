@@ -8,10 +8,10 @@ from torch import Tensor
 from anyattn.core.call import Attended, Call, Gradients, empty_lse, empty_output
 from anyattn.kernels import attention as plain
 from anyattn.kernels.attention.arguments import rows, stats
-from anyattn.kernels.attention.scores import LOG2E
 from anyattn.kernels.hopper import backward_kernel, forward_kernel, masks, plans, statistics, sums, wide_kernel
-from anyattn.kernels.hopper.arguments import ROWS, TILE, Cells, Scales, Sizes, Spec
+from anyattn.kernels.hopper.arguments import ROWS, TILE, Cells, Sizes, Spec
 from anyattn.kernels.hopper.copies import blocks_of, copyable, floats_of, strided
+from anyattn.kernels.hopper.crews import launchers as crews
 from anyattn.kernels.launch import launch, target
 from anyattn.kernels.tiles import tile_list
 
@@ -25,20 +25,11 @@ def padded_sizes(size: int, value_size: int) -> tuple[int, int]:
     return (64, 64) if larger <= 64 else (128, 128) if larger <= 128 else (256, 128 if value_size <= 128 else 256)
 
 
-def _scales(call: Call) -> Scales:
-    if call.softcap is None:
-        return Scales(call.scale * LOG2E.value, 0.0, call.scale)
-    return Scales(call.softcap * LOG2E.value, call.scale / call.softcap, call.scale)
-
-
-def _has_prompts(call: Call) -> bool:
-    return call.packing is not None and call.packing.groups is not None
-
-
 def forward(call: Call) -> Attended:
     sizes, (size, value_size) = plans.measure(call), padded_sizes(call.q.shape[-1], call.v.shape[-1])
-    # Blocks of 128 keys are mostly waste in a narrow window, which at head size 64 outweighs their speed.
-    if not masks.can_scan(call) or (size == 64 and plans.is_narrow(sizes)):
+    if crews.serves(call):
+        return crews.forward(call)
+    if not masks.can_scan(call) or call.dropout > 0:
         return plain.forward(call)
     q, k, v = copyable(call.q), copyable(call.k), copyable(call.v)
     block, cells = 128 if size < 256 else 64, masks.scan(call, sizes, call.training)
@@ -54,8 +45,8 @@ def forward(call: Call) -> Attended:
         *(blocks_of(q, _ROWS // fold, size, fold), blocks_of(k, block, size), blocks_of(v, block, value_size)),
         *(blocks_of(out, _ROWS // fold, min(value_size, 128), fold), lse),
         *(None if call.sinks is None else call.sinks.contiguous(), tiles.table, lse.new_zeros(1, dtype=torch.int32)),
-        *(cells, sizes, _scales(call)),
-        spec=Spec(block, fold, call.softcap is not None, _has_prompts(call)),
+        *(cells, sizes, plans.scales(call)),
+        spec=Spec(block, fold, call.softcap is not None, plans.has_prompts(call)),
     )
     return Attended(out, lse, cells if call.training else None)
 
@@ -96,7 +87,9 @@ class _Backward(NamedTuple):
 
 def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
     size = padded_sizes(call.q.shape[-1], call.v.shape[-1])[0]
-    if not masks.can_scan(call) or (size == 256 and _has_prompts(call)):
+    if crews.serves(call) and crews.suits_backward(call):
+        return crews.backward(call, attended, grad_out, grad_lse)
+    if not masks.can_scan(call) or call.dropout > 0 or (size == 256 and plans.has_prompts(call)):
         return plain.backward(call, attended, grad_out, grad_lse)
     grads = [empty_output(x, x.shape[-1]) for x in (call.q, call.k, call.v)]
     job = _Backward(call, attended, copyable(grad_out), grad_lse, grads)
@@ -117,14 +110,14 @@ def _one_pass(job: _Backward, size: int) -> Tensor | None:
     pieces = 2 * max(1, split.key_slots + shared_tiles * 2 * size // _ROWS)
     slots = call.q.new_empty((pieces * sums.BOX[0], sums.BOX[1]), dtype=torch.float32)
     levels, counters, grad_sinks = job.prepare(sizes, block, cells, 1 + pieces)
-    offsets = call.packing.cu_seqlens if call.packing is not None and _has_prompts(call) else None
+    offsets = call.packing.cu_seqlens if call.packing is not None and plans.has_prompts(call) else None
     launch(
         backward_kernel.differentiate,
         call.q.device,
         (min(split.intact + (sizes.tickets - split.intact) * split.parts, processors),),
         *(*job.inputs(block, _TILE), blocks_of(job.grads[0], _ROWS, _ROWS)),
         *(floats_of(slots, list(sums.BOX)), floats_of(levels, [2 * block]), *map(strided, job.grads[1:])),
-        *(tiles.table, offsets, counters, cells, sizes, split, _scales(call)),
+        *(tiles.table, offsets, counters, cells, sizes, split, plans.scales(call)),
         spec=Spec(block, 1, call.softcap is not None, offsets is not None),
     )
     return grad_sinks
@@ -146,7 +139,7 @@ def _three_passes(job: _Backward) -> Tensor | None:
             (tiles.size * units,),
             *(*inputs, blocks_of(job.grads[gradient], _ROWS, value_size if gradient == 2 else size)),
             *(floats_of(levels, [2 * _ROWS]), levels, tiles.table),
-            *(plans.independent(sizes, tiles.size, units, streamed), _scales(call)),
+            *(plans.independent(sizes, tiles.size, units, streamed), plans.scales(call)),
             GRADIENT=gradient,
             SOFTCAP=call.softcap is not None,
         )

@@ -160,3 +160,10 @@ def request_ticket(counter: gl.tensor, wanted: gl.tensor) -> gl.tensor:
 @gluon.jit
 def collect_ticket(request: gl.tensor) -> gl.tensor:
     return gl.sum(gl.where(gl.arange(0, 32, LANES) == 0, request, 0), 0)
+
+
+@gluon.jit
+def advance(inner: gl.tensor, outer: gl.tensor, size: gl.tensor) -> gl.tuple:
+    """Two nested counters, one step on."""
+    wraps = inner + 1 == size
+    return gl.where(wraps, 0, inner + 1), outer + wraps.to(gl.int32)

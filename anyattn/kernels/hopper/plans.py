@@ -1,7 +1,8 @@
 """How a call's work is shared out among the programs."""
 
 from anyattn.core.call import Call
-from anyattn.kernels.hopper.arguments import TILE, UNBOUNDED, Sizes, Split
+from anyattn.kernels.attention.scores import LOG2E
+from anyattn.kernels.hopper.arguments import TILE, UNBOUNDED, Scales, Sizes, Split
 from anyattn.kernels.launch import cdiv
 
 _TILE = TILE.value
@@ -20,6 +21,16 @@ def measure(call: Call) -> Sizes:
     left, right = (UNBOUNDED if side is None else min(side, UNBOUNDED) for side in (call.left, call.right))
     heads, kv_heads, top_left = q_shape[-2], k_shape[-2], int(call.top_left)
     return Sizes(sequences, q_shape[-3], k_shape[-3], heads, kv_heads, heads // kv_heads, left, right, top_left)
+
+
+def scales(call: Call) -> Scales:
+    if call.softcap is None:
+        return Scales(call.scale * LOG2E.value, 0.0, call.scale)
+    return Scales(call.softcap * LOG2E.value, call.scale / call.softcap, call.scale)
+
+
+def has_prompts(call: Call) -> bool:
+    return call.packing is not None and call.packing.groups is not None
 
 
 def is_narrow(sizes: Sizes) -> bool:

@@ -42,6 +42,19 @@ def log2(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def if_kept(weights: gl.tensor, rows: gl.tensor, columns: gl.tensor, threshold: gl.tensor) -> gl.tensor:
+    """Dropout, as `core.dropout` defines it. LLVM would pack the comparisons into bits, at twice the cost."""
+    code: gl.constexpr = """{
+        .reg .pred kept;
+        .reg .s32 product;
+        mul.lo.s32 product, $2, $3;
+        setp.ge.s32 kept, product, $4;
+        selp.f32 $0, $1, 0.0, kept;
+    }"""
+    return gl.inline_asm_elementwise(code, "=f,f,r,r,r", [weights, rows, columns, threshold], gl.float32, True, 1)
+
+
+@gluon.jit
 def settle(sums: gl.tensor) -> None:
     """Has these sums, which are never negative, computed before the next wait for a product.
 
@@ -77,8 +90,14 @@ def observe(counter: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def wait_written() -> None:
+    """Until this thread's copies have reached global memory, where `store_wait` only waits for their reads."""
+    gl.inline_asm_elementwise("cp.async.bulk.wait_group 0;", "=r,~{memory}", [], gl.int32, False, 1)
+
+
+@gluon.jit
 def count_when_written(counter: gl.tensor) -> None:
-    """Adds one as soon as this warp's copies have reached global memory; `store_wait` only waits for their reads."""
+    """Adds one as soon as this warp's copies have reached global memory."""
     code: gl.constexpr = """{
         .reg .pred leader;
         cp.async.bulk.wait_group 0;

@@ -1,0 +1,120 @@
+"""Shares out a call's short sequences among the crews."""
+
+import torch
+from torch import Tensor
+
+from anyattn.core.call import Attended, Call, Gradients, empty_lse, empty_output
+from anyattn.kernels import attention as plain
+from anyattn.kernels.attention.arguments import features, scores, stats
+from anyattn.kernels.attention.shares import add_up
+from anyattn.kernels.hopper import plans
+from anyattn.kernels.hopper.arguments import ROWS, TILE, Sizes
+from anyattn.kernels.hopper.copies import blocks_of, copyable, strided
+from anyattn.kernels.hopper.crews import backward_kernel, forward_kernel
+from anyattn.kernels.hopper.crews.backward_loader import SLOTS
+from anyattn.kernels.hopper.crews.keys import Spec
+from anyattn.kernels.launch import cdiv, launch, target
+from anyattn.kernels.tiles import tile_list
+
+_ROWS, _TILE, _SLOTS = ROWS.value, TILE.value, SLOTS.value
+_MOST_KEYS, _MOST_MASKED_KEYS = 512, 2048
+_FORWARD_CREWS, _BACKWARD_CREWS = 3, 2  # on a processor
+_ROUND_STEPS = 2  # what starting and ending a round costs, in steps, when it writes float32 parts
+
+
+def is_padding(mask: Tensor | None) -> bool:
+    """Whether a mask, if any, hides the same keys from every query and head."""
+    if mask is None:
+        return True
+    found = scores(mask)
+    return found.CONTIGUOUS and not (found.HEADED or found.ROWS) and mask.shape[-1] <= _MOST_MASKED_KEYS
+
+
+def serves(call: Call) -> bool:
+    narrow = max(call.q.shape[-1], call.v.shape[-1]) <= _ROWS and call.dropout < 1
+    return narrow and call.block_mask is None and is_padding(call.mask) and not plans.has_prompts(call)
+
+
+def suits_backward(call: Call) -> bool:
+    sizes = plans.measure(call)
+    if call.sinks is not None or sizes.group > _SLOTS:
+        return False
+    if call.packing is None:
+        return sizes.k_len <= _MOST_KEYS
+    return call.dropout > 0 or (call.left is None and call.right is None)
+
+
+def _registers(crews: int) -> int:
+    """For each thread at the start. A crew's single warps take the room of a warpgroup, and then hand most on."""
+    return 2**16 // (crews * 256) // 8 * 8
+
+
+def _spec(call: Call, fold: int) -> Spec:
+    return Spec(call.left is not None, call.right is not None, call.softcap is not None, fold)
+
+
+def forward(call: Call) -> Attended:
+    sizes, given = plans.measure(call), features(call)
+    fold = 2 - sizes.group % 2
+    tiles = tile_list(call, "q", _TILE, fold)
+    sizes = plans.independent(sizes, tiles.size, sizes.heads // fold, 4 * _ROWS * fold / sizes.group)
+    out, lse = empty_output(call.q, call.v.shape[-1]), empty_lse(call.q, torch.float32)
+    launch(
+        forward_kernel.attend_in_crews,
+        out.device,
+        (min(sizes.tickets, target(out.device).processors * _FORWARD_CREWS),),
+        *(blocks_of(copyable(x), _ROWS, _ROWS) for x in (call.q, call.k, call.v, out)),
+        *(stats(lse), None if call.sinks is None else call.sinks.contiguous(), tiles.table),
+        *(lse.new_zeros(1, dtype=torch.int32), given.mask, given.dropout, sizes, plans.scales(call)),
+        spec=_spec(call, fold),
+        maxnreg=_registers(_FORWARD_CREWS),
+    )
+    return Attended(out, lse)
+
+
+def _packed_limit(group: int) -> int:
+    """No sequence may keep one crew busy for long, or need more slots than it has."""
+    return _MOST_KEYS if group == 1 else 256 if group <= 4 else _TILE
+
+
+def _shares(sizes: Sizes, crews: int) -> int:
+    """Into how many parts to cut each sequence's queries, so that the last crew ends soonest."""
+    blocks, units = cdiv(sizes.q_len, _ROWS), sizes.sequences * sizes.kv_heads
+    least = 1 if sizes.k_len <= _TILE else cdiv(blocks, _SLOTS // sizes.group)
+
+    def steps(shares: int) -> int:
+        return cdiv(units * shares, crews) * (cdiv(blocks, shares) * sizes.group + _ROUND_STEPS * (shares > 1))
+
+    return min(range(least, max(least, min(blocks // 4, 16)) + 1), key=steps)
+
+
+def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+    sizes, processors = plans.measure(call), target(call.q.device).processors
+    limit = _packed_limit(sizes.group)
+    tiles = tile_list(call, "whole", _TILE, 1, limit)
+    shares = _shares(sizes, _BACKWARD_CREWS * processors) if call.packing is None else 1
+    tickets = tiles.most * sizes.kv_heads * shares
+    programs = min(tickets, processors * _BACKWARD_CREWS)
+    grads = [empty_output(call.q, call.q.shape[-1])]
+    for x in (call.k, call.v):
+        parts = (shares * len(x), *x.shape[1:])
+        grads.append(empty_output(x, x.shape[-1]) if shares == 1 else x.new_empty(parts, dtype=torch.float32))
+    given = features(call)
+    launch(
+        backward_kernel.differentiate_in_crews,
+        call.q.device,
+        (programs,),
+        *(blocks_of(copyable(x), _ROWS, _ROWS) for x in (call.q, call.k, call.v, grad_out, attended.out)),
+        *(strided(x) if x.dtype == torch.float32 else blocks_of(x, _ROWS, _ROWS) for x in grads),
+        *(stats(attended.lse), None if grad_lse is None else stats(grad_lse)),
+        *(tiles.table, call.q.new_zeros(1, dtype=torch.int32), given.mask, given.dropout),
+        sizes._replace(tickets=tickets, units=sizes.kv_heads),
+        *(shares if shares > 1 else None, plans.scales(call)),
+        spec=_spec(call, 1),
+        maxnreg=_registers(_BACKWARD_CREWS),
+    )
+    if call.packing is not None:
+        return plain.backward(call, attended, grad_out, grad_lse, plain.Begun(grads, limit))
+    if shares > 1:
+        grads[1:] = [add_up(x.unflatten(0, (shares, -1)), call.k.dtype) for x in grads[1:]]
+    return Gradients(*grads)
