@@ -31,8 +31,6 @@ def bare():
 @pytest.fixture(autouse=True)
 def driver(monkeypatch, bare):
     device_for("triton")
-    for name in ("triton", "hopper"):
-        monkeypatch.setattr(type(registry.backends()[name]), "replayable", True)
     if not ON_GPU:
         from tests.stand_ins import driver
 

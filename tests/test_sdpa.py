@@ -279,6 +279,14 @@ def test_which_middling_calls_are_left_to_cudnn(batch, queries, keys, training, 
     assert sdpa._cudnn_keeps_up(triton.backend, call) == hands_off
 
 
+def test_a_repeated_call_follows_autocast():
+    x = randn(2, 2, 9, 64, dtype=torch.bfloat16)
+    with aa.use_backends("reference"), sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # which keeps it from torch
+        for dtype in (torch.bfloat16, torch.float16, torch.bfloat16):
+            with torch.autocast(DEVICE.type, dtype):
+                assert [aa.sdpa(x, x, x).dtype for _ in range(3)] == [dtype] * 3
+
+
 def test_plans_for_ever_new_lengths_take_bounded_memory(monkeypatch):
     monkeypatch.setattr("anyattn.platforms.sdpa._MOST_PLANS", 5)
     for length in range(1, 30):

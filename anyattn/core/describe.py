@@ -108,10 +108,13 @@ def describe(
 
 def autocast(x: Tensor) -> Tensor:
     """As autocast treats the inputs of torch's own attention."""
-    kind = x.device.type
-    if kind != "meta" and torch.is_autocast_enabled(kind) and x.is_floating_point() and x.dtype != torch.float64:
-        return x.to(torch.get_autocast_dtype(kind))
-    return x
+    dtype = autocast_dtype(x.device)
+    return x.to(dtype) if dtype not in (None, x.dtype) and x.is_floating_point() and x.dtype != torch.float64 else x
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    kind = device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 
 def _same(packing: Any, other: Any) -> bool:

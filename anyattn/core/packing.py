@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from array import array
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
@@ -204,7 +205,7 @@ class Packing:
     @classmethod
     def _from_host(cls, offsets: list[int]) -> "Packing":
         """From valid offsets. A few numbers cost less in Python than in torch."""
-        packing = cls(_versioned(torch.tensor(offsets, dtype=torch.int32, device="cpu")))
+        packing = cls(_versioned(torch.frombuffer(array("i", offsets), dtype=torch.int32).clone()))
         packing._cache["host_offsets"] = offsets
         return packing._learn_sizes()
 

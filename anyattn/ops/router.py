@@ -5,7 +5,7 @@ import operator
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,7 @@ from anyattn.core.undo import Undo
 from anyattn.ops import causal_bias
 from anyattn.ops.sdpa import routed
 from anyattn.platforms import routing
+from anyattn.platforms.sdpa import repeat
 from anyattn.platforms.selection import current_platform, init, platform_for
 
 _TYPICAL_LENGTH = 1024
@@ -99,20 +100,18 @@ def _replacement(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
         enable_gqa: bool = False,
     ) -> Tensor:
         arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
-        ours = len(_active) > 0 and not only_torch_serves(query, key, value, attn_mask) and _is_ours(query)
-        if torch.compiler.is_compiling():
-            return (
-                routed(arguments)[0] if ours and _will_serve(arguments) else call_torch(*arguments, function=original)
-            )
-        out, route = None, "original"
-        if ours:
-            try:  # noqa: SIM105 (`suppress` costs a microsecond)
-                out, route = routed(arguments)
-            except BackendError:
-                pass
+        served = repeat(arguments) if _active else None
+        if served is None:
+            ours = len(_active) > 0 and not only_torch_serves(query, key, value, attn_mask) and _is_ours(query)
+            if torch.compiler.is_compiling():
+                serves = ours and _will_serve(arguments)
+                return routed(arguments)[0] if serves else call_torch(*arguments, function=original)
+            if ours:
+                with suppress(BackendError):
+                    served = routed(arguments)
         for router in _active:
-            router.routes[route] += 1
-        return call_torch(*arguments, function=original) if out is None else out
+            router.routes["original" if served is None else served[1]] += 1
+        return call_torch(*arguments, function=original) if served is None else served[0]
 
     torch.jit._builtins._register_builtin(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
     return scaled_dot_product_attention

@@ -5,7 +5,7 @@ from torch import Tensor
 from anyattn.core.sdpa import Arguments, call_torch, only_torch_serves, restore, translate
 from anyattn.ops.attention import attend
 from anyattn.ops.operators import is_traced
-from anyattn.platforms.sdpa import serve
+from anyattn.platforms.sdpa import repeat, serve
 from anyattn.platforms.selection import platform_for
 
 
@@ -34,6 +34,8 @@ def sdpa(
         enable_gqa: on axis -3, the key's heads and the value's need only divide the query's.
     """
     arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+    if served := repeat(arguments):
+        return served[0]
     return call_torch(*arguments) if only_torch_serves(query, key, value, attn_mask) else routed(arguments)[0]
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import _C, Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 from torch.nn.attention import SDPBackend
 
 from anyattn.backends import autograd, replay
@@ -17,7 +18,7 @@ from anyattn.backends.fused.gpu import GRID_LIMIT
 from anyattn.backends.prepared import Prepared
 from anyattn.backends.reference import backend as reference
 from anyattn.core.call import FAINT_LSE, Call
-from anyattn.core.describe import autocast
+from anyattn.core.describe import autocast, autocast_dtype
 from anyattn.core.sdpa import TORCH_SDPA, Arguments, call_torch, compact, only_torch_serves, restore, translate
 from anyattn.platforms import routing
 
@@ -41,72 +42,99 @@ def run(platform: "Platform", *arguments: Any) -> Tensor:
     return call_torch(*arguments) if only_torch_serves(*arguments[:4]) else serve(platform, arguments)[0]
 
 
+def repeat(arguments: Arguments) -> tuple[Tensor, str] | None:
+    """`serve`, of any arguments, if it has seen their like. Every microsecond here shows in small calls."""
+    if is_compiling() or _C._len_torch_dispatch_stack() or _C._is_tracing():
+        return None
+    if not type(arguments[0]) is type(arguments[1]) is type(arguments[2]) is Tensor:
+        return None
+    try:
+        route = routing.decisions[serve].get(_signature(*arguments))
+    except (KeyError, RuntimeError, TypeError):  # nothing was served yet, a nested tensor, or a bad argument
+        return None
+    return _follow(route, arguments) if route else None
+
+
 def serve(platform: "Platform", arguments: Arguments) -> tuple[Tensor, str]:
-    """The output and the route, for an eager call on plain tensors. Every microsecond here shows in small calls."""
-    query, key, value, mask, dropout_p, is_causal, scale, enable_gqa = arguments
-    if casts := _C._is_any_autocast_enabled():
-        query, key, value = autocast(query), autocast(key), autocast(value)
-        arguments = query, key, value, mask, dropout_p, is_causal, scale, enable_gqa
-    # fmt: off
-    signature = (  # all that torch's choice of kernel, or ours, depends on
-        query.shape, key.shape, value.shape, query.stride(), key.stride(), value.stride(),
-        query.dtype, key.dtype, value.dtype, query.device, casts,
-        _C.is_grad_enabled(), query.requires_grad or key.requires_grad or value.requires_grad,
-        (mask.shape, mask.stride(), mask.dtype, mask.requires_grad) if type(mask) is Tensor else type(mask),
-        dropout_p, is_causal, scale is None or scale > 0, enable_gqa,
-        _C._get_deterministic_algorithms(), _C._are_functorch_transforms_active(), forward_ad._current_level,
-        _C._get_flash_sdp_enabled(), _C._get_mem_efficient_sdp_enabled(), _C._get_cudnn_sdp_enabled(),
-        _C._get_math_sdp_enabled(), query.is_cpu or tuple(_C._get_sdp_priority_order()),
-    )
-    # fmt: on
-    plans = routing.decisions.get(serve)
+    """The output and the route, for an eager call on plain tensors."""
+    if _C._is_any_autocast_enabled():
+        arguments = autocast(arguments[0]), autocast(arguments[1]), autocast(arguments[2]), *arguments[3:]
+    signature, plans = _signature(*arguments), routing.decisions.get(serve)
     if plans is None or len(plans) > _MOST_PLANS:
         plans = routing.decisions[serve] = {}
     translated = None
     if (route := plans.get(signature)) is None:
         call, _ = translated = translate(*arguments)
-        route = _torch_route(platform, call, arguments) or _own_route(call, arguments)
+        route = _torch_route(platform, call, arguments)
         if not (call.mask is not None and call.q.is_cpu and _scores(call) >= _READ_MASK_SCORES):
-            plans[signature] = route
-    if isinstance(route, _Direct):
-        if translated is None and (served := _serve_directly(platform, route, arguments)):
-            return served
-    elif route and not (mask is not None and route == "torch:cpu" and _has_faint_row(mask, arguments)):
-        if mask is not None and route == "torch:cudnn" and mask.dtype == torch.bool:
-            mask = mask.to(query.dtype).log_()  # torch would hide with a finite number, and then no row is empty
-        return TORCH_SDPA(query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa), route
+            plans[signature] = route or _direct_route(platform, call, arguments)
+    if route and (served := _follow(route, arguments)):
+        return served
     call, leading = translated or translate(*arguments)
     backend = platform.route(call)
     return restore(autograd.run(backend, call)[0], leading), backend.name
 
 
+def _signature(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout_p: float, is_causal: bool, scale: Any, gqa: bool
+) -> tuple[Any, ...]:
+    """All that torch's choice of kernel, or ours, depends on."""
+    device = query.device
+    # fmt: off
+    return (
+        query.shape, key.shape, value.shape, query.stride(), key.stride(), value.stride(),
+        query.dtype, key.dtype, value.dtype, device, _C._is_any_autocast_enabled() and autocast_dtype(device),
+        _C.is_grad_enabled(), query.requires_grad or key.requires_grad or value.requires_grad,
+        (mask.shape, mask.stride(), mask.dtype, mask.requires_grad) if type(mask) is Tensor else type(mask),
+        dropout_p, is_causal, scale is None or scale > 0, gqa,
+        _C._get_deterministic_algorithms(), _C._are_functorch_transforms_active(), forward_ad._current_level,
+        _C._get_flash_sdp_enabled(), _C._get_mem_efficient_sdp_enabled(), _C._get_cudnn_sdp_enabled(),
+        _C._get_math_sdp_enabled(), query.is_cpu or tuple(_C._get_sdp_priority_order()),
+    )
+    # fmt: on
+
+
+def _follow(route: "str | _Direct", arguments: Arguments) -> tuple[Tensor, str] | None:
+    if isinstance(route, _Direct):
+        return route.serve(arguments)
+    query, key, value, mask, dropout_p, is_causal, scale, enable_gqa = arguments
+    if mask is not None:
+        if route == "torch:cpu" and _has_faint_row(mask, arguments):
+            return None
+        if route == "torch:cudnn" and mask.dtype == torch.bool:
+            mask = mask.to(query.dtype).log_()  # torch would hide with a finite number, and then no row is empty
+    return TORCH_SDPA(query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa), route
+
+
 class _Direct:
-    """The route of a signature whose tensors are a Call's, but for the order of their axes."""
+    """Our route for a signature whose tensors are a Call's, but for the order of their axes."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    def serve(self, arguments: Arguments) -> tuple[Tensor, str] | None:
+        query, key, value, mask, dropout_p, _, scale, _ = arguments
+        if isinstance(scale, Tensor) or isinstance(dropout_p, Tensor):  # it can change and stay the same key
+            return None
+        q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        mask = None if mask is None else compact(mask)
+        rest = (  # what the signature leaves open
+            *(self, scale, k.device, v.device, q.data_ptr() % 16, k.data_ptr() % 16, v.data_ptr() % 16),
+            None if mask is None else (mask.device, mask.dtype),
+        )
+        entries = replay.table(None)
+        if (prepared := entries.get(rest)) is None:
+            call = translate(*arguments)[0]
+            prepared = entries[rest] = Prepared(self.backend, call)
+        return prepared.run(q, k, v, None, mask)[0].transpose(1, 2), self.backend.name
 
 
-def _own_route(call: Call, arguments: Arguments) -> _Direct | str:
+def _direct_route(platform: "Platform", call: Call, arguments: Arguments) -> _Direct | str:
     query, key, value, mask = arguments[:4]
     if autograd.needs_formula(call) or not (mask is None or (type(mask) is Tensor and mask.dim() == 4)):
         return ""
     fits = all(x.dim() == 4 and x.transpose(1, 2).shape == y.shape for x, y in zip((query, key, value), call[:3]))
-    return _Direct() if fits else ""
-
-
-def _serve_directly(platform: "Platform", route: _Direct, arguments: Arguments) -> tuple[Tensor, str] | None:
-    query, key, value, mask, dropout_p, _, scale, _ = arguments
-    if isinstance(scale, Tensor) or isinstance(dropout_p, Tensor):  # it can change and stay the same key
-        return None
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    mask = None if mask is None else compact(mask)
-    rest = (  # what the signature leaves open
-        *(route, scale, k.device, v.device, q.data_ptr() % 16, k.data_ptr() % 16, v.data_ptr() % 16),
-        None if mask is None else (mask.device, mask.dtype),
-    )
-    entries = replay.table(None)
-    if (prepared := entries.get(rest)) is None:
-        call = translate(*arguments)[0]
-        prepared = entries[rest] = Prepared(platform.route(call), call)
-    return prepared.run(q, k, v, None, mask)[0].transpose(1, 2), prepared.backend.name
+    return _Direct(platform.route(call)) if fits else ""
 
 
 def _has_faint_row(mask: Tensor, arguments: Arguments) -> bool:
