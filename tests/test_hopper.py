@@ -3,6 +3,7 @@
 import functools
 import itertools
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -131,6 +132,15 @@ def test_slots_are_used_again(monkeypatch, causal):
 def test_the_last_wave_is_cut(monkeypatch, keys, size):
     monkeypatch.setattr(launchers.plans, "_SHORTEST_PART", 1)
     check("hopper", *inputs(DEVICE, (1, 400), (1, keys), heads=1, kv_heads=1, size=size))
+
+
+@pytest.mark.parametrize("queries, heads, size, value_size", [(600, 1, 128, 128), (30, 4, 96, 80), (100, 1, 256, 256)])
+def test_the_forwards_last_wave_is_cut(monkeypatch, queries, heads, size, value_size):
+    monkeypatch.setattr(launchers.last_wave, "_LEAST_SAVED", 1)
+    monkeypatch.setattr(launchers.last_wave, "join", join := mock.Mock(wraps=launchers.last_wave.join))
+    tensors = inputs(DEVICE, (1, queries), (1, 530), heads=heads, kv_heads=1, size=size, value_size=value_size)
+    check("hopper", *tensors, lse_grad=True)
+    assert join.called
 
 
 GROUPS = [400, 0, 3], [[300, 0, 70, 0], [9], [130]]
@@ -286,7 +296,7 @@ def traits(tokens, size=128, **options):
 def test_packed_routes_do_not_depend_on_lengths(size, causal):
     batches = [1], [3] * 5000, [60_000, 9]
     calls = [traits((sum(n),), size, packing=aa.Packing.from_lengths(n), causal=causal) for n in batches]
-    assert {backend.defers(call) is None for call in calls} == {size > 64 or causal}
+    assert {backend.defers(call) is None for call in calls} == {True}
 
 
 def test_calls_that_cannot_fill_the_device_are_left_to_others():
@@ -295,11 +305,9 @@ def test_calls_that_cannot_fill_the_device_are_left_to_others():
     assert "few queries" in backend.defers(traits((1, 256)))
 
 
-def test_few_keys_and_narrow_models_are_left_to_plain_triton():
+def test_narrow_models_are_left_to_plain_triton():
     packed = {"packing": aa.Packing.from_lengths([9000]), "causal": True}
-    assert backend.defers(traits((16, 4096), 64)) is None
-    assert "few keys" in backend.defers(traits((256, 197), 64))
-    assert "few keys" in backend.defers(traits((9000,), 64, window=(127, 0), **packed))
+    assert backend.defers(traits((9000,), 40, **packed)) is None
     assert "narrow models" in backend.defers(traits((9000,), 32, **packed))
 
 

@@ -21,9 +21,8 @@ _MAX_MASKED_PAIRS = 2**34
 _MAX_MASKED_LENGTH = 2**21
 _FEW_QUERIES = 128  # in a sequence
 _FEW_ROWS = 2**14  # about one tile for each processor
-_FEW_KEYS = 512
-_FEW_KEYS_REASON = "plain Triton is as fast on few keys at head size 64"
-_NARROW_MODEL = 1024  # heads times head size
+_MAX_DROPOUT_HEAD_SIZE = 64
+_NARROW_MODEL = 512  # heads times head size
 
 
 @functools.cache
@@ -47,6 +46,8 @@ def _limits(traits: Traits) -> Iterator[str]:
         yield f"head sizes {sizes} must be multiples of 8, up to {_MAX_HEAD_SIZE}"
     if not traits.positive_scale:
         yield "the scale must be positive"
+    if traits.dropout and size > _MAX_DROPOUT_HEAD_SIZE:
+        yield f"with dropout, head size {size} is above {_MAX_DROPOUT_HEAD_SIZE}"
     if traits.mask or traits.block_mask:
         if size > _MAX_MASKED_HEAD_SIZE:
             yield f"with a mask, head size {size} is above {_MAX_MASKED_HEAD_SIZE}"
@@ -95,15 +96,12 @@ class Hopper(Backend):
         size = max(traits.head_size, traits.value_size)
         if traits.layout != "dense" and (traits.square or traits.deterministic):
             # No length decides, so that a new batch compiles nothing and a sequence's bits do not depend on the others.
-            if traits.heads * traits.head_size < _NARROW_MODEL:
+            if traits.heads * traits.head_size <= _NARROW_MODEL:
                 return "narrow models are bound by the host, where plain Triton costs less"
-            return _FEW_KEYS_REASON if size <= 64 and (traits.window or not traits.causal) else None
+            return None
         queries = traits.q_length * (traits.sequences if traits.layout == "dense" else 1)
         if queries < _FEW_QUERIES * traits.sequences or queries * traits.heads < _FEW_ROWS:
             return "few queries do not fill its tiles"
-        keys = traits.k_length // (1 if traits.layout == "dense" else max(traits.sequences, 1))
-        if size == 64 and (keys <= _FEW_KEYS or traits.window):
-            return _FEW_KEYS_REASON
         if size > 128 and (size <= 192 or traits.causal):
             return plain.defers(traits)  # to cuDNN, which is faster than both here
         return None

@@ -7,7 +7,6 @@ from torch import Tensor
 
 ROWS = tl.constexpr(64)  # of a warpgroup's products
 TILE = tl.constexpr(128)  # rows that a program owns at a time, half to each warpgroup; also the side of a mask's cell
-UNBOUNDED = 2**29
 
 
 class Spec(NamedTuple):

@@ -114,16 +114,6 @@ def _visit(cells: Cells, sizes: Sizes, tile: Work, readers: Readers, block: gl.t
 
 
 @gluon.jit
-def _share(total: gl.tensor, part: gl.tensor, parts: gl.tensor) -> gl.tuple:
-    """How many of `total` come before a part, and how many are in it."""
-    before, count = total * 0, total
-    if parts > 1:
-        before = total * part // parts
-        count = total * (part + 1) // parts - before
-    return before, count
-
-
-@gluon.jit
 def load(
     q: tma.tensor_descriptor,
     k: tma.tensor_descriptor,
@@ -172,7 +162,7 @@ def load(
                 if cells is not None:
                     first = 0
                     total = gl.load(_entries(cells, sizes, tile)) * (TILE // M)
-                before, count = _share(total, part, parts)
+                before, count = schedule.share(total, part, parts)
                 top, block, member = first + total - 1 - before, n * 0, n * 0
                 for _ in range(count * heads):
                     row, rank, last, senders, word = _visit(cells, sizes, tile, readers, top - block, spec)

@@ -11,7 +11,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from anyattn.core.alignment import with_aligned_rows
 from anyattn.kernels.attention import descriptors, memory
-from anyattn.kernels.hopper import masks
+from anyattn.kernels.hopper import masks, products
 from anyattn.kernels.hopper.arguments import TILE, Cells, Sizes, Strided
 from anyattn.kernels.hopper.pipeline import LANES, PLAIN, Ring, reclaim, stage
 from anyattn.kernels.hopper.primitives import add_out, copy_in, copy_out, sync_warps, view
@@ -107,6 +107,11 @@ def add(blocks: tma.tensor_descriptor, at: Place, buffer: gl.shared_memory_descr
 
 
 @gluon.jit
+def _start(x: Strided, at: Place) -> gl.tensor:
+    return x.data + (at.outer * x.batch_stride + at.token * x.token_stride + at.head * x.head_stride) // 8 * 8
+
+
+@gluon.jit
 def store_now(
     x: Strided, at: Place, rows: gl.tensor, COLUMN: gl.constexpr, piece: gl.tensor, spare: gl.shared_memory_descriptor
 ) -> None:
@@ -121,9 +126,18 @@ def store_now(
     zero = (at.token >> 31) * 8  # what does not seem to change is computed ahead of the main loop, and spills
     row = zero + gl.arange(0, piece.shape[0], gl.SliceLayout(1, LINES))[:, None]
     column = zero + COLUMN + gl.arange(0, piece.shape[1], gl.SliceLayout(0, LINES))[None, :]
-    start = (at.outer * x.batch_stride + at.token * x.token_stride + at.head * x.head_stride) // 8 * 8
     offset = row * (x.token_stride.to(gl.int32) // 8 * 8) + column
-    gl.store(x.data + start + offset, spare.load(LINES), (row < rows) & (column < x.size.to(gl.int32) // 8 * 8))
+    gl.store(_start(x, at) + offset, spare.load(LINES), (row < rows) & (column < x.size.to(gl.int32) // 8 * 8))
+
+
+@gluon.jit
+def store_floats(x: Strided, at: Place, rows: gl.tensor, piece: gl.tensor) -> None:
+    """`store_now` for float32, which fills whole sectors straight from the registers."""
+    row, column = products.row_index(piece.shape[1])[:, None], products.column_index(piece.shape[1])[None, :]
+    # With a lane's own offset in the rows' addresses, the columns' are constants.
+    own, constant = column % 8, column // 8 * 8
+    lines = _start(x, at) + (row * (x.token_stride.to(gl.int32) // 8 * 8) + own)
+    gl.store(lines + constant, piece, (row < rows) & (constant < x.size.to(gl.int32) // 8 * 8))
 
 
 @gluon.jit

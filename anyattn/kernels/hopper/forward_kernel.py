@@ -11,9 +11,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from anyattn.kernels.attention.scores import INFINITY
 from anyattn.kernels.hopper import copies, forward_loader, pipeline, products, softmax
-from anyattn.kernels.hopper.arguments import ROWS, Cells, Scales, Sizes, Spec
+from anyattn.kernels.hopper.arguments import ROWS, TILE, Cells, Scales, Sizes, Spec
 from anyattn.kernels.hopper.copies import FAR, SWIZZLED, Place
 from anyattn.kernels.hopper.forward_loader import Shared
+from anyattn.kernels.hopper.last_wave import Cut
 from anyattn.kernels.hopper.pipeline import Ring, paired, release, stage, wait
 from anyattn.kernels.hopper.primitives import settle, sync_warps, tanh
 
@@ -96,11 +97,13 @@ def _advance(
 def _normalizer(
     lse: gl.tensor,
     sinks: gl.tensor,
+    cut: Cut,
     sizes: Sizes,
     at: Place,
     top: gl.tensor,
     mass: gl.tensor,
     spec: Spec,
+    HALF: gl.constexpr,
     PACKED: gl.constexpr,
 ) -> gl.tensor:
     """Stores the rows' LSE, and gives what their totals are multiplied by."""
@@ -109,6 +112,8 @@ def _normalizer(
     factor, natural = softmax.finish(top, mass, sinks, head)
     if PACKED:
         gl.store(lse + head * sizes.q_len + (token - FAR + at.outer), natural, token < FAR)
+    elif cut is not None and at.outer < 0:
+        gl.store(cut.lses + ~at.outer * TILE + HALF * ROWS + row, natural)
     else:
         gl.store(lse + (at.outer * sizes.heads + head) * sizes.q_len + token, natural, token < sizes.q_len)
     return factor
@@ -132,6 +137,7 @@ def _multiply(
     lse: gl.tensor,
     sinks: gl.tensor,
     cells: Cells,
+    cut: Cut,
     sizes: Sizes,
     scales: Scales,
     shared: Shared,
@@ -170,16 +176,19 @@ def _multiply(
         wait(shared.q.full, t + 1)
         tile, q = pipeline.read_note(shared.tile_notes, t + 1), paired(shared.q, t + 1, HALF)
         scores, values = _start_scores(q, shared, n + 1), _start_values(weights, shared, n, total)
-        factor = _normalizer(lse, sinks, sizes, at, top, mass, spec, len(out.block_shape) == 5)
+        factor = _normalizer(lse, sinks, cut, sizes, at, top, mass, spec, HALF, len(out.block_shape) == 5)
         x, clear = _masked_scores(scores, cells, scales, shared, n + 1, spec, HALF, 1)
         x, top, mass = softmax.weigh(x, softmax.LOWEST, scales)
         settle(mass)
         total, _ = warpgroup_mma_wait(0, deps=[values, weights])
         release(shared.v, n)
         weights, total = products.operand(x, out.dtype, D), softmax.times(total, factor)
-        pieces = (total,) if staging.shape[1] == D else products.halves(total)
-        for index in gl.static_range(gl.constexpr(len(pieces))):
-            _store(out, at, index * staging.shape[1], staging, pieces[index])
+        if cut is not None and at.outer < 0:
+            copies.store_floats(cut.outs, Place(~at.outer, HALF * ROWS, 0), ROWS, total)
+        else:
+            pieces = (total,) if staging.shape[1] == D else products.halves(total)
+            for index in gl.static_range(gl.constexpr(len(pieces))):
+                _store(out, at, index * staging.shape[1], staging, pieces[index])
         t, n = t + 1, n + 1
     tma.store_wait(0)
 
@@ -195,6 +204,7 @@ def attend(
     table: gl.tensor,
     counter: gl.tensor,
     cells: Cells,
+    cut: Cut,
     sizes: Sizes,
     scales: Scales,
     spec: Spec,
@@ -220,10 +230,10 @@ def attend(
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_multiply, (out, lse, sinks, cells, sizes, scales, shared, upper, spec, gl.constexpr(0))),
-            (_multiply, (out, lse, sinks, cells, sizes, scales, shared, lower, spec, gl.constexpr(1))),
+            (_multiply, (out, lse, sinks, cells, cut, sizes, scales, shared, upper, spec, gl.constexpr(0))),
+            (_multiply, (out, lse, sinks, cells, cut, sizes, scales, shared, lower, spec, gl.constexpr(1))),
             (forward_loader.load, (q, k, v, cells, sizes, shared, plans, spec)),
-            (forward_loader.plan, (table, counter, cells, sizes, plans, spec)),
+            (forward_loader.plan, (table, counter, cells, cut, sizes, plans, spec)),
         ],
         [4, 1, 1],
         [232, 40, 40],

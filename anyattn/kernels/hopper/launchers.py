@@ -8,7 +8,16 @@ from torch import Tensor
 from anyattn.core.call import Attended, Call, Gradients, empty_lse, empty_output
 from anyattn.kernels import attention as plain
 from anyattn.kernels.attention.arguments import rows, stats
-from anyattn.kernels.hopper import backward_kernel, forward_kernel, masks, plans, statistics, sums, wide_kernel
+from anyattn.kernels.hopper import (
+    backward_kernel,
+    forward_kernel,
+    last_wave,
+    masks,
+    plans,
+    statistics,
+    sums,
+    wide_kernel,
+)
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Cells, Sizes, Spec
 from anyattn.kernels.hopper.copies import blocks_of, copyable, floats_of, strided
 from anyattn.kernels.hopper.crews import launchers as crews
@@ -27,9 +36,10 @@ def padded_sizes(size: int, value_size: int) -> tuple[int, int]:
 
 def forward(call: Call) -> Attended:
     sizes, (size, value_size) = plans.measure(call), padded_sizes(call.q.shape[-1], call.v.shape[-1])
-    if crews.serves(call):
+    if crews.suits_forward(call):
         return crews.forward(call)
-    if not masks.can_scan(call) or call.dropout > 0:
+    # Blocks of 128 keys are mostly waste in a narrow window, which at head size 64 outweighs their speed.
+    if not masks.can_scan(call) or call.dropout > 0 or (size == 64 and plans.is_narrow(sizes)):
         return plain.forward(call)
     q, k, v = copyable(call.q), copyable(call.k), copyable(call.v)
     block, cells = 128 if size < 256 else 64, masks.scan(call, sizes, call.training)
@@ -38,16 +48,20 @@ def forward(call: Call) -> Attended:
     tiles = tile_list(call, "q", _TILE, fold)
     sizes = plans.independent(sizes, tiles.size, sizes.heads // fold, 2 * (size + value_size) * fold / sizes.group)
     out, lse = empty_output(call.q, v.shape[-1]), empty_lse(q, torch.float32)
+    processors = target(q.device).processors
+    cut = last_wave.plan(call, sizes, block, processors)
     launch(
         forward_kernel.attend,
         q.device,
-        (min(sizes.tickets, target(q.device).processors),),
+        (min(sizes.tickets * (cut.parts if cut else 1), processors),),
         *(blocks_of(q, _ROWS // fold, size, fold), blocks_of(k, block, size), blocks_of(v, block, value_size)),
         *(blocks_of(out, _ROWS // fold, min(value_size, 128), fold), lse),
         *(None if call.sinks is None else call.sinks.contiguous(), tiles.table, lse.new_zeros(1, dtype=torch.int32)),
-        *(cells, sizes, plans.scales(call)),
+        *(cells, cut, sizes, plans.scales(call)),
         spec=Spec(block, fold, call.softcap is not None, plans.has_prompts(call)),
     )
+    if cut:
+        last_wave.join(cut, out, lse, sizes, fold)
     return Attended(out, lse, cells if call.training else None)
 
 
@@ -87,7 +101,7 @@ class _Backward(NamedTuple):
 
 def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
     size = padded_sizes(call.q.shape[-1], call.v.shape[-1])[0]
-    if crews.serves(call) and crews.suits_backward(call):
+    if crews.suits_backward(call):
         return crews.backward(call, attended, grad_out, grad_lse)
     if not masks.can_scan(call) or call.dropout > 0 or (size == 256 and plans.has_prompts(call)):
         return plain.backward(call, attended, grad_out, grad_lse)

@@ -1,8 +1,9 @@
 """How a call's work is shared out among the programs."""
 
 from anyattn.core.call import Call
+from anyattn.kernels.attention.arguments import UNBOUNDED, band
 from anyattn.kernels.attention.scores import LOG2E
-from anyattn.kernels.hopper.arguments import TILE, UNBOUNDED, Scales, Sizes, Split
+from anyattn.kernels.hopper.arguments import TILE, Scales, Sizes, Split
 from anyattn.kernels.launch import cdiv
 
 _TILE = TILE.value
@@ -18,7 +19,7 @@ def measure(call: Call) -> Sizes:
     """All but the fields that depend on a kernel's tiles."""
     q_shape, k_shape = call.q.shape, call.k.shape
     sequences = q_shape[0] if call.packing is None else call.packing.count
-    left, right = (UNBOUNDED if side is None else min(side, UNBOUNDED) for side in (call.left, call.right))
+    left, right = band(call)
     heads, kv_heads, top_left = q_shape[-2], k_shape[-2], int(call.top_left)
     return Sizes(sequences, q_shape[-3], k_shape[-3], heads, kv_heads, heads // kv_heads, left, right, top_left)
 
@@ -53,9 +54,9 @@ def one_pass(
     call: Call, sizes: Sizes, tiles: int, block: int, planes: int, processors: int
 ) -> tuple[Sizes, Split, int]:
     """The schedule of the backward whose programs add up the queries' gradient, and how many key tiles are shared."""
-    packing, band = call.packing, sizes.left + sizes.right + _TILE
+    packing, width = call.packing, sizes.left + sizes.right + _TILE
     length = sizes.q_len if packing is None or packing.groups is not None else sizes.q_len // max(sizes.sequences, 1)
-    blocks, whole = cdiv(min(length, band), block), tiles * sizes.kv_heads
+    blocks, whole = cdiv(min(length, width), block), tiles * sizes.kv_heads
     spread = sizes.group if planes > 1 else 1
     if planes == 1 and (packing is None or not call.deterministic):  # a sequence's bits must not depend on the others
         for spread in (factor for factor in range(1, sizes.group + 1) if sizes.group % factor == 0):
@@ -65,7 +66,7 @@ def one_pass(
     heads, tickets = sizes.group // spread, whole * spread
     triangular = call.right is not None and call.left is None
     together = int(_NEIGHBOR_STEPS * processors * block * (2 if triangular else 1) / heads)
-    abreast, per_unit = max(together // max(min(length, band), _TILE), 1), cdiv(sizes.k_len, _TILE)
+    abreast, per_unit = max(together // max(min(length, width), _TILE), 1), cdiv(sizes.k_len, _TILE)
     unmasked = packing is None and call.mask is None and call.block_mask is None
     # The last tiles are cut into parts, or the processors that do not get one would idle.
     cut, parts = 0, 1

@@ -8,6 +8,7 @@ import triton
 
 from anyattn.core.block_mask import BlockMask
 from anyattn.core.call import Call, Traits
+from anyattn.core.dropout import draw_noise
 from anyattn.core.packing import Packing
 from anyattn.kernels import attention as plain
 from anyattn.kernels.hopper.launchers import backward, forward
@@ -46,6 +47,9 @@ def _example(traits: Traits) -> tuple[Call, torch.Tensor]:
     options["softcap"], options["sinks"] = 5.0 if traits.softcap else None, draw(traits.heads) if traits.sinks else None
     q, grad_out = (draw(*tokens, traits.heads, size) for size in (traits.head_size, traits.value_size))
     k, v = (draw(*tokens, traits.kv_heads, size) for size in (traits.head_size, traits.value_size))
+    if traits.dropout:
+        with torch.random.fork_rng([traits.device] if traits.device.type == "cuda" else []):
+            options["dropout"], options["noise"] = 0.25, draw_noise(q, k)
     return Call(q, k, v, traits.head_size**-0.5, **options), grad_out
 
 

@@ -4,7 +4,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
-    mbarrier,
     tma,
     warpgroup_mma,
     warpgroup_mma_wait,
@@ -13,13 +12,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from anyattn.kernels.attention.arguments import Dropout, Scores, Stats
 from anyattn.kernels.attention.scores import INFINITY
 from anyattn.kernels.hopper import copies, pipeline, products
-from anyattn.kernels.hopper.arguments import ROWS, Scales, Sizes, Strided
+from anyattn.kernels.hopper.arguments import ROWS, Scales, Sizes
 from anyattn.kernels.hopper.copies import Place
 from anyattn.kernels.hopper.crews import backward_loader, keys
-from anyattn.kernels.hopper.crews.backward_loader import Crew, Round, Step
+from anyattn.kernels.hopper.crews.backward_loader import STEPPED, WARPGROUP_AND_WRITER, Crew, Round, Step
 from anyattn.kernels.hopper.crews.keys import Spec
 from anyattn.kernels.hopper.pipeline import paired, signal, stage, wait
-from anyattn.kernels.hopper.primitives import if_kept, sync_warps, tanh, wait_written
+from anyattn.kernels.hopper.primitives import arrive_at, if_kept, sync_warps, tanh
 from anyattn.kernels.hopper.weights import COLUMNS
 
 _KEYS = gl.constexpr(gl.SliceLayout(1, products.layout(ROWS.value)))
@@ -63,75 +62,49 @@ def _gain(noise: Dropout, factor: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _stage(piece: gl.tensor, spare: gl.shared_memory_descriptor) -> None:
-    spare.store(piece.to(spare.dtype))
-    fence_async_shared()
-    sync_warps()
-
-
-@gluon.jit
 def _step(
-    totals: gl.tuple,
-    t: gl.tensor,
-    n: gl.tensor,
-    grad_q: tma.tensor_descriptor,
-    noise: Dropout,
-    sizes: Sizes,
-    scales: Scales,
-    crew: Crew,
-    spec: Spec,
+    totals: gl.tuple, t: gl.tensor, n: gl.tensor, noise: Dropout, sizes: Sizes, scales: Scales, crew: Crew, spec: Spec
 ) -> gl.tuple:
     """`totals` are the keys' and the values' gradients for each half of the round."""
     HALVES: gl.constexpr = len(totals) // 2
-    t += n >> 31  # addresses that do not seem to change are computed ahead of the loop, and spill
+    zero = n >> 31  # addresses that do not seem to change are computed ahead of the loop, and spill
     q, grad_out = paired(crew.queries, n, 0), paired(crew.queries, n, 1)
     wait(crew.queries.full, n)
     done: gl.tuple = ()
     running: gl.tuple = ()
     for half in gl.static_range(HALVES):
-        wait(crew.keys.ring.full, t + half)
-        scores = products.start(paired(crew.keys.ring, t + half, 0), q.permute((1, 0)))
+        if half > 0:
+            wait(crew.keys.ring.full, t + half + zero)
+        scores = products.start(paired(crew.keys.ring, t + half + zero, 0), q.permute((1, 0)))
         if half > 0:
             done = warpgroup_mma_wait(1, deps=running)[:2]
-        grad_weights = products.start(paired(crew.keys.ring, t + half, 1), grad_out.permute((1, 0)))
+        grad_weights = products.start(paired(crew.keys.ring, t + half + zero, 1), grad_out.permute((1, 0)))
         if half == 0:
             wait(crew.measured, n)
-        step, tags = Step(*pipeline.read_note(crew.steps, n)[:7]), stage(crew.keys.tags, t + half).load(_KEYS)
+        if half == HALVES - 1:
+            pipeline.wait_empty(crew.sent, n)
+        gap = Step(*pipeline.read_note(crew.steps, n)[:7]).gap + half * ROWS
+        tags = stage(crew.keys.tags, t + half + zero).load(_KEYS)
         x, grad_weights = warpgroup_mma_wait(0, deps=[scores, grad_weights])
-        kept, grad_scores = _weigh(x, grad_weights, tags, step.gap + half * ROWS, crew, n, noise, sizes, scales, spec)
+        kept, grad_scores = _weigh(x, grad_weights, tags, gap, crew, n, noise, sizes, scales, spec)
         kept, grad_scores = products.operand(kept, q.dtype, ROWS), grad_scores.to(q.dtype)
         passed = products.operand(grad_scores, q.dtype, ROWS)
         values = warpgroup_mma(kept, grad_out, totals[2 * half + 1], is_async=True)
         running = warpgroup_mma(passed, q, totals[2 * half], is_async=True), values, kept, passed
-        if half == 0:
-            tma.store_wait(0)
-            sync_warps()
-        crew.spares.index(half).store(grad_scores)
+        crew.grad_scores.index(half + zero).store(grad_scores)
     fence_async_shared()
     sync_warps()
-    total_q = products.start(crew.spares.index(0).permute((1, 0)), paired(crew.keys.ring, t, 0))
-    if HALVES > 1:
-        turned = crew.spares.index(1).permute((1, 0))
-        total_q = warpgroup_mma(turned, paired(crew.keys.ring, t + 1, 0), total_q, is_async=True)
-    step = Step(*pipeline.read_note(crew.steps, n)[:7])
+    total_q = products.zeros(ROWS)
+    for half in gl.static_range(HALVES):
+        turned, k = crew.grad_scores.index(half + zero).permute((1, 0)), paired(crew.keys.ring, t + half + (n >> 30), 0)
+        total_q = warpgroup_mma(turned, k, total_q, use_acc=half > 0, is_async=True)
     total_k, total_v, _, _, total_q = warpgroup_mma_wait(0, deps=running + (total_q,))  # noqa: RUF005
-    _stage(total_q * _gain(noise, scales.gradient), crew.spares.index(2))
-    mbarrier.arrive(stage(crew.queries.emptied, n))
-    if step.first != 0:
-        copies.store(grad_q, keys.place(grad_q, step, 0, 0), 0, crew.spares.index(2))
-    else:
-        wait_written()
-        copies.add(grad_q, keys.place(grad_q, step, 0, 0), crew.spares.index(2))
+    piece = (total_q * _gain(noise, scales.gradient)).to(q.dtype)
+    sync_warps()
+    crew.grad_scores.index(1 + zero).store(piece)
+    fence_async_shared()
+    arrive_at(gl.to_tensor(STEPPED), gl.to_tensor(WARPGROUP_AND_WRITER))
     return done + (total_k, total_v)  # noqa: RUF005
-
-
-@gluon.jit
-def _store_part(x: Strided, at: Place, rows: gl.tensor, piece: gl.tensor) -> None:
-    zero = at.token >> 31
-    row, column = zero + products.row_index(ROWS)[:, None], zero * 8 + products.column_index(ROWS)[None, :]
-    start = (at.outer * x.batch_stride + at.token * x.token_stride + at.head * x.head_stride) // 8 * 8
-    offset = row * (x.token_stride.to(gl.int32) // 8 * 8) + column
-    gl.store(x.data + start + offset, piece, (row < rows) & (column < x.size.to(gl.int32) // 8 * 8))
 
 
 @gluon.jit
@@ -147,9 +120,10 @@ def _round(
     crew: Crew,
     spec: Spec,
     HALVES: gl.constexpr,
-) -> gl.tuple:
-    """Gives the next round's `t` and `n`. Notes are read again and again, since what is kept spills."""
+) -> gl.tensor:
+    """Gives the next `n`. The gradients of keys and values take their places."""
     note = Round(*pipeline.read_note(crew.rounds.notes, r))
+    wait(crew.keys.ring.full, t)
     if mask is not None and note.holes != 0:
         for half in range(HALVES):
             wait(crew.keys.ring.full, t + half)
@@ -160,27 +134,22 @@ def _round(
         totals += (products.zeros(ROWS),)
     end = n + note.steps
     while n < end:
-        totals = _step(totals, t, n, grads[0], noise, sizes, scales, crew, spec)
+        totals = _step(totals, t, n, noise, sizes, scales, crew, spec)
         n += 1
     note = Round(*pipeline.read_note(crew.rounds.notes, r))
-    if note.steps == 0:
-        tma.store_wait(0)
-    signal(crew.rounds.empty, r)
     for half in gl.static_range(HALVES):
-        mbarrier.arrive(stage(crew.keys.ring.emptied, t + half), pred=note.steps > 0)
-    for index in gl.static_range(2 * HALVES):
-        grad, skipped = grads[1 + index % 2], index // 2 * ROWS
-        piece = totals[index] * _gain(noise, 1.0 if index % 2 else scales.gradient)
-        if isinstance(grad, tma.tensor_descriptor):
-            if index == 3:  # the last step's gradient of the queries is still in its place
-                tma.store_wait(3)
-                sync_warps()
-            _stage(piece, crew.spares.index((3 + index) % 4))
-            copies.store(grad, keys.place(grad, note, skipped, 0), 0, crew.spares.index((3 + index) % 4))
-        else:
-            at = Place(note.share * sizes.sequences + note.sequence, note.token + skipped, note.head)
-            _store_part(grad, at, note.present - skipped, piece)
-    return t + gl.where(note.steps > 0, HALVES, 0), n
+        if half > 0:
+            wait(crew.keys.ring.full, t + half)
+        for which in gl.static_range(2):
+            piece = totals[2 * half + which] * _gain(noise, 1.0 if which else scales.gradient)
+            if isinstance(grads[which], tma.tensor_descriptor):
+                paired(crew.keys.ring, t + half, which).store(piece.to(grads[which].dtype))
+            else:
+                at = Place(note.share * sizes.sequences + note.sequence, note.token + half * ROWS, note.head)
+                copies.store_floats(grads[which], at, note.present - half * ROWS, piece)
+        fence_async_shared()
+        signal(crew.finished, t + half)
+    return n
 
 
 @gluon.jit
@@ -192,13 +161,12 @@ def _multiply(
     note = Round(*pipeline.read_note(crew.rounds.notes, r))
     while note.present > 0:
         if note.width > ROWS:
-            t, n = _round(r, t, n, grads, mask, noise, sizes, scales, crew, spec, 2)
+            t, n = t + 2, _round(r, t, n, grads, mask, noise, sizes, scales, crew, spec, 2)
         else:
-            t, n = _round(r, t, n, grads, mask, noise, sizes, scales, crew, spec, 1)
+            t, n = t + 1, _round(r, t, n, grads, mask, noise, sizes, scales, crew, spec, 1)
         r += 1
         wait(crew.rounds.full, r)
         note = Round(*pipeline.read_note(crew.rounds.notes, r))
-    tma.store_wait(0)
 
 
 @gluon.jit
@@ -227,10 +195,11 @@ def differentiate_in_crews(
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_multiply, ((grad_q, grad_k, grad_v), mask, noise, sizes, scales, crew, spec)),
+            (_multiply, ((grad_k, grad_v), mask, noise, sizes, scales, crew, spec)),
             (backward_loader.load, ((q, k, v, grad_out, out), table, counter, mask, noise, sizes, shares, crew)),
             (backward_loader.measure, (lse, grad_lse, noise, crew)),
+            (backward_loader.write, ((grad_q, grad_k, grad_v), crew)),
         ],
-        [1, 1],
-        [24, 24],
+        [1, 2, 1],
+        [24, 24, 24],
     )

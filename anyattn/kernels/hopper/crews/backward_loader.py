@@ -9,22 +9,25 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from anyattn.kernels.attention.arguments import Dropout, Scores, Stats
+from anyattn.kernels.attention.arguments import UNBOUNDED, Dropout, Scores, Stats
 from anyattn.kernels.attention.scores import INFINITY, LOG2E
 from anyattn.kernels.hopper import copies, pipeline, schedule
-from anyattn.kernels.hopper.arguments import ROWS, UNBOUNDED, Sizes
+from anyattn.kernels.hopper.arguments import ROWS, Sizes
 from anyattn.kernels.hopper.copies import SWIZZLED
 from anyattn.kernels.hopper.crews import keys
 from anyattn.kernels.hopper.crews.keys import Keys
-from anyattn.kernels.hopper.pipeline import LANES, PLAIN, Queue, Ring, paired, reclaim, signal, stage, wait
-from anyattn.kernels.hopper.primitives import sync_warps
+from anyattn.kernels.hopper.pipeline import PLAIN, Queue, Ring, paired, reclaim, release, signal, stage, wait
+from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER, meet_at, sync_warps, view, wait_written
 from anyattn.kernels.tiles import Work, work
 
 SLOTS = gl.constexpr(16)  # the most steps in a round, if the sequence has several rounds
-_KEY_STAGES, _STAGES, _OUT_STAGES = gl.constexpr(2), gl.constexpr(2), gl.constexpr(1)
-_ROW_EACH = gl.constexpr(gl.BlockedLayout([1, 8], [32, 1], [1, 1], [1, 0]))
+_KEY_STAGES, _STAGES, _OUT_STAGES = gl.constexpr(3), gl.constexpr(2), gl.constexpr(1)
+STEPPED, WARPGROUP_AND_WRITER = gl.constexpr(FIRST_FREE_BARRIER.value), gl.constexpr(128 + 32)
+_ROW_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [2], [0]))
+_LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [2, 1], [1, 0]))
+_UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 _ALL = gl.constexpr(UNBOUNDED)
 
 
@@ -61,7 +64,9 @@ class Crew(NamedTuple):
     noise: Any
     measured: Any  # those three are written
     kept_deltas: Any
-    spares: Any  # the scores' gradients of a step, and gradients on their way out
+    grad_scores: Any  # one for each half of a round; the second then takes the queries' gradient
+    sent: Any  # that has left it
+    finished: Any  # a stage of keys holds their gradients
 
 
 @gluon.jit
@@ -79,7 +84,9 @@ def allocate(DTYPE: gl.constexpr) -> Crew:
         gl.allocate_shared_memory(gl.int32, [_STAGES, ROWS], PLAIN),
         pipeline.barriers(_STAGES, 1),
         gl.allocate_shared_memory(gl.float32, [SLOTS, ROWS], PLAIN),
-        gl.allocate_shared_memory(DTYPE, [4, ROWS, ROWS], SWIZZLED),
+        gl.allocate_shared_memory(DTYPE, [2, ROWS, ROWS], SWIZZLED),
+        pipeline.barriers(1, 1),
+        pipeline.barriers(_KEY_STAGES, 1),
     )
 
 
@@ -169,6 +176,11 @@ def load(
                             t += 1
                 member, taken = pipeline.advance(member, taken, sizes.group)
                 n += 1
+            if count == 0:  # their gradients, which are zeros, still need the room
+                for _ in range((end - key) // ROWS):
+                    reclaim(crew.keys.ring, t)
+                    mbarrier.arrive(stage(crew.keys.ring.full, t))
+                    t += 1
             key, r = end, r + 1
         if tile.k_len > 0:
             ticket = gl.num_programs(0) + pipeline.collect_ticket(pipeline.request_ticket(counter, True))
@@ -185,9 +197,15 @@ def _of_rows(x: Stats, step: Step, row: gl.tensor, other: gl.tensor) -> gl.tenso
 
 
 @gluon.jit
+def _by_line(block: gl.shared_memory_descriptor, half: gl.tensor) -> gl.tensor:
+    """Rows in the order of memory, which is the same for all blocks and needs no address but the first."""
+    return view(block, block.dtype, [2, ROWS // 2, ROWS], _UNSWIZZLED).index(half).load(_LINES).to(gl.float32)
+
+
+@gluon.jit
 def measure(lse: Stats, grad_lse: Stats, noise: Dropout, crew: Crew) -> None:
     """Each query's base-2 LSE, `delta = out . grad_out`, and dropout noise."""
-    n, row = gl.to_tensor(0), gl.arange(0, ROWS, LANES)
+    n, row = gl.to_tensor(0), gl.arange(0, ROWS, _ROW_EACH)
     wait(crew.posted, n)
     step = Step(*pipeline.read_note(crew.steps, n)[:7])
     while step.present > 0:
@@ -195,19 +213,52 @@ def measure(lse: Stats, grad_lse: Stats, noise: Dropout, crew: Crew) -> None:
         if noise is not None:
             drawn = _of_rows(Stats(noise.queries, noise.q_batch_stride, 0), step, row, 0)
             stage(crew.noise, n).store(drawn * gl.load(noise.heads + step.head))
+        stage(crew.levels, n).store(gl.where(natural == -INFINITY, INFINITY, natural * LOG2E))
         if step.first != 0:
             wait(crew.queries.full, n)
-            for half in gl.static_range(2):
-                out = stage(crew.outs, n).slice(32 * half, 32).load(_ROW_EACH).to(gl.float32)
-                grad_out = paired(crew.queries, n, 1).slice(32 * half, 32).load(_ROW_EACH).to(gl.float32)
-                kept.slice(32 * half, 32).store(gl.sum(out * grad_out, 1))
+            for half in range(gl.where(step.present > ROWS // 2, 2, 1)):
+                pairs = _by_line(stage(crew.outs, n), half) * _by_line(paired(crew.queries, n, 1), half)
+                view(kept, gl.float32, [2, ROWS // 2], PLAIN).index(half).store(gl.sum(pairs, 1))
             sync_warps()
-        delta = kept.load(LANES)
+        delta = gl.where(row < step.present, kept.load(_ROW_EACH), 0.0)
         if grad_lse is not None:
             delta -= _of_rows(grad_lse, step, row, 0.0)
-        stage(crew.levels, n).store(gl.where(natural == -INFINITY, INFINITY, natural * LOG2E))
         stage(crew.deltas, n).store(delta if noise is None else delta / noise.scale)
         signal(crew.measured, n)
         n += 1
         wait(crew.posted, n)
         step = Step(*pipeline.read_note(crew.steps, n)[:7])
+
+
+@gluon.jit
+def write(grads: gl.tuple, crew: Crew) -> None:
+    """Sends gradients out, and hands the buffers back. Later rounds add to the queries' in their own precision."""
+    r, t, n = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
+    wait(crew.rounds.full, r)
+    note = Round(*pipeline.read_note(crew.rounds.notes, r))
+    while note.present > 0:
+        for _ in range(note.steps):
+            meet_at(gl.to_tensor(STEPPED), gl.to_tensor(WARPGROUP_AND_WRITER))
+            step = Step(*pipeline.read_note(crew.steps, n)[:7])
+            release(crew.queries, n)
+            if step.first != 0:
+                copies.store(grads[0], keys.place(grads[0], step, 0, 0), 0, crew.grad_scores.index(1))
+            else:
+                wait_written()
+                copies.add(grads[0], keys.place(grads[0], step, 0, 0), crew.grad_scores.index(1))
+            tma.store_wait(0)
+            signal(crew.sent, n)
+            n += 1
+        for half in range(note.width // ROWS):
+            wait(crew.finished, t)
+            if isinstance(grads[1], tma.tensor_descriptor):
+                for which in gl.static_range(2):
+                    at = keys.place(grads[1], note, half * ROWS, 0)
+                    copies.store(grads[1 + which], at, 0, paired(crew.keys.ring, t, which))
+                tma.store_wait(0)
+            release(crew.keys.ring, t)
+            t += 1
+        signal(crew.rounds.empty, r)
+        r += 1
+        wait(crew.rounds.full, r)
+        note = Round(*pipeline.read_note(crew.rounds.notes, r))

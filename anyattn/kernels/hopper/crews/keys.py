@@ -15,7 +15,7 @@ from anyattn.kernels.hopper.primitives import sync_warps
 from anyattn.kernels.tiles import Work
 
 _LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-_SCAN = gl.constexpr(512)
+_SCAN = gl.constexpr(256)
 
 
 class Spec(NamedTuple):

@@ -17,30 +17,36 @@ from anyattn.kernels.launch import cdiv, launch, target
 from anyattn.kernels.tiles import tile_list
 
 _ROWS, _TILE, _SLOTS = ROWS.value, TILE.value, SLOTS.value
-_MOST_KEYS, _MOST_MASKED_KEYS = 512, 2048
+_FORWARD_KEYS, _BACKWARD_KEYS = 2048, 512  # with more, the larger tiles of the other kernels win
 _FORWARD_CREWS, _BACKWARD_CREWS = 3, 2  # on a processor
 _ROUND_STEPS = 2  # what starting and ending a round costs, in steps, when it writes float32 parts
 
 
-def is_padding(mask: Tensor | None) -> bool:
-    """Whether a mask, if any, hides the same keys from every query and head."""
-    if mask is None:
-        return True
+def _is_padding(mask: Tensor) -> bool:
+    """Whether it hides the same keys from every query and head."""
     found = scores(mask)
-    return found.CONTIGUOUS and not (found.HEADED or found.ROWS) and mask.shape[-1] <= _MOST_MASKED_KEYS
+    return found.CONTIGUOUS and not (found.HEADED or found.ROWS) and mask.shape[-1] <= _FORWARD_KEYS
 
 
-def serves(call: Call) -> bool:
-    narrow = max(call.q.shape[-1], call.v.shape[-1]) <= _ROWS and call.dropout < 1
-    return narrow and call.block_mask is None and is_padding(call.mask) and not plans.has_prompts(call)
+def _serves(call: Call) -> bool:
+    if max(call.q.shape[-1], call.v.shape[-1]) > _ROWS or call.dropout == 1 or plans.has_prompts(call):
+        return False
+    return call.block_mask is None and (call.mask is None or _is_padding(call.mask))
+
+
+def suits_forward(call: Call) -> bool:
+    sizes = plans.measure(call)
+    short = call.packing is not None or min(sizes.k_len, sizes.left + sizes.right) <= _FORWARD_KEYS
+    return _serves(call) and (short or call.dropout > 0)
 
 
 def suits_backward(call: Call) -> bool:
+    """Of a packed call, the crews take only the short sequences; causal ones are expected to be long."""
     sizes = plans.measure(call)
-    if call.sinks is not None or sizes.group > _SLOTS:
+    if not _serves(call) or call.sinks is not None or sizes.group > _SLOTS:
         return False
     if call.packing is None:
-        return sizes.k_len <= _MOST_KEYS
+        return sizes.k_len <= _BACKWARD_KEYS
     return call.dropout > 0 or (call.left is None and call.right is None)
 
 
@@ -74,7 +80,7 @@ def forward(call: Call) -> Attended:
 
 def _packed_limit(group: int) -> int:
     """No sequence may keep one crew busy for long, or need more slots than it has."""
-    return _MOST_KEYS if group == 1 else 256 if group <= 4 else _TILE
+    return _BACKWARD_KEYS if group == 1 else 256 if group <= 4 else _TILE
 
 
 def _shares(sizes: Sizes, crews: int) -> int:
