@@ -44,8 +44,9 @@ def check(function, definition, x):
 
 @on_both_paths
 @pytest.mark.parametrize("seed", range(10))
-def test_random_calls(seed):
+def test_random_calls(seed, monkeypatch):
     draw = random.Random(seed)
+    monkeypatch.setattr("anyattn.backends.rotary._CACHED", 500 if seed % 4 < 2 else 2**18)
     (heads, size, turned), interleaved = draw.choice([(4, 64, 64), (3, 59, 12)]), draw.random() < 0.5
     packed, inplace, shifts = seed % 2, draw.random() < 0.5, draw.choice([0, 3, torch.tensor([2, 0, 5], device=DEVICE)])
     lengths = [7, 0, 11] if packed else [9] * 3

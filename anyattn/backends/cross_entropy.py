@@ -11,7 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anyattn.backends.rows import kernels, runs_kernels
+from anyattn.backends import pages
+from anyattn.backends.exponential import exp_
+from anyattn.backends.rows import is_plain, kernels, runs_kernels
 from anyattn.core.integers import on_host
 
 
@@ -47,12 +49,14 @@ def gradient_torch(
         (grad * here * -how.on_label)[:, None],
         grad[:, None] * how.on_each,
     )
+    direct = out.dtype == lse.dtype and is_plain(out) and is_plain(grad)
     for rows in _chunks(logits):
-        part = (_scaled(logits[rows], lse.dtype, how) - lse[rows, None]).exp_().mul_(on_softmax[rows])
-        part.scatter_add_(1, column[rows, None], on_label[rows])
+        part = torch.sub(_scaled(logits[rows], lse.dtype, how), lse[rows, None], out=out[rows] if direct else None)
+        exp_(part).mul_(on_softmax[rows]).scatter_add_(1, column[rows, None], on_label[rows])
         if how.on_each:
             part -= on_each[rows]
-        out[rows] = part
+        if not direct:
+            out[rows] = part
     if on_host(ignored):
         out.index_fill_(0, ignored.nonzero()[:, 0], 0)
     else:
@@ -66,9 +70,9 @@ def _columns(labels: Tensor, classes: int, how: Labelling) -> tuple[Tensor, Tens
 
 
 def _lse(z: Tensor) -> Tensor:
-    """`logsumexp`, through the operator that torch fuses. A shard's row may be all -inf."""
-    top = z.amax(1)
-    return torch.where(top == -torch.inf, top, top - z.log_softmax(1).amax(1))
+    """`logsumexp`, in fewer and faster passes than torch's. A shard's row may be all -inf."""
+    top = z.amax(1).clamp_(min=torch.finfo(z.dtype).min)
+    return exp_(z - top[:, None]).sum(1).log_().add_(top)
 
 
 def _scaled(logits: Tensor, dtype: torch.dtype, how: Labelling) -> Tensor:
@@ -127,7 +131,7 @@ class CrossEntropy(torch.autograd.Function):
             raise RuntimeError("cross_entropy_loss has no higher derivatives; use torch.nn.functional.cross_entropy")
         logits, labels, lse, mass = ctx.saved_tensors
         inplace = ctx.inplace and not compiling and 0 not in logits.stride()
-        out = logits.detach() if inplace else torch.empty_like(logits)
+        out = logits.detach() if inplace else pages.huge(torch.empty_like(logits))
         _passes(logits)[1](out, logits, labels, grad, lse, mass, ctx.how)
         if inplace:  # whatever else saved the logits must fail, not read their gradient
             torch.autograd.graph.increment_version(logits)

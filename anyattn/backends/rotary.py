@@ -5,8 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from anyattn.backends import pages
 from anyattn.backends.rows import is_plain, kernels, runs_kernels
 from anyattn.core.modes import is_transformed
+
+_CACHED = 2**18  # elements for each thread
 
 
 class Rotation(NamedTuple):
@@ -44,7 +47,7 @@ def rotate(x: Tensor, parts: Parts, inplace: bool) -> Tensor:
         return out
     if x.requires_grad and torch.is_grad_enabled():
         return _Rotate.apply(x, parts, inplace)
-    return _write(x, parts, x if inplace else torch.empty_like(x))
+    return _write(x, parts, x if inplace else pages.huge(torch.empty_like(x)))
 
 
 def _pairs(x: Tensor, half: int, interleaved: bool) -> tuple[Tensor, Tensor]:
@@ -70,15 +73,24 @@ def _formula(x: Tensor, rotation: Rotation) -> Tensor:
 
 
 def _rotate_into_torch(out: Tensor, x: Tensor, rotation: Rotation) -> None:
-    """The formula without its stacked copy, and with no temporary where `out` can hold the products."""
+    """The formula in three passes, over few enough tokens to stay in a CPU's cache, and in `out` if that can be."""
     cos, sin = _tables(x, rotation)
-    half, direct = cos.shape[-1], out is not x and out.dtype == cos.dtype
-    (a, b), (out_a, out_b) = (_pairs(one, half, rotation.interleaved) for one in (x, out))
-    first, second = torch.mul(a, cos, out=out_a if direct else None), torch.mul(a, sin, out=out_b if direct else None)
-    torch.addcmul(first, b, sin, value=-1, out=out_a)
-    torch.addcmul(second, b, cos, out=out_b)
-    if out is not x and 2 * half < x.shape[-1]:
-        out[..., 2 * half :] = x[..., 2 * half :]
+    half, direct, length = cos.shape[-1], out is not x and out.dtype == cos.dtype, x.shape[1]
+    cos = cos.repeat_interleave(2, -1) if rotation.interleaved else torch.cat([cos, cos], -1)
+    if 2 * half < x.shape[-1]:
+        if out is not x:
+            out[..., 2 * half :] = x[..., 2 * half :]
+        x, out = x[..., : 2 * half], out[..., : 2 * half]
+    step = max(1, _CACHED * torch.get_num_threads() * length // max(x.numel(), 1)) if x.is_cpu else length
+    whole = x, out, cos, sin
+    for source, target, own_cos, own_sin in [whole] if step >= length else zip(*(t.split(step, -3) for t in whole)):
+        wide = source.to(cos.dtype)
+        turned = torch.mul(wide, own_cos, out=target if direct else None)
+        (a, b), (first, second) = (_pairs(one, half, rotation.interleaved) for one in (wide, turned))
+        first.addcmul_(b, own_sin, value=-1)
+        second.addcmul_(a, own_sin)
+        if not direct:
+            target.copy_(turned)
 
 
 def _write(x: Tensor, parts: Parts, out: Tensor) -> Tensor:
@@ -101,7 +113,7 @@ class _Rotate(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, parts: Parts, inplace: bool) -> Tensor:
         ctx.parts = parts
         if not inplace:
-            return _write(x, parts, torch.empty_like(x))
+            return _write(x, parts, pages.huge(torch.empty_like(x)))
         if x.grad_fn is not None and not x._is_view():  # torch forbids marking a leaf, or a result of split or unbind
             ctx.mark_dirty(x)
             return _write(x, parts, x)
