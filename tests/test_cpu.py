@@ -7,7 +7,7 @@ import torch
 
 import anyattn as aa
 from anyattn.backends import cpu
-from anyattn.backends.cpu import onednn, short, sparse, tiles
+from anyattn.backends.cpu import loop, onednn, short, sparse, tiles
 from anyattn.backends.fused import pieces
 from tests.harness import check, compare, inputs
 
@@ -127,6 +127,7 @@ def test_new_lengths_give_onednn_no_new_shapes(causal, monkeypatch):
 def test_short_sequences(causal, kv_heads, dtype, monkeypatch):
     used, backward = [], short.backward
     monkeypatch.setattr(short, "backward", lambda *arguments: used.append(True) or backward(*arguments))
+    monkeypatch.setattr(short, "_CACHED_BYTES", 1 if causal else 2**30)
     lengths = [33, 0, 1, 200, 33]
     check("cpu", *inputs(CPU, (267,), kv_heads=kv_heads, value_size=24, dtype=dtype), lengths=lengths, causal=causal)
     assert used
@@ -143,6 +144,32 @@ def test_short_sequences_with_large_scores(shift, token):
     ours, exact = (aa.backends.registry.backends()[name].forward(call).lse for name in ("cpu", "reference"))
     torch.testing.assert_close(ours, exact)
     check("cpu", q, k, v, lengths=[60, 40], causal=True)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_small_sequences_one_call_each(seed):
+    rng = random.Random(seed)
+    heads, kv_heads = rng.choice([(1, 1), (2, 2), (4, 1), (6, 2)])
+    dtype = rng.choice([torch.float64, torch.float32, torch.bfloat16])
+    lengths = [5, *rng.choices([0, 1, 2, 17, 40], k=rng.choice([0, 6]))]
+    tensors = inputs(CPU, (sum(lengths),), heads=heads, kv_heads=kv_heads, size=8, dtype=dtype)
+    innermost = rng.randrange(3)
+    q, k, v = (x.transpose(innermost, 2).contiguous().transpose(innermost, 2) for x in tensors)
+    options = {"causal": rng.random() < 0.5} | rng.choice([{}, {"sinks": torch.randn(heads)}])
+    assert loop.serves(aa.core.describe.describe(q, k, v, packing=aa.Packing.from_lengths(lengths), **options))
+    check("cpu", q, k, v[..., : rng.choice([5, 8])], lengths=lengths, lse_grad=rng.random() < 0.5, **options)
+
+
+@pytest.mark.parametrize("longest_whole", [1, 160])
+@pytest.mark.parametrize("shape", [(2, 9, 13), (117,), (120,)], ids=["dense", "packed", "with_spare_tokens"])
+def test_a_small_neighborhood_whole_or_in_cells(shape, longest_whole, monkeypatch):
+    monkeypatch.setattr(pieces, "SHORT", longest_whole)
+    options = {"dilation": (2, 1), "grids": None if len(shape) == 3 else [(9, 13)]}
+
+    def on(backend):
+        return lambda *qkv: (aa.neighborhood_attention(*qkv, (3, 4), backend=backend, **options), None)
+
+    compare(on("cpu"), on("reference"), inputs(CPU, shape, size=8, dtype=torch.float32))
 
 
 def test_small_sequences_of_one_length_share_a_call_and_none_is_padded():

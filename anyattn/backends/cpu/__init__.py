@@ -2,15 +2,14 @@
 
 import functools
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from anyattn.backends.base import FEATURES, LAYOUTS
-from anyattn.backends.cpu import products, short, sparse, tiles
-from anyattn.backends.fused.pieces import shown_share
+from anyattn.backends.cpu import flash, loop, products, short, sparse, tiles
+from anyattn.backends.fused.pieces import SHORT, shown_share
 from anyattn.backends.fused.piecewise import Operands, PiecewiseBackend
 from anyattn.backends.reference import backend as reference
 from anyattn.core.call import Attended, Call, Gradients
@@ -50,7 +49,7 @@ class Cpu(PiecewiseBackend):
         group, size = call.q.shape[-2] // call.k.shape[-2], call.q.shape[-1]
         if self.working_dtype(call) == torch.float32 and tiles.onednn_pays(group * length, length, size, True):
             return True
-        return length >= _LONG and group == 1 and call.softcap is None
+        return not SHORT < length < _LONG and group == 1 and call.softcap is None
 
     def fewest_heads(self, call: Call) -> int:
         return torch.get_num_threads()  # the operator's backward gives each thread whole heads
@@ -77,9 +76,13 @@ class Cpu(PiecewiseBackend):
         return super().backward(call, attended, grad_out, grad_lse)
 
     def attend(self, call: Call) -> Attended:
+        if loop.serves(call):
+            return loop.attend(call)
         return sparse.attend(self, call) if sparse.serves(call) else super().attend(call)
 
     def differentiate(self, call: Call, attended: Attended, grad_out: Tensor) -> Gradients:
+        if loop.serves(call):
+            return loop.differentiate(call, attended, grad_out)
         if sparse.serves(call):
             return sparse.differentiate(self, call, attended, grad_out)
         return super().differentiate(call, attended, grad_out)
@@ -87,10 +90,8 @@ class Cpu(PiecewiseBackend):
     def run(self, call: Call, operands: Operands) -> Attended:
         if _needs_products(operands):
             return products.forward(operands)
-        q, k, v, mask = _readable(*operands[:4])
-        out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
-            q, k, v, 0.0, operands.causal, attn_mask=mask, scale=operands.scale
-        )
+        q, k, v, mask = flash.readable(*operands[:4])
+        out, lse = flash.forward(q, k, v, 0.0, operands.causal, attn_mask=mask, scale=operands.scale)
         if mask is not None and not lse.all():  # the operator gives a row with no key an LSE of 0
             lse.masked_fill_(mask.amax(-1) == -math.inf, -math.inf)
         return Attended(out, lse)
@@ -98,9 +99,9 @@ class Cpu(PiecewiseBackend):
     def run_backward(self, call: Call, operands: Operands, attended: Attended, grad_out: Tensor) -> Gradients:
         if _needs_products(operands):
             return products.backward(operands, attended, grad_out)
-        q, k, v, mask, out = _readable(*operands[:4], attended.out)
+        q, k, v, mask, out = flash.readable(*operands[:4], attended.out)
         return Gradients(
-            *torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
+            *flash.backward(
                 grad_out, q, k, v, out, attended.lse, 0.0, operands.causal, attn_mask=mask, scale=operands.scale
             )
         )
@@ -124,11 +125,6 @@ def _needs_products(operands: Operands) -> bool:
 def _has_bfloat16() -> bool:
     """Whether the processor multiplies bfloat16 itself."""
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-
-def _readable(*tensors: Any) -> list[Any]:
-    """The operator assumes, and does not check, that the last axis is contiguous."""
-    return [x if x is None or x.stride(3) == 1 else x.contiguous() for x in tensors]
 
 
 backend = Cpu()

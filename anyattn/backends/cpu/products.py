@@ -4,7 +4,6 @@ It does what the fused operator cannot: a soft cap, a mask's gradient, grouped h
 products. Tiles are `[batch rows * key heads, group * queries, keys]`.
 """
 
-import math
 from collections.abc import Iterator
 
 import torch
@@ -12,7 +11,8 @@ from torch import Tensor
 
 from anyattn.backends import pages
 from anyattn.backends.cpu import tiles
-from anyattn.backends.fused.pieces import triangle
+from anyattn.backends.exponential import exp_
+from anyattn.backends.fused.pieces import band
 from anyattn.backends.fused.piecewise import Operands
 from anyattn.core.call import Attended, Gradients
 
@@ -41,7 +41,7 @@ def _attend(operands: Operands, queries: Queries, own: Tiles, k: Tensor, v: Tens
     for keys, product in own:
         scores, _ = _scores(operands, product(q, k[:, keys].mT), queries, keys)
         top = scores.amax(2, keepdim=True).clamp_(min=torch.finfo(q.dtype).min if so_far is None else so_far[1])
-        weights = _exp(scores.sub_(top))
+        weights = exp_(scores.sub_(top))
         total, mass = product(weights, v[:, keys]), weights.sum(2, keepdim=True)
         if so_far is not None:
             fade = so_far[1].sub_(top).exp_()
@@ -66,7 +66,7 @@ def backward(operands: Operands, attended: Attended, grad_out: Tensor) -> Gradie
             for keys, product in own:
                 own_k = k[:, keys]
                 scores, sigmoid = _scores(operands, product(q, own_k.mT), queries, keys)
-                weights = _exp(scores.sub_(lse))
+                weights = exp_(scores.sub_(lse))
                 own_dv[..., keys].add_(product(grad.mT, weights))
                 ds = product(grad, v[:, keys].mT).sub_(delta).mul_(weights)
                 if grad_mask is not None:
@@ -110,14 +110,10 @@ def _scores(operands: Operands, products: Tensor, queries: Queries, keys: slice)
     if operands.mask is not None:
         _by_head(scores, queries).add_(_part(operands.mask, queries, keys))
     elif operands.causal and keys.stop > rows.start:
-        first, hidden = max(rows.start, keys.start), triangle(scores.dtype, tiles.TILE_ROWS)
+        first, hidden = max(rows.start, keys.start), band(-tiles.TILE_ROWS, 0, tiles.TILE_ROWS, scores.dtype)
         hidden = hidden[..., : rows.stop - rows.start, first - rows.start : keys.stop - rows.start]
         _by_head(scores, queries)[..., first - keys.start :].add_(hidden)
     return scores, sigmoid
-
-
-def _exp(x: Tensor) -> Tensor:
-    return x.mul_(math.log2(math.e)).exp2_()  # several times faster than exp on some processors
 
 
 def _by_head(x: Tensor, queries: Queries) -> Tensor:

@@ -7,36 +7,33 @@ import torch
 from torch import Tensor
 
 from anyattn.backends import pages
-from anyattn.backends.fused.pieces import GATHERED, triangle
+from anyattn.backends.cpu.lengths import LONGEST, plain_lengths
+from anyattn.backends.fused.pieces import band
 from anyattn.core.call import Attended, Call, Gradients
 
-_LONGEST = 512
+_FEWEST_TOKENS = 24  # in an average sequence; fewer do not repay its several calls
+_MOST_CAUSAL_KEYS = 192  # for an average query; beyond, strips skip enough of the square to win
 _MOST_WEIGHTS = 4  # kept for the backward, as a multiple of the size of q
 _CACHED_BYTES = 2**21
 _LEAST_MASS = 2.0**-90  # of a row; above it, the weights that underflow in float32 are too small to count
 
 
 def serves(call: Call) -> bool:
-    packing = call.packing
-    if packing is None or packing is not call.kv_packing or packing.groups is not None or call.left is not None:
+    # The backward knows nothing of the LSE.
+    if call.sinks is not None or call.return_lse or call.stateless or not (lengths := plain_lengths(call)):
         return False
-    if call.right or call.softcap or call.alibi_slopes is not None or call.sinks is not None:
-        return False
-    # The backward knows nothing of the LSE, and the choice of this path depends on a sequence's neighbours.
-    if call.return_lse or call.stateless or call.deterministic or packing.max_length > _LONGEST:
-        return False
-    lengths, (total, heads, size) = _lengths(call), call.q.shape
-    worth_a_call = total * heads * size > GATHERED // 2 * len(lengths)
-    small = sum(length * length for length in lengths) <= _MOST_WEIGHTS * total * size
-    return worth_a_call and small and sum(lengths) == total == len(call.k)
+    total, _, size = call.q.shape
+    keys = sum(length * length for length in lengths) / total
+    small = keys <= _MOST_WEIGHTS * size and (call.right is None or keys <= _MOST_CAUSAL_KEYS)
+    return small and total >= _FEWEST_TOKENS * len(lengths)
 
 
 def forward(call: Call) -> Attended | None:
     """No row has its largest score taken off, which costs a short row as much as exp. None if one needed that."""
     dtype, heads, kv_heads = call.lse_dtype, call.q.shape[1], call.k.shape[1]
     out = pages.huge(call.q.new_empty((*call.q.shape[:2], call.v.shape[2])))
-    hidden = None if call.right is None else triangle(dtype, _LONGEST)[0, 0]
-    sizes = [heads * length * length for length in _lengths(call)]
+    hidden = None if call.right is None else band(-LONGEST, 0, LONGEST, dtype)[0, 0]
+    sizes = [heads * length * length for length in plain_lengths(call)]
     kept = pages.huge(out.new_empty(sum(sizes) if call.training else max(sizes), dtype=dtype))
     places = kept.split_with_sizes(sizes) if call.training else [kept[:size] for size in sizes]
     masses: list[Tensor] = []
@@ -59,7 +56,7 @@ def backward(call: Call, kept: Tensor, grad_out: Tensor) -> Gradients:
     dtype, heads, kv_heads = call.lse_dtype, call.q.shape[1], call.k.shape[1]
     gradients = [pages.huge(x.new_empty(x.shape)) for x in call[:3]]
     unused = grad_out.new_zeros((), dtype=dtype)
-    places = kept.split_with_sizes([heads * length * length for length in _lengths(call)])
+    places = kept.split_with_sizes([heads * length * length for length in plain_lengths(call)])
     sequences = _sequences(call, *call[:3], grad_out)
     for place, (q, k, v, grad), dq, dk, dv in zip(places, sequences, *(_split(call, x) for x in gradients)):
         weights, q, grad = place.view(kv_heads, -1, q.shape[1]), _folded(q, kv_heads), _folded(grad, kv_heads)
@@ -76,15 +73,9 @@ def _is_in_range(mass: Tensor) -> bool:
     return least.item() > _LEAST_MASS and most.item() < math.inf
 
 
-def _lengths(call: Call) -> list[int]:
-    packing = call.packing
-    assert packing is not None
-    return packing.cached("filled_lengths", lambda: [length for length in packing.lengths.tolist() if length])
-
-
 def _split(call: Call, x: Tensor) -> Sequence[Tensor]:
     """Each sequence of `[T, H, D]`, as `[H, length, D]`."""
-    return x.transpose(0, 1).split_with_sizes(_lengths(call), 1)
+    return x.transpose(0, 1).split_with_sizes(plain_lengths(call), 1)
 
 
 def _sequences(call: Call, *tensors: Tensor) -> Iterator[Sequence[Tensor]]:

@@ -9,17 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anyattn.backends.reference.blocks import Block, blocks
+from anyattn.backends.reference.blocks import Block, blocks, neighbors
 from anyattn.backends.reference.formula import broadcast_part, given_mask
 from anyattn.core.call import Call
+from anyattn.core.neighborhood import Neighborhood
 
 Span = tuple[slice, slice]  # batch rows and tokens
 
 ALL = slice(None)
 EVERYTHING = (ALL, ALL)
 
-_SHORT = 160  # a causal sequence up to this long gains nothing from strips
-GATHERED = 8192  # elements of q in a sequence that costs less to copy than to call the operator for
+SHORT = 160  # a sequence up to this long gains nothing from being cut
+_GATHERED = 8192  # elements of q in a sequence that costs less to copy than to call the operator for
 _WORTH_CROPPING = 2**17  # scores in one batch row of a piece
 
 
@@ -44,8 +45,11 @@ class Operator(NamedTuple):
 def pieces(call: Call, operator: Operator) -> Iterable[Piece]:
     """Queries that see no key may be left out."""
     packing, kv_packing, dtype = call.packing, call.kv_packing, operator.mask_dtype
-    if any(option is not None for option in (call.mask, call.block_mask, call.neighborhood, call.alibi_slopes)):
+    if any(option is not None for option in (call.mask, call.block_mask, call.alibi_slopes)):
         return _from_blocks(call, dtype)
+    if (near := call.neighborhood) is not None:
+        whole = call.q.is_cpu and math.prod(near.grids[0]) == call.q.shape[1] <= SHORT
+        return [Piece(EVERYTHING, EVERYTHING, mask=_near(near, dtype))] if whole else _from_blocks(call, dtype)
     if call.bias is not None:
         whole = _is_read_in_place(call, call.bias, dtype)
         return [Piece(EVERYTHING, EVERYTHING, mask=call.bias, own_keys=True)] if whole else _from_blocks(call, dtype)
@@ -70,23 +74,32 @@ def _is_read_in_place(call: Call, bias: Tensor, dtype: torch.dtype) -> bool:
 def _whole(call: Call, q_length: int, k_length: int, operator: Operator) -> tuple[bool, Tensor | None] | None:
     """The causal flag and the mask with which a sequence is one piece, or None if it needs strips."""
     shift = 0 if call.top_left else k_length - q_length
-    if call.left is not None and call.left < q_length - 1 + shift:
-        return None
-    if call.right is None or call.right + shift >= k_length - 1:
+    sees_first = call.left is None or call.left >= q_length - 1 + shift
+    if sees_first and (call.right is None or call.right + shift >= k_length - 1):
         return False, None
-    if call.right + shift != 0:
-        return None
-    if operator.prefers_flag(call, q_length):
+    causal = sees_first and call.right == -shift
+    if causal and operator.prefers_flag(call, q_length):
         return True, None
-    if max(q_length, k_length) <= _SHORT:
-        return False, triangle(operator.mask_dtype, _SHORT)[..., :q_length, :k_length]
+    if (causal or q_length == k_length) and call.q.is_cpu and max(q_length, k_length) <= SHORT:
+        low = -SHORT if call.left is None or sees_first else -call.left
+        high = SHORT if call.right is None else shift + call.right
+        return False, band(low, high, SHORT, operator.mask_dtype)[..., :q_length, :k_length]
     return None
 
 
-@functools.cache
-def triangle(dtype: torch.dtype, size: int) -> Tensor:
-    """The additive causal mask `[1, 1, size, size]`, on the CPU."""
-    return torch.full((1, 1, size, size), -math.inf, dtype=dtype, device="cpu").triu(1)
+@functools.lru_cache(32)
+def band(low: int, high: int, size: int, dtype: torch.dtype) -> Tensor:
+    """The additive mask `[1, 1, size, size]` in which query `i` sees the keys from `i + low` to `i + high`."""
+    return torch.ones((1, 1, size, size), dtype=dtype, device="cpu").triu_(low).tril_(high).log_()
+
+
+@functools.lru_cache(32)
+def _near(neighborhood: Neighborhood, dtype: torch.dtype) -> Tensor:
+    """The additive mask `[1, 1, tokens, tokens]` of a sample that fills the token axis."""
+    shown = torch.zeros((math.prod(neighborhood.grids[0]),) * 2, dtype=torch.bool, device="cpu")
+    for queries, keys, visible in neighbors(neighborhood):
+        shown[queries[:, None], keys] = visible
+    return shown.to(dtype).log_()[None, None]
 
 
 def _sequence(call: Call, queries: Span, keys: Span, operator: Operator) -> Iterator[Piece]:
@@ -100,8 +113,8 @@ def _sequence(call: Call, queries: Span, keys: Span, operator: Operator) -> Iter
     left = q_length - 1 + shift if call.left is None else min(call.left, q_length - 1 + shift)
     right = k_length - 1 - shift if call.right is None else min(call.right, k_length - 1 - shift)
     height = min(q_length, _strip_height(call, left + right))
-    band = call.q.new_full((height, left + right + height), -math.inf, dtype=operator.mask_dtype)
-    band.as_strided((height, left + right + 1), (band.shape[1] + 1, 1)).zero_()
+    mask = call.q.new_full((height, left + right + height), -math.inf, dtype=operator.mask_dtype)
+    mask.as_strided((height, left + right + 1), (mask.shape[1] + 1, 1)).zero_()
     for first in range(0, q_length, height):
         rows, origin = min(height, q_length - first), first + shift - left
         low, high = max(origin, 0), min(k_length, first + rows + shift + right)
@@ -109,7 +122,7 @@ def _sequence(call: Call, queries: Span, keys: Span, operator: Operator) -> Iter
             yield Piece(
                 (queries[0], _within(queries[1], slice(first, first + rows))),
                 (keys[0], _within(keys[1], slice(low, high))),
-                mask=band[None, None, :rows, low - origin : high - origin],
+                mask=mask[None, None, :rows, low - origin : high - origin],
             )
 
 
@@ -129,7 +142,7 @@ def _packed(call: Call, q_offsets: list[int], k_offsets: list[int], operator: Op
             by_lengths.setdefault((q_end - q_start, k_end - k_start), []).append((q_start, k_start))
     width = call.q.shape[1] * call.q.shape[2]
     for (q_length, k_length), starts in by_lengths.items():
-        small = len(starts) > 2 and max(q_length, k_length) * width <= GATHERED and not call.deterministic
+        small = len(starts) > 2 and max(q_length, k_length) * width <= _GATHERED and not call.deterministic
         if small and (whole := _whole(call, q_length, k_length, operator)):
             q_starts, k_starts = torch.tensor(starts, device=call.q.device).split(1, 1)
             rows, keys = (torch.arange(length, device=call.q.device) for length in (q_length, k_length))

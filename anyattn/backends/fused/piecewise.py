@@ -78,7 +78,8 @@ class PiecewiseBackend(FusedBackend):
             return reference.backward(call, attended, grad_out, None)
         layout, totals = _Layout(call, self), None
         out, grad_out = _by_head(attended.out), _by_head(grad_out)
-        lse = _by_head(attended.lse.nan_to_num(math.nan, math.inf, 0)[..., None])[..., 0]
+        lse = attended.lse.nan_to_num(math.nan, math.inf, 0)
+        lse = (lse if lse.dim() == 3 else lse[None]).mT
         dbias = _zeros(call.bias, call.lse_dtype) if call.bias is not None and call.bias_grad else None
         for piece in pieces(call, Operator(self.mask_dtype(call), self.prefers_flag)):
             own = Attended(layout.rows(out, piece), layout.folded(_take(lse, piece.queries), piece))
@@ -119,6 +120,8 @@ def _by_token(x: Tensor, like: Tensor) -> Tensor:
 
 def _take(x: Tensor, index: tuple[Any, Any]) -> Tensor:
     """A piece's tokens of `[B, H, S, ...]`."""
+    if index is EVERYTHING:
+        return x
     batch, tokens = index
     return x[batch, :, tokens] if isinstance(tokens, slice) else x.transpose(1, 2)[index].transpose(1, 2)
 

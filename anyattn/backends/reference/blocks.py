@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from anyattn.core.call import Call
+from anyattn.core.neighborhood import Neighborhood
 
 _ALL = slice(None)
 _BAND_ROWS = 128  # taller blocks would mostly compute what a causal mask or a window hides
@@ -106,8 +107,15 @@ def _packed(call: Call) -> Iterator[Block]:
 
 def _neighborhood(call: Call) -> Iterator[Block]:
     assert call.neighborhood is not None
-    device = call.q.device
-    cells = call.neighborhood.cells(_CELL, torch.device("cpu"))
+    for cell in neighbors(call.neighborhood):
+        queries, keys, visible = (x.to(call.q.device) for x in cell)
+        for batch in _batches(call, max(visible.numel(), 1)):
+            yield Block((batch, queries), (batch, keys), batch, None, visible)
+
+
+def neighbors(neighborhood: Neighborhood) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Each cell's queries, the keys that any of them sees, and bool `[queries, keys]`; all on the CPU."""
+    cells = neighborhood.cells(_CELL, torch.device("cpu"))
     slots = torch.arange(len(cells.tokens), device="cpu").view(-1, _CELL)
     with torch._C._DisableFuncTorch():  # the lists are data, whatever transform is running
         key_lists = cells.key_lists.tolist()
@@ -117,7 +125,4 @@ def _neighborhood(call: Call) -> Iterator[Block]:
         fields = (code + cells.lower[rows, None]) & (cells.upper[rows, None] - code)
         visible = fields & cells.guard == cells.guard
         seen = visible.any(0)
-        queries, keys = (cells.tokens[at].to(device, torch.int64) for at in (rows, keys[seen]))
-        visible = visible[:, seen].to(device)
-        for batch in _batches(call, max(visible.numel(), 1)):
-            yield Block((batch, queries), (batch, keys), batch, None, visible)
+        yield cells.tokens[rows].long(), cells.tokens[keys[seen]].long(), visible[:, seen]
