@@ -180,6 +180,12 @@ def test_small_sequences_of_one_length_share_a_call_and_none_is_padded():
     assert sorted(shapes) == [(1, 90), (3, 5), (4, 3)]
 
 
+@pytest.mark.parametrize("shape", [(2, 4, 70, 70), (1, 4, 70, 70), (2, 1, 1, 70)], ids=str)
+def test_a_learned_bfloat16_bias(shape):
+    bias = torch.randn(shape, dtype=torch.bfloat16, requires_grad=True)
+    check("cpu", *inputs(CPU, (2, 70), dtype=torch.bfloat16), bias=bias)
+
+
 @pytest.mark.parametrize("options", [{"causal": True}, {"window": (100, 0)}, {"mask": torch.arange(600) < 200}])
 def test_long_bfloat16(options):
     check("cpu", *inputs(CPU, (1, 600), dtype=torch.bfloat16), **options)

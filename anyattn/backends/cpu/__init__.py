@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ class Cpu(PiecewiseBackend):
     operations = ("attention", "neighborhood")
     capabilities = (*LAYOUTS, *(feature for feature in FEATURES if feature != "dropout"))
     dtypes = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-    flag_groups = True
+    takes_groups = True
 
     def beats_torch(self, call: Call) -> bool:
         """Torch's float16 products are slow, and it skips neither masked keys nor much of a short causal square."""
@@ -49,7 +50,8 @@ class Cpu(PiecewiseBackend):
         group, size = call.q.shape[-2] // call.k.shape[-2], call.q.shape[-1]
         if self.working_dtype(call) == torch.float32 and tiles.onednn_pays(group * length, length, size, True):
             return True
-        return not SHORT < length < _LONG and group == 1 and call.softcap is None
+        long = _LONG if torch.get_num_threads() == 1 else _LONG * 2 // 3  # threads share strips less well
+        return call.softcap is None and (length >= long or (length <= SHORT and group == 1))
 
     def fewest_heads(self, call: Call) -> int:
         return torch.get_num_threads()  # the operator's backward gives each thread whole heads
@@ -90,7 +92,7 @@ class Cpu(PiecewiseBackend):
     def run(self, call: Call, operands: Operands) -> Attended:
         if _needs_products(operands):
             return products.forward(operands)
-        q, k, v, mask = flash.readable(*operands[:4])
+        q, k, v, mask = _for_operator(operands)
         out, lse = flash.forward(q, k, v, 0.0, operands.causal, attn_mask=mask, scale=operands.scale)
         if mask is not None and not lse.all():  # the operator gives a row with no key an LSE of 0
             lse.masked_fill_(mask.amax(-1) == -math.inf, -math.inf)
@@ -99,7 +101,7 @@ class Cpu(PiecewiseBackend):
     def run_backward(self, call: Call, operands: Operands, attended: Attended, grad_out: Tensor) -> Gradients:
         if _needs_products(operands):
             return products.backward(operands, attended, grad_out)
-        q, k, v, mask, out = flash.readable(*operands[:4], attended.out)
+        (q, k, v, mask), (out,) = _for_operator(operands), flash.readable(attended.out)
         return Gradients(
             *flash.backward(
                 grad_out, q, k, v, out, attended.lse, 0.0, operands.causal, attn_mask=mask, scale=operands.scale
@@ -116,9 +118,15 @@ def _suits_onednn(call: Call) -> bool:
 
 
 def _needs_products(operands: Operands) -> bool:
-    if operands.softcap is not None or operands.grad_mask is not None or operands.q.shape[1] != operands.k.shape[1]:
-        return True
-    return tiles.uses_onednn(operands)
+    return operands.softcap is not None or operands.grad_mask is not None or tiles.uses_onednn(operands)
+
+
+def _for_operator(operands: Operands) -> list[Any]:
+    """q, k, v and the mask. Older torch needs a key head for each query head; a single one is repeated as a view."""
+    q, k, v, mask = flash.readable(*operands[:4])
+    if (group := q.shape[1] // k.shape[1]) > 1:
+        k, v = (x[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for x in (k, v))
+    return [q, k, v, mask]
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """A piece as matrix products on the CPU, tile by tile and in place.
 
-It does what the fused operator cannot: a soft cap, a mask's gradient, grouped heads under the causal flag, and oneDNN's
-products. Tiles are `[batch rows * key heads, group * queries, keys]`.
+It does what the fused operator cannot: a soft cap, a mask's gradient, and oneDNN's products.
+Tiles are `[batch rows * key heads, group * queries, keys]`.
 """
 
 from collections.abc import Iterator

@@ -11,7 +11,7 @@ from anyattn.backends.cpu.lengths import LONGEST, plain_lengths
 from anyattn.backends.fused.pieces import band
 from anyattn.core.call import Attended, Call, Gradients
 
-_FEWEST_TOKENS = 24  # in an average sequence; fewer do not repay its several calls
+_ENOUGH_TOKENS, _ENOUGH_ELEMENTS = 24, 6144  # of k in an average sequence: either repays its several calls
 _MOST_CAUSAL_KEYS = 192  # for an average query; beyond, strips skip enough of the square to win
 _MOST_WEIGHTS = 4  # kept for the backward, as a multiple of the size of q
 _CACHED_BYTES = 2**21
@@ -25,7 +25,7 @@ def serves(call: Call) -> bool:
     total, _, size = call.q.shape
     keys = sum(length * length for length in lengths) / total
     small = keys <= _MOST_WEIGHTS * size and (call.right is None or keys <= _MOST_CAUSAL_KEYS)
-    return small and total >= _FEWEST_TOKENS * len(lengths)
+    return small and (total >= _ENOUGH_TOKENS * len(lengths) or call.k.numel() >= _ENOUGH_ELEMENTS * len(lengths))
 
 
 def forward(call: Call) -> Attended | None:

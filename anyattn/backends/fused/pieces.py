@@ -130,7 +130,7 @@ def _strip_height(call: Call, reach: int) -> int:
     """Taller strips run faster and compute more of what the band hides. Grouped heads make a strip taller for free."""
     if not call.q.is_cpu:
         return 1024
-    grouped = call.q.shape[-2] >= 3 * call.k.shape[-2]
+    grouped = call.q.shape[-2] >= 3 * max(call.k.shape[-2], torch.get_num_threads())  # each thread needs a head
     return (192 if reach > 1000 else 96) // (1 + grouped) * (1 + (reach > 4000))
 
 

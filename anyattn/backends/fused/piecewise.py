@@ -18,7 +18,7 @@ from anyattn.core.modes import is_capturing
 
 
 class Operands(NamedTuple):
-    """One piece as the operator takes it: `[b, heads, tokens, size]`, with one number of heads unless `flag_groups`."""
+    """One piece as the operator takes it: `[b, heads, tokens, size]`, with equal heads unless `takes_groups`."""
 
     q: Tensor
     k: Tensor
@@ -33,7 +33,7 @@ class Operands(NamedTuple):
 class PiecewiseBackend(FusedBackend):
     """Grouped heads become more rows of their key head, as far as that leaves the device enough to do at once."""
 
-    flag_groups = False  # under the causal flag, `run` takes fewer key heads than query heads
+    takes_groups = False  # `run` takes fewer key heads than query heads
 
     def prefers_flag(self, call: Call, length: int) -> bool:
         """Whether a causal sequence this long runs faster whole, under the causal flag, than in masked strips."""
@@ -80,7 +80,7 @@ class PiecewiseBackend(FusedBackend):
         out, grad_out = _by_head(attended.out), _by_head(grad_out)
         lse = attended.lse.nan_to_num(math.nan, math.inf, 0)
         lse = (lse if lse.dim() == 3 else lse[None]).mT
-        dbias = _zeros(call.bias, call.lse_dtype) if call.bias is not None and call.bias_grad else None
+        dbias = _blank_bias_gradient(call, call.bias) if call.bias is not None and call.bias_grad else None
         for piece in pieces(call, Operator(self.mask_dtype(call), self.prefers_flag)):
             own = Attended(layout.rows(out, piece), layout.folded(_take(lse, piece.queries), piece))
             dq, dk, dv, *_ = self.run_backward(call, layout.operands(piece, dbias), own, layout.rows(grad_out, piece))
@@ -104,6 +104,12 @@ def _may_be_faint(lse: Tensor) -> bool:
     if is_capturing(lse.device):
         return True
     return bool(((lse < FAINT_LSE) & (lse > -math.inf)).any())
+
+
+def _blank_bias_gradient(call: Call, bias: Tensor) -> Tensor:
+    """Only a bias that is broadcast sums its gradient, and so needs more digits for it."""
+    summed = bias.numel() < call.q.shape[:3].numel() * call.k.shape[1]
+    return _zeros(bias, call.lse_dtype if summed else bias.dtype)
 
 
 def _zeros(like: Tensor, dtype: torch.dtype) -> Tensor:
@@ -138,7 +144,7 @@ class _Layout:
     """A call's tensors as `[B, H, S, D]`, and the conversions between those and the operator's."""
 
     def __init__(self, call: Call, backend: PiecewiseBackend) -> None:
-        self.call, self.dtype, self.flag_groups = call, backend.working_dtype(call), backend.flag_groups
+        self.call, self.dtype, self.takes_groups = call, backend.working_dtype(call), backend.takes_groups
         self.q, self.k, self.v = _by_head(call.q), _by_head(call.k), _by_head(call.v)
         self.heads, self.kv_heads = self.q.shape[1], self.k.shape[1]
         self.folded_heads = self.heads
@@ -171,7 +177,7 @@ class _Layout:
         if seen is not None:
             seen = seen if seen.shape[1] == 1 else seen.unflatten(1, (self.kv_heads, -1)).any(2)
             k, v = (torch.where(seen[..., None], x, 0) for x in (k, v))  # a hidden NaN would survive a weight of 0
-        if heads > self.kv_heads and not (piece.causal and self.flag_groups):
+        if heads > self.kv_heads and not self.takes_groups:
             k, v = (x.repeat_interleave(heads // self.kv_heads, 1) for x in (k, v))
         if mask is not None and heads < self.heads and mask.shape[1:3] != (1, 1):
             group, own = self.heads // heads, 1 if mask.shape[1] == 1 else heads
