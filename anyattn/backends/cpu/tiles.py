@@ -13,7 +13,8 @@ from anyattn.backends.fused.piecewise import Operands
 TILE_ROWS = 512  # queries, times the heads that share their keys
 _TILE_KEYS = 1024
 _STEP = 64  # the sides of oneDNN's tiles are multiples of this
-_WORTH_ONEDNN = 2**24  # multiplications in a piece's largest tile, on one thread
+_WORTH_ONEDNN = 2**24  # multiplications in a piece's largest tile, for each thread
+_MOST_THREADS = 2  # oneDNN takes one head at a time, which threads share badly: a second one halves its lead
 
 Product = Callable[[Tensor, Tensor], Tensor]
 
@@ -31,9 +32,10 @@ class Strip(NamedTuple):
 
 
 def onednn_pays(rows: int, keys: int, size: int, causal: bool) -> bool:
-    """oneDNN takes one head at a time, and threads share such a tile badly: two need it four times as large."""
+    threads = torch.get_num_threads()
     work = min(rows // 2 if causal else rows, TILE_ROWS) * min(keys, _TILE_KEYS) * size
-    return min(rows, keys) >= 4 * _STEP and work >= _WORTH_ONEDNN * torch.get_num_threads() ** 2 and onednn.is_faster()
+    worth = _WORTH_ONEDNN * (threads**2 if causal else threads)  # causal strips are lower, and leave a thread less
+    return work >= worth and min(rows, keys) >= 4 * _STEP and threads <= _MOST_THREADS and onednn.is_faster()
 
 
 def uses_onednn(operands: Operands) -> bool:
