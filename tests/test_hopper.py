@@ -223,6 +223,24 @@ def test_random_calls_with_few_keys(seed):
     matches_the_reference(inputs(DEVICE, *shapes, **heads), lse_grad=seed % 5 == 0, **options)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_random_narrow_windows(seed):
+    draw = random.Random(seed)
+    options = {"window": (draw.choice([0, 63, 127, 200]), draw.choice([0, 56])), "dropout": 0.2 * (seed == 2)}
+    if seed % 2 == 0:
+        options["packing"] = aa.Packing.from_lengths(lengths := [draw.choice([0, 1, 130, 256, 600]) for _ in range(3)])
+        shapes = [(sum(lengths) + 70,)]
+    else:
+        shapes = [(1, draw.choice([200, 640, 900])), (1, 640)]
+        options["mask"] = (torch.arange(640, device=DEVICE) // 100 % 6 > 0) if seed > 1 else None
+    matches_the_reference(inputs(DEVICE, *shapes, heads=2, kv_heads=1 + seed // 4), lse_grad=seed == 1, **options)
+
+
+@pytest.mark.parametrize("tokens, options", [((2, 150), {}), ((450,), {"lengths": [300, 140], "window": (127, 0)})])
+def test_sinks_with_few_keys(tokens, options):
+    check("hopper", *inputs(DEVICE, tokens), sinks=torch.randn(4, device=DEVICE) + 2, **options)
+
+
 @pytest.mark.parametrize("keys, heads, causal", [(77, 1, False), (200, 3, False), (300, 1, "top_left")])
 def test_many_queries_of_few_keys_are_shared_out(keys, heads, causal):
     check("hopper", *inputs(DEVICE, (2, 1100), (2, keys), heads=heads, kv_heads=1), causal=causal)

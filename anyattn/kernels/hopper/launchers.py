@@ -46,9 +46,10 @@ def forward(call: Call) -> Attended:
     # A descriptor's box is a power of two.
     fold = 1 if cells and cells.planes > 1 else min(sizes.group & -sizes.group, _MOST_FOLDED)
     tiles = tile_list(call, "q", _TILE, fold)
-    sizes = plans.independent(sizes, tiles.size, sizes.heads // fold, 2 * (size + value_size) * fold / sizes.group)
+    processors, streamed = target(q.device).processors, 2 * (size + value_size) * fold / sizes.group
+    least = plans.causal_tokens(call, processors, fold)
+    sizes = plans.independent(sizes, tiles.size, sizes.heads // fold, streamed, least)
     out, lse = empty_output(call.q, v.shape[-1]), empty_lse(q, torch.float32)
-    processors = target(q.device).processors
     cut = last_wave.plan(call, sizes, block, processors)
     launch(
         forward_kernel.attend,
@@ -101,7 +102,7 @@ class _Backward(NamedTuple):
 
 def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
     size = padded_sizes(call.q.shape[-1], call.v.shape[-1])[0]
-    if crews.suits_backward(call):
+    if crews.suits_backward(call, grad_lse):
         return crews.backward(call, attended, grad_out, grad_lse)
     if not masks.can_scan(call) or call.dropout > 0 or (size == 256 and plans.has_prompts(call)):
         return plain.backward(call, attended, grad_out, grad_lse)

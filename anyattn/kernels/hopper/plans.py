@@ -8,6 +8,7 @@ from anyattn.kernels.launch import cdiv
 
 _TILE = TILE.value
 _SHARED_BYTES = 2**23  # of the streamed tensors, that programs read at one time
+_CAUSAL_WAVES = 2.5  # of tiles, whose mean cost is half the heaviest one's
 _NEIGHBOR_STEPS = 1.5  # by which a tile should trail the one before it: more misses L2, and less waits for its sums
 _LONGEST_WALK = 1024  # steps; the heads of a longer tile are spread over programs
 _RING_WAVES = 4  # of tickets, after which slots are used again
@@ -38,10 +39,16 @@ def is_narrow(sizes: Sizes) -> bool:
     return sizes.left + sizes.right + _TILE <= _NARROW_BAND
 
 
-def independent(sizes: Sizes, tiles: int, units: int, token_bytes: float) -> Sizes:
+def independent(sizes: Sizes, tiles: int, units: int, token_bytes: float, least: int = 0) -> Sizes:
     """For tiles that add to no common sum. `token_bytes` is what a unit streams for a token, less what others share."""
-    together = min(int(_SHARED_BYTES / token_bytes), UNBOUNDED)
+    together = min(max(int(_SHARED_BYTES / token_bytes), least), UNBOUNDED)
     return Sizes(*sizes[:-3], tiles * units, units, together)
+
+
+def causal_tokens(call: Call, processors: int, fold: int) -> int:
+    """So many must advance together, or a processor is still on the last heavy tile when the others have ended."""
+    triangular = call.packing is None and call.right is not None and call.left is None
+    return int(_CAUSAL_WAVES * processors * _TILE / fold) if triangular else 0
 
 
 def with_slots(call: Call, sizes: Sizes, block: int) -> Sizes:

@@ -14,8 +14,8 @@ from anyattn.kernels.attention.scores import INFINITY
 from anyattn.kernels.hopper import copies, pipeline, products
 from anyattn.kernels.hopper.arguments import ROWS, Scales, Sizes
 from anyattn.kernels.hopper.copies import Place
-from anyattn.kernels.hopper.crews import backward_loader, keys
-from anyattn.kernels.hopper.crews.backward_loader import STEPPED, WARPGROUP_AND_WRITER, Crew, Round, Step
+from anyattn.kernels.hopper.crews import backward_crew, backward_loader, backward_rows, keys
+from anyattn.kernels.hopper.crews.backward_crew import STEPPED, WARPGROUP_AND_WRITER, Crew, Round, Step, next_round
 from anyattn.kernels.hopper.crews.keys import Spec
 from anyattn.kernels.hopper.pipeline import paired, signal, stage, wait
 from anyattn.kernels.hopper.primitives import arrive_at, if_kept, sync_warps, tanh
@@ -83,7 +83,7 @@ def _step(
             wait(crew.measured, n)
         if half == HALVES - 1:
             pipeline.wait_empty(crew.sent, n)
-        gap = Step(*pipeline.read_note(crew.steps, n)[:7]).gap + half * ROWS
+        gap = Step(*pipeline.read_note(crew.steps, n)).gap + half * ROWS
         tags = stage(crew.keys.tags, t + half + zero).load(_KEYS)
         x, grad_weights = warpgroup_mma_wait(0, deps=[scores, grad_weights])
         kept, grad_scores = _weigh(x, grad_weights, tags, gap, crew, n, noise, sizes, scales, spec)
@@ -157,16 +157,14 @@ def _multiply(
     grads: gl.tuple, mask: Scores, noise: Dropout, sizes: Sizes, scales: Scales, crew: Crew, spec: Spec
 ) -> None:
     r, t, n = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
-    wait(crew.rounds.full, r)
-    note = Round(*pipeline.read_note(crew.rounds.notes, r))
+    note = next_round(crew, r)
     while note.present > 0:
         if note.width > ROWS:
             t, n = t + 2, _round(r, t, n, grads, mask, noise, sizes, scales, crew, spec, 2)
         else:
             t, n = t + 1, _round(r, t, n, grads, mask, noise, sizes, scales, crew, spec, 1)
         r += 1
-        wait(crew.rounds.full, r)
-        note = Round(*pipeline.read_note(crew.rounds.notes, r))
+        note = next_round(crew, r)
 
 
 @gluon.jit
@@ -181,24 +179,31 @@ def differentiate_in_crews(
     grad_v: tma.tensor_descriptor,
     lse: Stats,
     grad_lse: Stats,
+    sinks: gl.tensor,
+    sink_parts: Stats,
     table: gl.tensor,
-    counter: gl.tensor,
+    counters: gl.tensor,
     mask: Scores,
     noise: Dropout,
     sizes: Sizes,
     shares: gl.tensor,
     scales: Scales,
     spec: Spec,
+    WINDOW: gl.constexpr,
 ) -> None:
-    """With `shares`, the keys' and values' gradients are `Strided` float32 parts, one batch after another."""
-    crew = backward_loader.allocate(q.dtype)
+    """`counters` are zeros: the tickets', then under a `WINDOW` the slots'.
+
+    With `shares`, the keys' and values' gradients are `Strided` float32 parts, one batch after another.
+    """
+    blocks, grads = (q, k, v, grad_out, out), (grad_q, grad_k, grad_v)
+    crew = backward_crew.allocate(q.dtype)
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_multiply, ((grad_k, grad_v), mask, noise, sizes, scales, crew, spec)),
-            (backward_loader.load, ((q, k, v, grad_out, out), table, counter, mask, noise, sizes, shares, crew)),
-            (backward_loader.measure, (lse, grad_lse, noise, crew)),
-            (backward_loader.write, ((grad_q, grad_k, grad_v), crew)),
+            (_multiply, (grads[1:], mask, noise, sizes, scales, crew, spec)),
+            (backward_loader.load, (blocks, table, counters, mask, noise, sizes, shares, crew, WINDOW)),
+            (backward_rows.measure, (lse, grad_lse, sinks, sink_parts, noise, crew)),
+            (backward_rows.write, (grads, counters + 1 if WINDOW else None, sizes.group.to(gl.int32), crew)),
         ],
         [1, 2, 1],
         [24, 24, 24],

@@ -11,13 +11,14 @@ from anyattn.kernels.hopper import plans
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Sizes
 from anyattn.kernels.hopper.copies import blocks_of, copyable, strided
 from anyattn.kernels.hopper.crews import backward_kernel, forward_kernel
-from anyattn.kernels.hopper.crews.backward_loader import SLOTS
+from anyattn.kernels.hopper.crews.backward_crew import SLOTS
 from anyattn.kernels.hopper.crews.keys import Spec
 from anyattn.kernels.launch import cdiv, launch, target
 from anyattn.kernels.tiles import tile_list
 
 _ROWS, _TILE, _SLOTS = ROWS.value, TILE.value, SLOTS.value
 _FORWARD_KEYS, _BACKWARD_KEYS = 2048, 512  # with more, the larger tiles of the other kernels win
+_NARROW_BAND = 256  # keys beside the diagonal, of which a block of queries meets at most four tiles
 _FORWARD_CREWS, _BACKWARD_CREWS = 3, 2  # on a processor
 _ROUND_STEPS = 2  # what starting and ending a round costs, in steps, when it writes float32 parts
 
@@ -40,14 +41,23 @@ def suits_forward(call: Call) -> bool:
     return _serves(call) and (short or call.dropout > 0)
 
 
-def suits_backward(call: Call) -> bool:
-    """Of a packed call, the crews take only the short sequences; causal ones are expected to be long."""
-    sizes = plans.measure(call)
-    if not _serves(call) or call.sinks is not None or sizes.group > _SLOTS:
-        return False
+def _is_windowed(call: Call, sizes: Sizes) -> bool:
+    """Whether the backward goes by tiles. Every packed token must then be both a query and a key."""
     if call.packing is None:
-        return sizes.k_len <= _BACKWARD_KEYS
-    return call.dropout > 0 or (call.left is None and call.right is None)
+        return sizes.left + sizes.right <= _NARROW_BAND and sizes.k_len > _BACKWARD_KEYS
+    return sizes.left + sizes.right <= _NARROW_BAND and call.packing is call.kv_packing and sizes.q_len == sizes.k_len
+
+
+def suits_backward(call: Call, grad_lse: Tensor | None) -> bool:
+    """Of other packed calls, the crews take only the short sequences; causal ones are expected to be long."""
+    sizes = plans.measure(call)
+    if not _serves(call) or (call.sinks is not None and grad_lse is not None):
+        return False
+    if _is_windowed(call, sizes):
+        return True
+    if call.packing is None:
+        return sizes.k_len <= _BACKWARD_KEYS and sizes.group <= _SLOTS
+    return call.sinks is None and (call.dropout > 0 or (call.left is None and call.right is None))
 
 
 def _registers(crews: int) -> int:
@@ -94,33 +104,40 @@ def _shares(sizes: Sizes, crews: int) -> int:
     return min(range(least, max(least, min(blocks // 4, 16)) + 1), key=steps)
 
 
+def _key_gradient(x: Tensor, shares: int) -> Tensor:
+    if shares == 1:
+        return empty_output(x, x.shape[-1])
+    return x.new_empty((shares * len(x), *x.shape[1:]), dtype=torch.float32)
+
+
 def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-    sizes, processors = plans.measure(call), target(call.q.device).processors
+    q, sizes, given = call.q, plans.with_slots(call, plans.measure(call), _ROWS), features(call)
+    crews, windowed = _BACKWARD_CREWS * target(q.device).processors, _is_windowed(call, sizes)
     limit = _packed_limit(sizes.group)
-    tiles = tile_list(call, "whole", _TILE, 1, limit)
-    shares = _shares(sizes, _BACKWARD_CREWS * processors) if call.packing is None else 1
-    tickets = tiles.most * sizes.kv_heads * shares
-    programs = min(tickets, processors * _BACKWARD_CREWS)
-    grads = [empty_output(call.q, call.q.shape[-1])]
-    for x in (call.k, call.v):
-        parts = (shares * len(x), *x.shape[1:])
-        grads.append(empty_output(x, x.shape[-1]) if shares == 1 else x.new_empty(parts, dtype=torch.float32))
-    given = features(call)
+    tiles = tile_list(call, "k", _TILE) if windowed else tile_list(call, "whole", _TILE, 1, limit)
+    sizes = sizes._replace(tickets=tiles.size * sizes.kv_heads, units=sizes.kv_heads)
+    shares = _shares(sizes, crews) if call.packing is None and not windowed else 1
+    grads = [empty_output(q, q.shape[-1]), _key_gradient(call.k, shares), _key_gradient(call.v, shares)]
+    sink_parts = None if call.sinks is None else empty_lse(q, torch.float32).zero_()
     launch(
         backward_kernel.differentiate_in_crews,
-        call.q.device,
-        (programs,),
-        *(blocks_of(copyable(x), _ROWS, _ROWS) for x in (call.q, call.k, call.v, grad_out, attended.out)),
+        q.device,
+        (min(tiles.most * sizes.kv_heads * shares, crews),),
+        *(blocks_of(copyable(x), _ROWS, _ROWS) for x in (q, call.k, call.v, grad_out, attended.out)),
         *(strided(x) if x.dtype == torch.float32 else blocks_of(x, _ROWS, _ROWS) for x in grads),
         *(stats(attended.lse), None if grad_lse is None else stats(grad_lse)),
-        *(tiles.table, call.q.new_zeros(1, dtype=torch.int32), given.mask, given.dropout),
-        sizes._replace(tickets=tickets, units=sizes.kv_heads),
-        *(shares if shares > 1 else None, plans.scales(call)),
+        *((None, None) if call.sinks is None or sink_parts is None else (call.sinks.contiguous(), stats(sink_parts))),
+        *(tiles.table, q.new_zeros(1 + windowed * sizes.head_slots * sizes.heads, dtype=torch.int32)),
+        *(given.mask, given.dropout, sizes, shares if shares > 1 else None, plans.scales(call)),
         spec=_spec(call, 1),
+        WINDOW=windowed,
         maxnreg=_registers(_BACKWARD_CREWS),
     )
-    if call.packing is not None:
+    if call.packing is not None and not windowed:
         return plain.backward(call, attended, grad_out, grad_lse, plain.Begun(grads, limit))
     if shares > 1:
-        grads[1:] = [add_up(x.unflatten(0, (shares, -1)), call.k.dtype) for x in grads[1:]]
-    return Gradients(*grads)
+        grads[1:] = [add_up(x.unflatten(0, (shares, -1)), q.dtype) for x in grads[1:]]
+    grad_sinks = None
+    if call.sinks is not None and sink_parts is not None:
+        grad_sinks = sink_parts.sum((0, 1) if q.dim() == 4 else 0).to(call.sinks.dtype)
+    return Gradients(grads[0], grads[1], grads[2], None, grad_sinks)
