@@ -16,18 +16,22 @@ import triton
 
 import anyattn as aa
 from anyattn.core.describe import describe
+from anyattn.core.dropout import draw_noise
 from anyattn.kernels import hopper, launch
 from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER
 from tests.offline import Driver, meta
 from tests.sass import undefined_reads
 
-SHARED_BYTES = 232448
+SHARED_BYTES, RESERVED_BYTES = 228 * 1024, 1024  # of a processor, and of each program on it
 MOST_SPILLED_BYTES = 256
 TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 OFFSETS = meta(4, dtype=torch.int32)
 # (tokens, head size, value size, dtype, options)
 CASES = [
-    ((2, 512), 64, 64, torch.float16, {}),
+    ((2, 4096), 64, 64, torch.float16, {}),
+    ((2, 512), 64, 64, torch.bfloat16, {"mask": meta(2, 1, 1, 512, dtype=torch.bool), "dropout": 0.1}),
+    ((999,), 64, 64, torch.bfloat16, {"packing": aa.Packing(OFFSETS), "window": (127, 0), "sinks": meta(8)}),
+    ((1, 2304), 128, 128, torch.bfloat16, {"causal": False}),  # the last wave is cut
     ((2, 512), 128, 128, torch.bfloat16, {"mask": meta(2, 1, 512, 512, dtype=torch.bool), "softcap": 30.0}),
     ((999,), 128, 128, torch.bfloat16, {"packing": aa.Packing(OFFSETS, meta(3, 3, dtype=torch.int32))}),
     ((999,), 256, 256, torch.bfloat16, {"packing": aa.Packing(OFFSETS), "softcap": 30.0, "sinks": meta(8)}),
@@ -39,7 +43,8 @@ def faults(kernel):
         (cubin := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
         command = [TOOLS / "cuobjdump", "-res-usage", "-sass", cubin]
         listing = subprocess.check_output(command, text=True, env=os.environ | {"NVDISASM_PATH": str(TOOLS)})
-    if kernel.metadata.shared > SHARED_BYTES:
+    programs = 2**16 // (kernel.metadata.maxnreg * 256) if kernel.metadata.maxnreg else 1  # crews share a processor
+    if (kernel.metadata.shared + RESERVED_BYTES) * programs > SHARED_BYTES:
         yield f"needs {kernel.metadata.shared} bytes of shared memory"
     yield from (f"reads an undefined register at {read}" for read in undefined_reads(listing))
     shared_out = re.findall(r"%[\w#]+", " ".join(re.findall(r"warp_specialize[\w.]*\(.*?\)", kernel.asm["ttgir"])))
@@ -69,7 +74,8 @@ def main():
     launch._compile = inspect
     for tokens, size, value_size, dtype, options in CASES:
         q, k, v = (meta(*tokens, *head, dtype=dtype) for head in ((8, size), (2, size), (2, value_size)))
-        call = describe(q, k, v, causal=True, **options)
+        call = describe(q, k, v, **{"causal": True} | options)
+        call = call._replace(noise=draw_noise(q, k)) if call.dropout else call
         attended = hopper.forward(call)
         hopper.backward(call, attended, attended.out, None)
     raise SystemExit("\n".join(found) or None)

@@ -282,14 +282,25 @@ def test_a_new_triton_release_is_checked_once(monkeypatch, faults, reason):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "kind, size", [*itertools.product(["packed", "window", "masked", "dense"], [64, 128]), ("packed", 256)]
+    "kind, size",
+    [
+        *itertools.product(["packed", "window", "masked", "dense"], [64, 128]),
+        ("packed", 256),
+        ("short", 64),
+        ("padded", 64),
+    ],
 )
 def test_a_thousand_repeats(kind, size):
     """Ordered sums give the same bits every time, and unordered ones differ from them only by rounding."""
     lengths = [2100, 1, 63, 700, 0, 129, 1300, 256, 40]
-    packed = kind in ("packed", "window")
-    tensors = inputs(DEVICE, (sum(lengths),) if packed else (5, 1100), heads=16, kv_heads=8, size=size)
-    options = {"packing": aa.Packing.from_lengths(lengths), "causal": True} if packed else {}
+    if kind == "short":
+        lengths = [1, 63, 700, 0, 129, 200, 256, 40] * 8
+    packed = kind in ("packed", "window", "short")
+    dense = (40, 330) if kind == "padded" else (5, 1100)
+    tensors = inputs(DEVICE, (sum(lengths),) if packed else dense, heads=16, kv_heads=8, size=size)
+    options = {"packing": aa.Packing.from_lengths(lengths), "causal": kind != "short"} if packed else {}
+    if kind == "padded":
+        options["mask"] = torch.arange(330, device=DEVICE) < torch.randint(330, (40, 1, 1, 1), device=DEVICE)
     if kind == "window":
         options["window"] = (200, 0)
     if kind == "masked":

@@ -64,7 +64,9 @@ def _doubt(traits: Traits) -> str | None:
         return None
     if is_capturing(traits.device):
         return "cannot check itself on this Triton release while a graph is being captured"
-    return _kernels().disagreement(traits._replace(sequences=0, q_length=0, k_length=0))
+    # At head size 64, a dense call's keys choose between kernels.
+    keys = min(max(traits.k_length, 512), 4096) if traits.layout == "dense" and traits.head_size <= 64 else 0
+    return _kernels().disagreement(traits._replace(sequences=0, q_length=0, k_length=keys))
 
 
 class Hopper(Backend):

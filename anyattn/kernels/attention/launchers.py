@@ -224,11 +224,15 @@ def backward(
             PARTS=parts[1],
             **step.constants,
         )
-    grad_sinks = None
-    if call.sinks is not None and sink_parts is not None:
-        grad_sinks = sink_parts.sum((0, 1) if q.dim() == 4 else 0).to(call.sinks.dtype)
     grad_bias = _bias_gradient(job, upstream, kept) if call.bias_grad else None
-    return Gradients._make((grad_q, *grad_keys.results(), grad_bias, grad_sinks))
+    return Gradients._make((grad_q, *grad_keys.results(), grad_bias, sum_sinks(call, sink_parts)))
+
+
+def sum_sinks(call: Call, parts: Tensor | None) -> Tensor | None:
+    """The sinks' gradient, from each query's part of it."""
+    if call.sinks is None or parts is None:
+        return None
+    return parts.sum((0, 1) if parts.dim() == 3 else 0).to(call.sinks.dtype)
 
 
 def _bias_gradient(job: _Job, upstream: Rows, kept: Scratch) -> Tensor:

@@ -8,7 +8,7 @@ from anyattn.kernels.launch import cdiv
 
 _TILE = TILE.value
 _SHARED_BYTES = 2**23  # of the streamed tensors, that programs read at one time
-_CAUSAL_WAVES = 2.5  # of tiles, whose mean cost is half the heaviest one's
+_CAUSAL_WAVES, _CAUSAL_UNITS = 4, 24  # that advance together; short sequences end evenly, and would only miss L2
 _NEIGHBOR_STEPS = 1.5  # by which a tile should trail the one before it: more misses L2, and less waits for its sums
 _LONGEST_WALK = 1024  # steps; the heads of a longer tile are spread over programs
 _RING_WAVES = 4  # of tickets, after which slots are used again
@@ -48,7 +48,7 @@ def independent(sizes: Sizes, tiles: int, units: int, token_bytes: float, least:
 def causal_tokens(call: Call, processors: int, fold: int) -> int:
     """So many must advance together, or a processor is still on the last heavy tile when the others have ended."""
     triangular = call.packing is None and call.right is not None and call.left is None
-    return int(_CAUSAL_WAVES * processors * _TILE / fold) if triangular else 0
+    return min(_CAUSAL_WAVES * processors * _TILE // fold, _CAUSAL_UNITS * call.q.shape[1]) if triangular else 0
 
 
 def with_slots(call: Call, sizes: Sizes, block: int) -> Sizes:

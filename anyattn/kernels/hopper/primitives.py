@@ -51,7 +51,8 @@ def if_kept(weights: gl.tensor, rows: gl.tensor, columns: gl.tensor, threshold: 
         setp.ge.s32 kept, product, $4;
         selp.f32 $0, $1, 0.0, kept;
     }"""
-    return gl.inline_asm_elementwise(code, "=f,f,r,r,r", [weights, rows, columns, threshold], gl.float32, True, 1)
+    operands = [weights, rows, columns, threshold.to(gl.int32)]
+    return gl.inline_asm_elementwise(code, "=f,f,r,r,r", operands, gl.float32, True, 1)
 
 
 @gluon.jit

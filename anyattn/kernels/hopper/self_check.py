@@ -23,8 +23,8 @@ def has_run_on_hardware() -> bool:
     return TRITON_VERSION in _RUN_ON_HARDWARE
 
 
-def _example(traits: Traits) -> tuple[Call, torch.Tensor]:
-    """A small call that compiles to the same kernels, and a gradient for its output."""
+def _example(traits: Traits, padding: bool) -> tuple[Call, torch.Tensor]:
+    """A small call that compiles to the same kernels, and a gradient for its output. `padding` is a mask's kind."""
     generator = torch.Generator(traits.device).manual_seed(0)
 
     def draw(*shape: int) -> torch.Tensor:
@@ -33,14 +33,14 @@ def _example(traits: Traits) -> tuple[Call, torch.Tensor]:
     tokens: tuple[int, ...] = (sum(_LENGTHS),)
     options: dict[str, Any] = {name: getattr(traits, name) for name in ("left", "right", "top_left", "training")}
     if traits.layout == "dense":
-        tokens = (1, *tokens)
+        tokens = (1, traits.k_length - 30 if traits.k_length else tokens[0])
     else:
         packing = Packing.from_lengths(_LENGTHS)
         if traits.layout == "groups":
             packing = Packing.from_groups(_LENGTHS[:1], [_LENGTHS[1:]])
         options["packing"] = options["kv_packing"] = packing.to(traits.device)
     if traits.mask:
-        options["mask"] = draw(1, 1, tokens[-1], tokens[-1]) > 0
+        options["mask"] = draw(1, 1, 1 if padding else tokens[-1], tokens[-1]) > 0
     if traits.block_mask:
         cells = cdiv(tokens[-1], 128)
         options["block_mask"] = BlockMask(draw(1, 1, cells, cells) > -0.5, 128)
@@ -53,18 +53,21 @@ def _example(traits: Traits) -> tuple[Call, torch.Tensor]:
     return Call(q, k, v, traits.head_size**-0.5, **options), grad_out
 
 
+def _errors(traits: Traits, padding: bool) -> list[float]:
+    (call, grad_out), results = _example(traits, padding), []
+    for attend, differentiate in ((forward, backward), (plain.forward, plain.backward)):
+        attended = attend(call)
+        gradients = differentiate(call, attended, grad_out, None)[:3] if traits.training else ()
+        results.append([x.float() for x in (attended.out, *gradients)])
+    return [((ours - theirs).norm() / theirs.norm()).item() for ours, theirs in zip(*results)]
+
+
 @functools.cache
 def disagreement(traits: Traits) -> str | None:
     """Why the kernels for this class of call cannot be trusted, or None."""
-    results = []
     try:
         with torch.no_grad():
-            call, grad_out = _example(traits)
-            for attend, differentiate in ((forward, backward), (plain.forward, plain.backward)):
-                attended = attend(call)
-                gradients = differentiate(call, attended, grad_out, None)[:3] if traits.training else ()
-                results.append([x.float() for x in (attended.out, *gradients)])
-            errors = [((ours - theirs).norm() / theirs.norm()).item() for ours, theirs in zip(*results)]
+            errors = [error for padding in range(1 + traits.mask) for error in _errors(traits, bool(padding))]
     except Exception as error:  # a compiler can raise anything
         cause = str(error).strip().rpartition("\n")[2]
         return f"does not run on Triton {triton.__version__}: {type(error).__name__}: {cause}"

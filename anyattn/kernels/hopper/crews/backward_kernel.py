@@ -1,13 +1,8 @@
-"""A crew's warpgroup. Scores are `[keys, queries]`, so that they feed the keys' products from registers."""
+"""A backward crew's warpgroup. Scores are `[keys, queries]`, so that they feed the keys' products from registers."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    tma,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
 from anyattn.kernels.attention.arguments import Dropout, Scores, Stats
 from anyattn.kernels.attention.scores import INFINITY
@@ -51,7 +46,7 @@ def _weigh(
         kept, grad_scores = weights, weights * (grad_weights - delta)
     else:
         drawn = stage(crew.noise, n).load(COLUMNS)[None, :]
-        kept = if_kept(weights, tags[:, None], drawn, noise.threshold.to(gl.int32))
+        kept = if_kept(weights, tags[:, None], drawn, noise.threshold)
         grad_scores = kept * grad_weights - weights * delta
     return kept, grad_scores * (1.0 - x * x) if spec.SOFTCAP else grad_scores
 

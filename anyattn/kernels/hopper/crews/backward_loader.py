@@ -53,12 +53,37 @@ def _tile(table: gl.tensor, sizes: Sizes, ticket: gl.tensor, WINDOW: gl.constexp
     if WINDOW:
         tile = schedule.draw(table, sizes, ticket, 1, False)[0]
     else:
-        row = work(
-            table, sizes.q_len, sizes.k_len, 1, gl.minimum(ticket, sizes.tickets - 1) // sizes.units, 1, 1, False, _ALL
-        )
+        index, head = gl.minimum(ticket, sizes.tickets - 1) // sizes.units, ticket % sizes.units
+        row, zero = work(table, sizes.q_len, sizes.k_len, 1, index, 1, 1, False, _ALL), ticket * 0
         k_len = gl.where(ticket < sizes.tickets, row.k_len, 0)
-        tile = Work(*row[:3], k_len, *row[4:7], ticket * 0, ticket % sizes.units)
+        tile = Work(row.q_start, row.q_len, row.k_start, k_len, row.sequence, zero, zero, zero, head)
     return tile
+
+
+@gluon.jit
+def _step(
+    table: gl.tensor,
+    sizes: Sizes,
+    tile: Work,
+    key: gl.tensor,
+    block: gl.tensor,
+    begin: gl.tensor,
+    member: gl.tensor,
+    low: gl.tensor,
+    high: gl.tensor,
+    WINDOW: gl.constexpr,
+) -> Step:
+    """The round from `key` meets a block of queries of one member of the group; the ticket starts at `begin`."""
+    row, head = block * ROWS, tile.head * sizes.group + member
+    diagonal = row + schedule.diagonal(tile.q_len, tile.k_len, sizes)
+    earliest = gl.minimum(gl.maximum(diagonal - sizes.left, low), high)
+    if WINDOW:
+        slot = schedule.query_slot(table, sizes, tile.sequence, tile.q_start, row, head, ROWS)
+        fresh, turn = 1, key // TILE - earliest // TILE
+    else:
+        slot, turn = (block - begin) * sizes.group + member, (earliest < key).to(gl.int32)
+        fresh = 1 - turn
+    return Step(tile.q_len - row, tile.sequence, tile.q_start + row, head, slot, fresh, turn, key - diagonal)
 
 
 @gluon.jit
@@ -99,30 +124,16 @@ def load(
             # Rounds go back and forth, to start on what is still in L2. Under a window all go back, so that a tile
             # is first done with the blocks that the next one waits for.
             back = gl.to_tensor(True) if WINDOW else key & TILE != 0
-            shift, taken, heads = schedule.diagonal(tile.q_len, tile.k_len, sizes), n * 0, n * 0
+            taken, heads = n * 0, n * 0
             for done in range(steps):
                 block = first + gl.where(back, count - 1 - taken, taken)
-                row, member = block * ROWS, gl.where(back, sizes.group - 1 - heads, heads)
-                head, nearest = (
-                    tile.head * sizes.group + member,
-                    gl.minimum(gl.maximum(row + shift - sizes.left, low), high),
-                )
-                if WINDOW:
-                    slot = schedule.query_slot(table, sizes, tile.sequence, tile.q_start, row, head, ROWS)
-                    role = slot, 1, key // TILE - nearest // TILE
-                else:
-                    role = (
-                        (block - begin) * sizes.group + member,
-                        (nearest >= key).to(gl.int32),
-                        (nearest < key).to(gl.int32),
-                    )
-                where = tile.q_len - row, tile.sequence, tile.q_start + row, head
-                _feed_queries(blocks, crew, n, Step(*where, *role, key - shift - row))
+                member = gl.where(back, sizes.group - 1 - heads, heads)
+                _feed_queries(blocks, crew, n, _step(table, sizes, tile, key, block, begin, member, low, high, WINDOW))
                 if done == 0:
                     for half in gl.static_range(2):
                         if key + half * ROWS < end:
                             reclaim(crew.keys.ring, t)
-                            keys.feed(blocks[1:3], crew.keys, t, tile, key + half * ROWS, tags[half])
+                            keys.feed(blocks[1:3], crew.keys, t, tile, tile.head, key + half * ROWS, tags[half])
                             t += 1
                 taken, heads = pipeline.advance(taken, heads, count)
                 n += 1

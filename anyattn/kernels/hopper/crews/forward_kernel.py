@@ -1,9 +1,4 @@
-"""A crew's forward. A tile is one or two halves of 64 queries: the next tokens, or the next head.
-
-`r` counts a crew's tiles, `u` their halves, and `t` its blocks of keys.
-"""
-
-from typing import Any, NamedTuple
+"""A forward crew's warpgroup. Both halves of a tile meet each block of keys, which halves the traffic from L2."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -17,133 +12,20 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from anyattn.kernels.attention.arguments import Dropout, Scores, Stats
 from anyattn.kernels.attention.scores import INFINITY
-from anyattn.kernels.hopper import copies, pipeline, products, schedule, softmax
-from anyattn.kernels.hopper.arguments import ROWS, TILE, Scales, Sizes
-from anyattn.kernels.hopper.copies import SWIZZLED, Place
-from anyattn.kernels.hopper.crews import keys
-from anyattn.kernels.hopper.crews.keys import Keys, Spec
-from anyattn.kernels.hopper.pipeline import Queue, Ring, paired, reclaim, release, signal, stage, wait
+from anyattn.kernels.hopper import pipeline, products, softmax
+from anyattn.kernels.hopper.arguments import ROWS, Scales, Sizes
+from anyattn.kernels.hopper.copies import Place
+from anyattn.kernels.hopper.crews import forward_loader, keys
+from anyattn.kernels.hopper.crews.forward_loader import Crew, Tile, next_tile, skipped_by
+from anyattn.kernels.hopper.crews.keys import Spec
+from anyattn.kernels.hopper.pipeline import paired, release, signal, stage, wait
 from anyattn.kernels.hopper.primitives import if_kept, sync_warps, tanh
 from anyattn.kernels.hopper.weights import COLUMNS
-from anyattn.kernels.tiles import Work
-
-_HALF_STAGES, _KEY_STAGES = gl.constexpr(4), gl.constexpr(2)
-
-
-class _Tile(NamedTuple):
-    present: Any  # these four are a `Block`
-    sequence: Any
-    token: Any
-    head: Any
-    halves: Any
-    blocks: Any
-
-
-class _Crew(NamedTuple):
-    tiles: Queue
-    halves: Ring  # each holds queries, and then their output
-    finished: Any  # it holds the output
-    keys: Keys
-    block_notes: Any  # (left, right, last, holes): the first query's band, the last key, and whether any is hidden
-
-
-@gluon.jit
-def _allocate(DTYPE: gl.constexpr) -> _Crew:
-    halves = gl.allocate_shared_memory(DTYPE, [_HALF_STAGES, ROWS, ROWS], SWIZZLED)
-    ring = Ring(halves, pipeline.barriers(_HALF_STAGES, 1), pipeline.barriers(_HALF_STAGES, 1))
-    return _Crew(
-        pipeline.queue(4, 8, 2),
-        ring,
-        pipeline.barriers(_HALF_STAGES, 1),
-        keys.allocate(DTYPE, _KEY_STAGES),
-        pipeline.new_notes(_KEY_STAGES, 4),
-    )
-
-
-@gluon.jit
-def _skipped(half: gl.tensor, spec: Spec) -> gl.tuple:
-    """The tokens and the heads from a tile's start to one of its halves."""
-    return half * ROWS * (2 - spec.FOLD), half * (spec.FOLD - 1)
-
-
-@gluon.jit
-def _feed_half(q: tma.tensor_descriptor, crew: _Crew, u: gl.tensor, tile: Work, HALF: gl.constexpr, spec: Spec) -> None:
-    tokens, heads = _skipped(HALF, spec)
-    token, head = tile.first // spec.FOLD + tokens, tile.head * spec.FOLD + heads
-    reclaim(crew.halves, u + HALF)
-    at = copies.place(q, tile.sequence, tile.q_start, tile.q_len, token, head)
-    copies.fetch(q, at, stage(crew.halves.full, u + HALF), stage(crew.halves.buffers, u + HALF))
-
-
-@gluon.jit
-def _load(
-    blocks: gl.tuple,
-    table: gl.tensor,
-    counter: gl.tensor,
-    mask: Scores,
-    noise: Dropout,
-    sizes: Sizes,
-    crew: _Crew,
-    spec: Spec,
-) -> None:
-    sizes = schedule.narrowed(sizes)
-    r, u, t = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
-    tile = schedule.draw(table, sizes, gl.program_id(0), spec.FOLD, True)[0]
-    while tile.q_len > 0:
-        token, shift = tile.first // spec.FOLD, schedule.diagonal(tile.q_len, tile.k_len, sizes)
-        halves = gl.where((spec.FOLD > 1) | (tile.q_len - token > ROWS), 2, 1)
-        first, count = schedule.key_blocks(token, TILE // spec.FOLD, tile.q_len, tile.k_len, shift, sizes, ROWS)
-        if mask is not None:
-            low, high = keys.live_range(mask, tile)
-            end, first = gl.minimum(first + count, high // ROWS + 1), gl.maximum(first, low // ROWS)
-            count = gl.maximum(end - first, 0)
-        head = tile.head * spec.FOLD
-        pipeline.post(
-            crew.tiles, r, _Tile(tile.q_len - token, tile.sequence, tile.q_start + token, head, halves, count)
-        )
-        _feed_half(blocks[0], crew, u, tile, 0, spec)
-        owner = Work(*tile[:8], head // sizes.group)
-        for step in range(gl.maximum(count, 1)):
-            if step < count:
-                key = (first + step) * ROWS
-                tags = keys.read_tags(mask, noise, tile, key)
-                diagonal, holes = token + shift - key, 0 if mask is None else keys.has_holes(tags)
-                reclaim(crew.keys.ring, t)
-                pipeline.write_note(
-                    crew.block_notes, t, (diagonal - sizes.left, diagonal + sizes.right, tile.k_len - 1 - key, holes)
-                )
-                keys.feed(blocks[1:], crew.keys, t, owner, key, tags)
-                t += 1
-            # Its buffer may be the last to come free.
-            if (step == 0) & (halves > 1):
-                _feed_half(blocks[0], crew, u, tile, 1, spec)
-        r, u = r + 1, u + halves
-        ticket = gl.num_programs(0) + pipeline.collect_ticket(pipeline.request_ticket(counter, True))
-        tile = schedule.draw(table, sizes, ticket, spec.FOLD, True)[0]
-    pipeline.post(crew.tiles, r, (0,))
-
-
-@gluon.jit
-def _write(out: tma.tensor_descriptor, crew: _Crew, spec: Spec) -> None:
-    r, u = gl.to_tensor(0), gl.to_tensor(0)
-    wait(crew.tiles.full, r)
-    tile = _Tile(*pipeline.read_note(crew.tiles.notes, r)[:6])
-    while tile.halves > 0:
-        signal(crew.tiles.empty, r)
-        for half in range(tile.halves):
-            wait(crew.finished, u)
-            copies.store(out, keys.place(out, tile, *_skipped(half, spec)), 0, stage(crew.halves.buffers, u))
-            tma.store_wait(0)
-            release(crew.halves, u)
-            u += 1
-        r += 1
-        wait(crew.tiles.full, r)
-        tile = _Tile(*pipeline.read_note(crew.tiles.notes, r)[:6])
 
 
 @gluon.jit
 def _masked(
-    x: gl.tensor, note: gl.tuple, skipped: gl.tensor, mask: Scores, crew: _Crew, t: gl.tensor, spec: Spec
+    x: gl.tensor, note: gl.tuple, skipped: gl.tensor, mask: Scores, crew: Crew, t: gl.tensor, spec: Spec
 ) -> gl.tensor:
     left, right, last, holes = note
     row = skipped + products.row_index(ROWS)
@@ -160,8 +42,8 @@ def _masked(
 
 
 @gluon.jit
-def _row_noise(noise: Dropout, tile: _Tile, HALF: gl.constexpr, spec: Spec) -> gl.tensor:
-    tokens, heads = _skipped(HALF, spec)
+def _row_noise(noise: Dropout, tile: Tile, HALF: gl.constexpr, spec: Spec) -> gl.tensor:
+    tokens, heads = skipped_by(HALF, spec)
     row = tokens + products.row_index(ROWS)
     drawn = gl.load(noise.queries + (tile.sequence * noise.q_batch_stride + tile.token) + row, row < tile.present, 0)
     return drawn * gl.load(noise.heads + tile.head + heads)
@@ -177,11 +59,11 @@ def _tile(
     mask: Scores,
     noise: Dropout,
     scales: Scales,
-    crew: _Crew,
+    crew: Crew,
     spec: Spec,
     HALVES: gl.constexpr,
 ) -> None:
-    tile = _Tile(*pipeline.read_note(crew.tiles.notes, r)[:6])
+    tile = Tile(*pipeline.read_note(crew.tiles.notes, r)[:6])
     states: gl.tuple = ()
     drawn: gl.tuple = ()
     for half in gl.static_range(HALVES):
@@ -202,21 +84,21 @@ def _tile(
             x = warpgroup_mma_wait(0, deps=[scores])
             if spec.SOFTCAP:
                 x = tanh(x * scales.tanh)
-            x = _masked(x, note, _skipped(half, spec)[0], mask, crew, t, spec)
+            x = _masked(x, note, skipped_by(half, spec)[0], mask, crew, t, spec)
             x, top, mass, shrink = softmax.advance(x, states[half][1], states[half][2], scales)
             if noise is not None:
                 tags = stage(crew.keys.tags, t).load(COLUMNS)[None, :]
-                x = if_kept(x, drawn[half][:, None], tags, noise.threshold.to(gl.int32))
+                x = if_kept(x, drawn[half][:, None], tags, noise.threshold)
             weights = products.operand(x, k.dtype, ROWS)
             values = warpgroup_mma(weights, v, softmax.times(states[half][0], shrink), is_async=True)
             # Starting the next half's scores before this wait would take more registers than three crews have.
             advanced += ((warpgroup_mma_wait(0, deps=[values, weights])[0], top, mass),)
         states = advanced
         release(crew.keys.ring, t)
-    tile = _Tile(*pipeline.read_note(crew.tiles.notes, r)[:6])
+    tile = Tile(*pipeline.read_note(crew.tiles.notes, r)[:6])
     sync_warps()
     for half in gl.static_range(HALVES):
-        tokens, heads = _skipped(half, spec)
+        tokens, heads = skipped_by(half, spec)
         at, row = Place(tile.sequence, tile.token + tokens, tile.head + heads), products.row_index(ROWS)
         factor, natural = softmax.finish(states[half][1], states[half][2], sinks, at.head)
         first = at.outer * lse.batch_stride + at.head * lse.head_stride + at.token
@@ -230,25 +112,17 @@ def _tile(
 
 @gluon.jit
 def _multiply(
-    lse: Stats,
-    sinks: gl.tensor,
-    mask: Scores,
-    noise: Dropout,
-    scales: Scales,
-    crew: _Crew,
-    spec: Spec,
+    lse: Stats, sinks: gl.tensor, mask: Scores, noise: Dropout, scales: Scales, crew: Crew, spec: Spec
 ) -> None:
     r, u, t = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
-    wait(crew.tiles.full, r)
-    halves, blocks = pipeline.read_note(crew.tiles.notes, r)[4:6]
+    halves, blocks = next_tile(crew, r)[4:]
     while halves > 0:
         if spec.FOLD > 1 or halves > 1:
             _tile(r, u, t, lse, sinks, mask, noise, scales, crew, spec, 2)
         else:
             _tile(r, u, t, lse, sinks, mask, noise, scales, crew, spec, 1)
         r, u, t = r + 1, u + halves, t + blocks
-        wait(crew.tiles.full, r)
-        halves, blocks = pipeline.read_note(crew.tiles.notes, r)[4:6]
+        halves, blocks = next_tile(crew, r)[4:]
 
 
 @gluon.jit
@@ -267,13 +141,13 @@ def attend_in_crews(
     scales: Scales,
     spec: Spec,
 ) -> None:
-    crew = _allocate(q.dtype)
+    crew = forward_loader.allocate(q.dtype)
     fence_async_shared()
     gl.warp_specialize(
         [
             (_multiply, (lse, sinks, mask, noise, scales, crew, spec)),
-            (_load, ((q, k, v), table, counter, mask, noise, sizes, crew, spec)),
-            (_write, (out, crew, spec)),
+            (forward_loader.load, ((q, k, v), table, counter, mask, noise, sizes, crew, spec)),
+            (forward_loader.write, (out, crew, spec)),
         ],
         [1, 1],
         [24, 24],

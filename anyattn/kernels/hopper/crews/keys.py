@@ -88,10 +88,12 @@ def has_holes(tags: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def feed(blocks: gl.tuple, keys: Keys, t: gl.tensor, tile: Work, key: gl.tensor, tags: gl.tensor) -> None:
+def feed(
+    blocks: gl.tuple, keys: Keys, t: gl.tensor, tile: Work, head: gl.tensor, key: gl.tensor, tags: gl.tensor
+) -> None:
     """Fills use `t`, which the loader has reclaimed, from the descriptors of keys and values."""
     full = stage(keys.ring.full, t)
-    at = copies.place(blocks[0], tile.sequence, tile.k_start, tile.k_len, key, tile.head)
+    at = copies.place(blocks[0], tile.sequence, tile.k_start, tile.k_len, key, head)
     stage(keys.tags, t).store(tags)
     sync_warps()
     mbarrier.expect(full, 2 * blocks[0].block_type.nbytes)

@@ -1,4 +1,4 @@
-"""Shares out a call's short sequences among the crews."""
+"""Which calls suit the crews, and how their work is shared out."""
 
 import torch
 from torch import Tensor
@@ -6,6 +6,7 @@ from torch import Tensor
 from anyattn.core.call import Attended, Call, Gradients, empty_lse, empty_output
 from anyattn.kernels import attention as plain
 from anyattn.kernels.attention.arguments import features, scores, stats
+from anyattn.kernels.attention.launchers import sum_sinks
 from anyattn.kernels.attention.shares import add_up
 from anyattn.kernels.hopper import plans
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Sizes
@@ -79,7 +80,7 @@ def forward(call: Call) -> Attended:
         forward_kernel.attend_in_crews,
         out.device,
         (min(sizes.tickets, target(out.device).processors * _FORWARD_CREWS),),
-        *(blocks_of(copyable(x), _ROWS, _ROWS) for x in (call.q, call.k, call.v, out)),
+        *(blocks_of(x, _ROWS, _ROWS) for x in (*map(copyable, call[:3]), out)),
         *(stats(lse), None if call.sinks is None else call.sinks.contiguous(), tiles.table),
         *(lse.new_zeros(1, dtype=torch.int32), given.mask, given.dropout, sizes, plans.scales(call)),
         spec=_spec(call, fold),
@@ -137,7 +138,4 @@ def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor 
         return plain.backward(call, attended, grad_out, grad_lse, plain.Begun(grads, limit))
     if shares > 1:
         grads[1:] = [add_up(x.unflatten(0, (shares, -1)), q.dtype) for x in grads[1:]]
-    grad_sinks = None
-    if call.sinks is not None and sink_parts is not None:
-        grad_sinks = sink_parts.sum((0, 1) if q.dim() == 4 else 0).to(call.sinks.dtype)
-    return Gradients(grads[0], grads[1], grads[2], None, grad_sinks)
+    return Gradients(grads[0], grads[1], grads[2], None, sum_sinks(call, sink_parts))
