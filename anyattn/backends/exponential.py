@@ -1,4 +1,4 @@
-"""The exponential for passes that no autograd follows."""
+"""The exponential of a whole block of scores or logits."""
 
 import math
 

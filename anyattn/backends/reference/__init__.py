@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from anyattn.backends.base import FEATURES, LAYOUTS, Backend
+from anyattn.backends.exponential import exp_
 from anyattn.backends.reference.blocks import Block, blocks
 from anyattn.backends.reference.formula import attend, broadcast_part, by_group, by_head, rank4, score, take
 from anyattn.core.call import FAINT_LSE, Attended, Call, Gradients, sink_gradient
@@ -46,7 +47,7 @@ class Reference(Backend):
             delta = (take(attended.out, block.queries, dtype) * do).sum(-1, keepdim=True)
             delta += take(deltas, block.queries, dtype)
             rank4(deltas)[block.queries] = delta.transpose(1, 2)
-            weights = scores.sub_(lse.clamp(min=torch.finfo(dtype).min)).exp_()
+            weights = exp_(scores.sub_(lse.clamp(min=torch.finfo(dtype).min)))
             if call.bias is not None:
                 weights /= torch.where((lse < FAINT_LSE) & (lse > -math.inf), weights.sum(-1, keepdim=True), 1)
             do = by_group(do, kv_heads)

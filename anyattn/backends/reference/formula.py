@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from anyattn.backends.exponential import exp_
 from anyattn.backends.reference.blocks import Block
 from anyattn.core import dropout
 from anyattn.core.call import Call
@@ -98,7 +99,7 @@ def attend(call: Call, block: Block) -> tuple[Tensor, Tensor]:
     top = scores.detach().amax(-1, keepdim=True) if scores.shape[-1] else scores.detach().sum(-1, keepdim=True) + floor
     sinks = None if call.sinks is None else call.sinks.to(scores.dtype)[:, None, None]
     top = (top if sinks is None else torch.maximum(top, sinks.detach())).clamp(min=floor)
-    weights = (scores - top).exp_()
+    weights = exp_(scores - top)
     mass = weights.sum(-1, keepdim=True)
     if sinks is not None:
         mass = mass + (sinks - top).exp()
