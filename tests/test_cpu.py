@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import anyattn as aa
-from anyattn.backends import cpu
+from anyattn.backends import cpu, host_rows
 from anyattn.backends.cpu import loop, onednn, short, sparse, tiles
 from anyattn.backends.fused import pieces
 from tests.harness import check, compare, inputs
@@ -209,3 +209,12 @@ def test_tokens_that_share_their_memory(options):
     q, k, v = inputs(CPU, (2, 200), heads=2, dtype=torch.float32)
     agree([q[:, :1].expand_as(q), k, v[:, :1].expand_as(v)], **options)
     agree([q, k[:, :1].expand_as(k), v], **options)
+
+
+@pytest.mark.parametrize("dtype, width", [(torch.float32, 129), (torch.bfloat16, 768), (torch.bfloat16, 301)], ids=str)
+@pytest.mark.parametrize("least", [0, -1], ids=["no_holes", "holes"])
+def test_rows_from_main_memory_keep_every_bit(least, dtype, width, monkeypatch):
+    monkeypatch.setattr(host_rows, "_UNCACHED_BYTES", 1)
+    x, index = torch.randint(256, (300, width * dtype.itemsize), dtype=torch.uint8), torch.arange(least, 300, 3)
+    out = host_rows.gather_rows(x.view(dtype), 1, index, None)
+    assert torch.equal(out.view(torch.uint8), x[index] * (index >= 0)[:, None])

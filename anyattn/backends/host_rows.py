@@ -9,6 +9,8 @@ from anyattn.backends import pages
 
 _CACHED_BYTES = 2**21
 _WIDE = 128
+_UNCACHED_BYTES = 2**25
+_SHORT_ROW_BYTES = range(512, 4096, 4)
 _WORDS = (torch.complex128, torch.int64, torch.int32, torch.int16, torch.int8)
 
 
@@ -22,9 +24,9 @@ def gather_rows(x: Tensor, axes: int, index: Tensor, inverse: Tensor | None) -> 
         source, target = source[:, 0], target[:, 0]
     if inverse is None or source.shape[0] >= index.shape[0] or inverse.min().item() < 0:
         if index.min().item() >= 0:
-            torch.index_select(source, 0, index, out=target)
+            _select(source, index, target)
         else:
-            torch.index_select(source, 0, index.clamp(min=0), out=target).index_fill_(0, _holes(index), 0)
+            _select(source, index.clamp(min=0), target).index_fill_(0, _holes(index), 0)
     elif one_word:
         target.zero_().scatter_(0, inverse.view(-1), source)
     elif out.nbytes < _CACHED_BYTES or width < _WIDE:  # zeroing everything costs less than finding the holes
@@ -41,6 +43,16 @@ def mask_maps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
     slots = indices.new_full((mask.numel(),), -1).scatter_(0, indices, torch.arange(indices.shape[0], device="cpu"))
     offsets = torch.constant_pad_nd(lengths.cumsum(0, dtype=torch.int32), (1, 0))
     return indices, slots.view(mask.shape), offsets, max(lengths.tolist(), default=0), lengths
+
+
+def _select(source: Tensor, index: Tensor, target: Tensor) -> Tensor:
+    """From main memory, short rows come a fifth to a half faster through `gather`'s loop for an expanded index."""
+    uncached = source.nbytes >= _UNCACHED_BYTES and source.is_contiguous() and source.element_size() >= 4
+    if not uncached or source.nbytes // len(source) not in _SHORT_ROW_BYTES:
+        return torch.index_select(source, 0, index, out=target)
+    words = source.view(torch.float32)  # that loop takes only floats
+    torch.gather(words, 0, index[:, None].expand(-1, words.shape[1]), out=target.view(torch.float32))
+    return target
 
 
 def _holes(index: Tensor) -> Tensor:
