@@ -79,7 +79,7 @@ def tile_list(call: Call, axis: str, block: int, fold: int = 1, short: int = 0) 
             table.device,
             (cdiv(count + 2, 16),),
             *(table, offsets, count, q_total, k_total, block, fold, short, int(count <= _SORTED_SEQUENCES)),
-            AXIS=("q", "k", "whole").index(axis),
+            ("q", "k", "whole").index(axis),
         )
         return Tiles(table, size + 1)
 
@@ -115,7 +115,7 @@ def _measure(
     block: tl.tensor,
     fold: tl.tensor,
     short: tl.tensor,
-    AXIS: tl.constexpr,
+    axis: tl.tensor,
 ) -> tl.tuple:
     """Sequence `count` is the queries past the last offset, and `count + 1` the keys."""
     real, at = index < count, tl.minimum(index, count)
@@ -128,14 +128,13 @@ def _measure(
     k_len = tl.where(real | (index == count + 1), tl.load(offsets.k + at + 1, real, k_total) - k_start, 0)
     if offsets.starts is not None:
         k_start, k_len = tl.load(offsets.starts + at, real, 0), tl.where(real, k_len, 0)
-    if offsets.groups is not None and AXIS == 1:
-        q_len = tl.load(offsets.groups + 3 * at + 2, real, 0)
+    cost = k_len
+    if offsets.groups is not None:
+        q_len = tl.where(axis == 1, tl.load(offsets.groups + 3 * at + 2, real, 0), q_len)
+        cost = tl.where(axis == 1, q_len, k_len)  # so a prompt precedes its responses
     is_short = (k_len > 0) & (k_len <= short) & (q_len > 0) & (q_len <= tl.maximum(short, _SHORT_QUERIES))
-    if AXIS == 2:
-        tiles = is_short.to(tl.int32)
-    else:
-        tiles = tl.where(is_short, 0, tl.cdiv((q_len if AXIS == 0 else k_len) * fold, block))
-    cost = q_len if offsets.groups is not None and AXIS == 1 else k_len  # so a prompt precedes its responses
+    tiles = tl.where(is_short, 0, tl.cdiv(tl.where(axis == 0, q_len, k_len) * fold, block))
+    tiles = tl.where(axis == 2, is_short.to(tl.int32), tiles)
     return q_start, q_len, k_start, k_len, tiles, cost
 
 
@@ -150,19 +149,19 @@ def _fill_table(
     fold: tl.tensor,
     short: tl.tensor,
     ordered: tl.tensor,
-    AXIS: tl.constexpr,
+    axis: tl.tensor,
 ) -> None:
     """Each program adds up the tiles that come before its 16 sequences, which needs no sort and no second launch."""
     own = tl.program_id(0) * 16
     index = own + tl.arange(0, 16)
     q_start, q_len, k_start, k_len, tiles, cost = _measure(
-        offsets, index, count, q_total, k_total, block, fold, short, AXIS
+        offsets, index, count, q_total, k_total, block, fold, short, axis
     )
     before = tl.zeros([16, 256], tl.int32)
     for first in range(0, tl.where(ordered != 0, count + 2, own + 16), 256):
         other = first + tl.arange(0, 256)
         _, _, _, _, other_tiles, other_cost = _measure(
-            offsets, other, count, q_total, k_total, block, fold, short, AXIS
+            offsets, other, count, q_total, k_total, block, fold, short, axis
         )
         longer = (other_cost[None, :] - cost[:, None]) * ordered
         before += tl.where((longer > 0) | (longer == 0) & (other[None, :] < index[:, None]), other_tiles[None, :], 0)
