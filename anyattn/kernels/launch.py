@@ -5,6 +5,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +43,9 @@ def target(device: torch.device) -> Target:
 Grid = tuple[int, ...]
 
 _runners: dict[tuple[Any, ...], Callable[[Grid, tuple[Any, ...]], None]] = {}
+
+# Jobs to run once, before this thread next compiles for a device.
+before_compiling: ContextVar[list[Callable[[], None]] | None] = ContextVar("before_compiling", default=None)
 
 
 def launch(kernel: Any, device: torch.device, grid: Grid, *arguments: Any, **constants: Any) -> None:
@@ -92,6 +96,8 @@ def runner(
     run = _runners.get(key)
     if run is None:
         with torch.cuda.device(index):
+            while jobs := before_compiling.get():
+                jobs.pop()()
             run = _runners[key] = _Loaded(*_compile(kernel, examples, constants), index)
     return run
 

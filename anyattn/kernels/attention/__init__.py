@@ -1,6 +1,10 @@
 """Attention in plain Triton, with every option. The backward is deterministic."""
 
-from anyattn.kernels.attention.launchers import Begun, backward, forward
+from anyattn.kernels.ahead import compiling_ahead
+from anyattn.kernels.attention import launchers
+from anyattn.kernels.attention.launchers import Begun, backward
 from anyattn.kernels.attention.tables import unsupported
+
+forward = compiling_ahead(launchers.forward, backward)
 
 __all__ = ["Begun", "backward", "forward", "unsupported"]
