@@ -12,6 +12,7 @@ BATCHES = 200
 
 
 def main() -> None:
+    sys.stdin.read()  # waits for its turn
     start = time.perf_counter()
     import anyattn as aa
 
@@ -31,7 +32,6 @@ def main() -> None:
     lengths, x = batch()
     x.square().sum().backward()  # the device and autograd start up outside the timing
     synchronize()
-    sys.stdin.read()  # waits for its turn
     start = time.perf_counter()
     out = attend(lengths, x)
     synchronize()

@@ -1,7 +1,9 @@
 """What a new process pays: the import, and the first calls with a cold and a warm disk cache."""
 
+import compileall
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -23,24 +25,32 @@ class Startup:
     contenders: tuple[str, ...] = (OURS,)
 
     def check(self, contender: str, device: torch.device) -> dict[str, Any]:
-        """These are compile times, so they are taken while the other workers compile."""
-        with tempfile.TemporaryDirectory() as cache, _start(cache) as first, _start(cache) as second:
-            cold, warm = _result(first), _result(second)
+        return {}
+
+    def time(self, contender: str, device: torch.device) -> dict[str, Any]:
+        with tempfile.TemporaryDirectory() as name:
+            _install(folder := Path(name))
+            with _start(folder) as first, _start(folder) as second:
+                cold, warm = _result(first), _result(second)
         note = (
             f"cold cache; {warm['both']:.0f} ms with a warm one; {cold['batches']} batches of new lengths then compile "
             f"{cold['compiled']} kernels; the import takes {warm['import']:.0f} ms"
         )
         return {"forward": cold["forward"], "both": cold["both"], "backend": cold["backend"], "note": note}
 
-    def time(self, contender: str, device: torch.device) -> dict[str, Any]:
-        return {}
+
+def _install(folder: Path) -> None:
+    """A copy of the package with bytecode, which pip writes and a checkout may lack, beside the probe."""
+    package = shutil.copytree(_PROBE.parents[3], folder / "anyattn", ignore=shutil.ignore_patterns("__pycache__"))
+    compileall.compile_dir(package, quiet=2)
+    shutil.copy(_PROBE, folder)
+    (folder / "cache").mkdir()
 
 
-def _start(cache: str) -> subprocess.Popen[str]:
-    """It imports torch now, and makes its first call once its input is closed."""
-    paths = os.pathsep.join(filter(None, [str(_PROBE.parents[4]), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"TRITON_CACHE_DIR": cache, "PYTHONPATH": paths}
-    command = [sys.executable, "-c", _PROBE.read_text("utf-8")]  # as a module, it would import anyattn too early
+def _start(folder: Path) -> subprocess.Popen[str]:
+    """It imports torch now, and goes on once its input is closed."""
+    environment = os.environ | {"TRITON_CACHE_DIR": str(folder / "cache")}
+    command = [sys.executable, str(folder / _PROBE.name)]  # as a module, it would import anyattn too early
     pipe = subprocess.PIPE
     return subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
 
