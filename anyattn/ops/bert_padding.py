@@ -42,13 +42,16 @@ def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
     """input: `[N, ...]` -> `[len(indices), ...]`. The gradients of a repeated index add up."""
     _check("input", input, 1, "[N, ...]")
-    if (slots := _known_slots(indices, input.shape[:1], input)) is not None:
+    rows = input.shape[0]
+    if not _too_small_for_a_map(input, rows) and (slots := _known_slots(indices, (rows,), input)) is not None:
         return gather(input, 1, indices, slots)
-    return input.index_select(0, _checked(indices, input.shape[0], input))
+    return input.index_select(0, _checked(indices, rows, input))
 
 
 def rearrange(tensor: Any, pattern: str, **axes_lengths: Any) -> Any:
     """`einops.rearrange`: `rearrange(x, "b s ... -> (b s) ...")` turns `[B, S, ...]` into `[B * S, ...]`."""
+    if pattern == "b s ... -> (b s) ..." and not axes_lengths and isinstance(tensor, Tensor) and tensor.dim() >= 2:
+        return tensor.flatten(0, 1)  # what precedes `index_first_axis`; einops takes as long as that does
     import einops
 
     return einops.rearrange(tensor, pattern, **axes_lengths)
@@ -79,7 +82,7 @@ def _check(name: str, x: Tensor, rank: int, layout: str) -> None:
 
 
 def _too_small_for_a_map(values: Tensor, rows: int) -> bool:
-    """Whether the launches that invert indices on a device would take longer than writing the result twice."""
+    """Whether a map of slots would cost the host more than writing the rows twice costs a device."""
     if values.is_cpu or not is_plain(values) or values.dtype not in INDEXABLE:
         return False
     return rows * math.prod(values.shape[1:]) * values.element_size() < 2**24
@@ -97,7 +100,9 @@ def _checked(indices: Tensor, rows: int, x: Tensor) -> Tensor:
     indices = as_integers("indices", indices)
     if on_host(indices) and not torch._C._are_functorch_transforms_active():
         require((indices >= 0) & (indices < rows), f"indices must be at least 0 and below {rows}", indices)
-    return savable(indices.to(x.device, torch.int64).contiguous())
+    if indices.dtype != torch.int64 or indices.device != x.device:
+        indices = indices.to(x.device, torch.int64)
+    return savable(indices.contiguous())
 
 
 def _mask(name: str, mask: Tensor, hidden_states: Tensor) -> Tensor:
