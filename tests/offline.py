@@ -26,7 +26,7 @@ import anyattn as aa
 from anyattn.backends.cross_entropy import Labelling
 from anyattn.core.describe import describe
 from anyattn.core.dropout import draw_noise
-from anyattn.kernels import attention, cross_entropy, launch, merge, rotary, rows, tiles
+from anyattn.kernels import attention, cross_entropy, launch, merge, offsets, rotary, rows, tiles
 from anyattn.kernels.attention import plans, tables
 from tests.sass import undefined_reads
 
@@ -78,7 +78,7 @@ WORST_CASES = ("packed", "few_keys", "listed", "bias", "float32_every_option")
 
 
 def others():
-    """The tile list, decoding, the block scan, padding, merging, rotary embeddings and the loss."""
+    """The tile list, decoding, the block scan, padding, offsets, merging, rotary embeddings and the loss."""
     tiles.tile_list(describe(*[meta(999, 2, 64)] * 3, packing=aa.Packing(meta(9, dtype=torch.int32))), "q", 64)
     with torch.no_grad():
         blocks = aa.BlockMask(meta(1, 1, 1, 32, dtype=torch.bool), 128)
@@ -86,6 +86,8 @@ def others():
     rows.gather_rows(meta(4, 512, 1024), 2, meta(999, dtype=torch.int64))
     with mock.patch.object(torch.Tensor, "tolist", lambda lengths: [1]):
         rows.mask_maps(meta(4, 512, dtype=torch.bool))
+        offsets.of_position_ids(meta(4, 512, dtype=torch.int64))
+    offsets.of_lengths(meta(4, dtype=torch.int64))
     pair = meta(2, 512, 8, 128), meta(2, 512, 8, dtype=torch.float32)
     merge.forward([pair, pair], pair)
     merge.backward([pair, pair], pair)

@@ -20,6 +20,7 @@ from tests.sass import undefined_reads
 BUILT = {
     *("forward", "query_gradient", "key_gradients", "_fill_table", "_classify_elements", "_classify_blocks"),
     *("_list_cells", "_gather", "_count", "_number", "_forward", "_backward", "_rotate", "_statistics", "_gradient"),
+    *("_add_lengths", "_count_starts", "_list_starts"),
 }
 TENSOR_MEMORY_COLUMNS = 512
 

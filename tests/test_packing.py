@@ -7,11 +7,13 @@ import pytest
 import torch
 
 import anyattn as aa
-from tests.harness import DEVICE
+from tests.harness import DEVICE, device_for
+from tests.paths import both_paths  # noqa: F401
 
 Packing = aa.Packing
 
 
+@pytest.mark.usefixtures("both_paths")
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.float16], ids=str)
 def test_from_mask(dtype):
     packing = Packing.from_mask(torch.tensor([[0, 1, 1, 0], [1, 0, 0, 1], [0, 0, 0, 0]], dtype=dtype, device=DEVICE))
@@ -117,3 +119,39 @@ def test_an_edit_between_the_passes_is_an_error(edited):
 def test_bad_input(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+@pytest.mark.usefixtures("both_paths")
+@pytest.mark.parametrize("seed", range(8))
+def test_device_constructors_agree_with_lists(seed, monkeypatch):
+    monkeypatch.setattr("anyattn.core.packing._is_readable", lambda values: False)
+    rng, dtype = random.Random(seed), (torch.int32, torch.int64)[seed % 2]
+    lengths = [rng.randint(0, 7) for _ in range((1, 5, 2048, 2500)[seed // 2])] + [1]
+    strided = torch.tensor(lengths, dtype=dtype, device=DEVICE).repeat_interleave(2)[::2]
+    offsets = Packing.from_lengths(strided).cu_seqlens
+    assert (offsets.dtype, offsets.tolist()) == (torch.int32, [0, *itertools.accumulate(lengths)])
+
+    ids = [position + length % 3 for length in lengths for position in range(length)]
+    for width in (len(ids), rng.randint(1, len(ids))):
+        total = len(ids) // width * width
+        starts = [at for at in range(total) if at % width == 0 or ids[at] != ids[at - 1] + 1]
+        rows = torch.tensor(ids[:total], dtype=dtype, device=DEVICE).view(-1, width)
+        packing = Packing.from_position_ids(rows.T.contiguous().T.squeeze(0))
+        assert (packing.cu_seqlens.dtype, packing.total) == (torch.int32, total)
+        assert packing.cu_seqlens.tolist() == [*starts, total]
+
+
+def test_the_kernel_reports_bad_lengths_and_never_wraps():
+    device = device_for("triton")
+    from anyattn.kernels.offsets import of_lengths
+
+    for last, valid in ((0, 1), (2**30, 1), (-1, 0), (2**30 + 1, 0), (2**32, 0)):
+        assert of_lengths(torch.tensor([0] * 2050 + [last], device=device))[1].item() == valid
+    assert of_lengths(torch.tensor([2**30] * 5, device=device))[0].tolist() == [0, 2**30, *[2**30 + 1] * 4]
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="a failed assertion stops a device")
+@pytest.mark.usefixtures("both_paths")
+def test_a_negative_length_is_refused_on_both_paths():
+    with pytest.raises(ValueError, match="lengths must be from 0"):
+        Packing.from_lengths(torch.tensor([3, -1]))

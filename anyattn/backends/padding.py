@@ -8,6 +8,8 @@ from anyattn.backends import host_rows
 from anyattn.backends.rows import gather, is_plain, kernels, runs_kernels
 from anyattn.core.packing import Packing
 
+Packing._kernels = staticmethod(lambda name, values: kernels(name) if runs_kernels(values) else None)
+
 
 def pad(x: Tensor, packing: Packing) -> Tensor:
     """`[T, ...]` -> `[B, S, ...]`."""
@@ -33,7 +35,8 @@ def unpad(x: Tensor, packing: Packing) -> Tensor:
 def mask_maps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
     """mask: `[B, S]` -> the two `Packing.padded_maps`, offsets, the longest length and lengths. It syncs once."""
     if runs_kernels(mask) and kernels("rows").suits(mask):
-        return kernels("rows").mask_maps(mask)
+        indices, slots, offsets, listed, lengths = kernels("rows").mask_maps(mask)
+        return indices, slots, offsets, max(listed), lengths
     if is_plain(mask) and mask.is_cpu and not mask.is_floating_point():
         return host_rows.mask_maps(mask)
     packing = Packing.from_mask(mask)

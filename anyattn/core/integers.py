@@ -46,7 +46,7 @@ def on_host(values: Tensor) -> bool:
 def require(condition: Tensor, message: str, values: Tensor | None = None) -> None:
     """Raises ValueError at once for host values; for others, the device asserts when it gets there."""
     if not on_host(condition):
-        torch._assert_async(condition.all(), message)
+        torch._assert_async(condition.all() if condition.dim() else condition, message)
     elif not condition.all():
         raise ValueError(message if values is None else f"{message}, got {_abridged(values)}")
 

@@ -14,6 +14,7 @@ from anyattn.core.integers import MAX_TOKENS, Integers, as_int, as_integers, on_
 from anyattn.core.modes import is_capturing, is_transformed
 
 _Value = TypeVar("_Value")
+_LENGTHS_RULE = f"lengths must be from 0 to {MAX_TOKENS}"
 
 
 def _offsets(lengths: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
@@ -68,6 +69,9 @@ class Packing:
         starts, block_table: for a cache, as `from_cache` describes them.
     """
 
+    # `(name, values)`: that module of `anyattn.kernels`, if it runs on the values. `backends.padding` supplies this.
+    _kernels: Callable[[str, Tensor], Any] = staticmethod(lambda name, values: None)
+
     def __init__(
         self,
         cu_seqlens: Tensor,
@@ -95,6 +99,11 @@ class Packing:
             raise ValueError(f"mask must be [batch, length], got shape {tuple(mask.shape)}")
         if mask.numel() > MAX_TOKENS:
             raise ValueError(f"mask has {mask.numel()} positions; the limit is {MAX_TOKENS}")
+        if capacity is None and (rows := cls._kernels("rows", mask)) and rows.suits(mask):
+            indices, slots, offsets, lengths, _ = rows.mask_maps(mask)
+            packing = cls(_versioned(offsets))
+            packing._mask_maps, packing._cache["host_offsets"] = (indices, slots), [0, *itertools.accumulate(lengths)]
+            return packing
         if mask.is_floating_point():
             require(mask >= 0, "mask must be 1 at real tokens and 0 at padding, not an additive mask", mask)
         keep = mask.bool()
@@ -124,7 +133,10 @@ class Packing:
             offsets = [0, *itertools.accumulate(listed)]
             if min(listed, default=0) >= 0 and offsets[-1] <= MAX_TOKENS:
                 return cls._from_host(offsets)
-        require((lengths >= 0) & (lengths <= MAX_TOKENS), f"lengths must be from 0 to {MAX_TOKENS}", lengths)
+        if (kernels := cls._kernels("offsets", lengths)) and (found := kernels.of_lengths(lengths)):
+            require(found[1], _LENGTHS_RULE, lengths)
+            return cls(_versioned(found[0]))
+        require((lengths >= 0) & (lengths <= MAX_TOKENS), _LENGTHS_RULE, lengths)
         return cls.from_cu_seqlens(_offsets(lengths))
 
     @classmethod
@@ -146,7 +158,13 @@ class Packing:
 
         Device ids cost one sync, to count the sequences. With `max_sequences` there is none.
         """
-        ids = torch.atleast_2d(as_integers("position_ids", position_ids, (1, 2)))
+        ids = as_integers("position_ids", position_ids, (1, 2))
+        kernels = cls._kernels("offsets", ids) if max_sequences is None else None
+        if kernels and (offsets := kernels.of_position_ids(ids)) is not None:
+            packing = cls(_versioned(offsets))
+            packing._total = ids.numel()
+            return packing
+        ids = torch.atleast_2d(ids)
         first = (ids.diff(dim=1, prepend=ids[:, :1]) != 1).flatten()
         if max_sequences is None:
             starts = first.nonzero().view(-1)

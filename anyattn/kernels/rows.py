@@ -124,8 +124,8 @@ def suits(mask: Tensor) -> bool:
     )
 
 
-def mask_maps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
-    """mask: `[B, S]` -> the two `Packing.padded_maps`, offsets, the longest length and lengths. It syncs once."""
+def mask_maps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor, list[int], Tensor]:
+    """mask: `[B, S]` -> the two `Packing.padded_maps`, offsets, and lengths as a list and a tensor. It syncs once."""
     (batch, length), mask = mask.shape, mask.contiguous()
     count, number = _scanners(mask.device, mask.dtype)
     lengths = mask.new_empty((batch,), dtype=_INT32)
@@ -134,7 +134,7 @@ def mask_maps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
     on_host = lengths.tolist()
     indices = slots.new_empty((sum(on_host),))
     number(batch, (indices, slots, offsets, lengths, mask), length)
-    return indices, slots, offsets, max(on_host), lengths
+    return indices, slots, offsets, on_host, lengths
 
 
 @functools.cache
