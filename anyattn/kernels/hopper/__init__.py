@@ -1,6 +1,10 @@
 """Attention in Gluon for NVIDIA Hopper: persistent kernels in which warps load, multiply and write side by side."""
 
-from anyattn.kernels.hopper.launchers import backward, forward
+from anyattn.kernels.ahead import compiling_ahead
+from anyattn.kernels.hopper import launchers
+from anyattn.kernels.hopper.launchers import backward
 from anyattn.kernels.hopper.self_check import disagreement, has_run_on_hardware
+
+forward = compiling_ahead(launchers.forward, backward)
 
 __all__ = ["backward", "disagreement", "forward", "has_run_on_hardware"]
