@@ -1,6 +1,6 @@
 """Runs a Call on a backend, under autograd."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -86,12 +86,15 @@ def run(backend: Backend, call: Call) -> tuple[Tensor, Tensor]:
     return formula(_with_noise(call)) if needs_formula(call) else run_placed(backend, call)
 
 
-def run_placed(backend: Backend, call: Call, recording: replay.Recording | None = None) -> tuple[Tensor, Tensor]:
-    """`run` of a call that needs no formula. A forward's `recording` may be given if it takes only q, k and v."""
+def run_placed(
+    backend: Backend, call: Call, recording: replay.Recording | None = None, tensors: Sequence[Tensor] = ()
+) -> tuple[Tensor, Tensor]:
+    """`run` of a call that needs no formula. The forward's `recording` may be given, with the call's `tensors`."""
     program = recording.program if recording is not None and replay.is_current(call.q) else None
     if program is not None:
-        q, k, v = call[:3]
-        return _apply_attention(q, k, v, None, None, backend, call, program) if call.training else program(q, k, v)[:2]
+        if not call.training:
+            return program(*tensors)[:2]
+        return _apply_attention(call.q, call.k, call.v, call.bias, call.sinks, backend, call, (program, tensors))
     call = _with_noise(call)
     if call.training:
         return _Attention.apply(call.q, call.k, call.v, call.bias, call.sinks, backend, call, None)
@@ -105,8 +108,8 @@ def _with_noise(call: Call) -> Call:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-        q, k, v, bias, sinks, backend, call, program = arguments
-        out, lse, saved = forward(backend, call) if program is None else program(q, k, v)
+        q, k, v, bias, sinks, backend, call, replayed = arguments
+        out, lse, saved = forward(backend, call) if replayed is None else replayed[0](*replayed[1])
         ctx.saved, held = (None, saved) if isinstance(saved, list) else (saved, [])
         # Large tensors go through autograd alone, so that checkpointing and offloading can free them.
         ctx.save_for_backward(q, k, v, bias, sinks, call.mask, out, lse, *held)

@@ -1,5 +1,6 @@
 """A model's layers make one call on different memory: the first runs, the second is recorded, the rest replay."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -8,7 +9,11 @@ from torch import Tensor
 
 from anyattn.backends.base import Backend
 from anyattn.core.block_mask import BlockMask
+from anyattn.core.call import Call
+from anyattn.core.describe import autocast_dtype
 from anyattn.core.memo import epoch
+from anyattn.core.modes import is_capturing
+from anyattn.core.neighborhood import Neighborhood
 from anyattn.core.packing import Packing
 from anyattn.kernels.recording import SCALARS, record
 
@@ -26,12 +31,25 @@ class Recording:
         self.runs = 0
 
 
-def table(packing: Packing | None) -> dict[Hashable, Any]:
-    """Where to keep what is prepared for a call. A packing has one for each stream, and none in a captured graph."""
-    entries = _dense if packing is None else packing.cached("prepared", dict)
+def table(
+    packing: Packing | None, neighborhood: Neighborhood | None = None, device: torch.device | None = None
+) -> dict[Hashable, Any]:
+    """Where to keep what is prepared for a call. A packing has one for each stream.
+
+    Programs hold a packing's or a neighbourhood's tensors, which a captured graph may outlive: it gets a new table.
+    """
+    if neighborhood is not None and device is not None:
+        entries = {} if is_capturing(device) else _neighborhood_table(neighborhood)
+    else:
+        entries = _dense if packing is None else packing.cached("prepared", dict)
     if len(entries) > _MOST_ENTRIES:
         entries.clear()
     return entries
+
+
+@functools.lru_cache(16)
+def _neighborhood_table(neighborhood: Neighborhood) -> dict[Hashable, Any]:
+    return {}
 
 
 def is_current(x: Tensor) -> bool:
@@ -45,16 +63,34 @@ def find(backend: Backend, arguments: tuple[Any, ...], tensors: list[Tensor]) ->
     if not (backend.replayable and is_current(call.q)) or torch._C._len_torch_dispatch_stack():
         return None
     keys, queries = call.kv_packing, call.packing
-    if call.neighborhood is not None:
-        return None  # its cells are in a cache of their own
     # As for tile lists, the entry lives on the keys' packing and is named by a token that the other renews.
     other = None if queries is None or queries is keys else queries.cached("token", object)
     try:
         key = backend, epoch(), other, call.q.device, _signature(arguments, tensors)
     except _Foreign:
         return None
-    entries = table(keys)
+    entries = table(keys, call.neighborhood, call.q.device)
     return entries.get(key) or entries.setdefault(key, Recording())
+
+
+def repeat(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, which is torch operations and launches without autograd. The first is a plain tensor.
+
+    A replay skips the function's checks too, so those on the host must read only what is in a signature.
+    """
+    tensors: list[Tensor] = []
+    try:
+        signature = _signature(arguments, tensors)
+    except _Foreign:
+        return function(*arguments)
+    device = tensors[0].device
+    if not is_current(tensors[0]) or any([x.device != device for x in tensors]):
+        return function(*arguments)
+    autocast = autocast_dtype(device) if torch._C._is_any_autocast_enabled() else None
+    key = function, epoch(), device, signature, autocast, torch._C._get_deterministic_algorithms()
+    entries = table(None)
+    recording = entries.get(key) or entries.setdefault(key, Recording())
+    return run(recording, function, arguments) if recording.program is None else recording.program(*tensors)
 
 
 def run(recording: Recording, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
@@ -66,7 +102,9 @@ def run(recording: Recording, function: Callable[..., Any], arguments: tuple[Any
     _signature(arguments, tensors)
     tensors = [x.detach() for x in tensors]  # q may be k in this call, and not in the next
     distinct = _replaced(arguments, iter(tensors))
-    results, recording.program = record(lambda: function(*distinct), tensors, arguments[0].kv_packing is not None)
+    call = arguments[0]
+    may_hold = isinstance(call, Call) and (call.kv_packing is not None or call.neighborhood is not None)
+    results, recording.program = record(lambda: function(*distinct), tensors, may_hold)
     return results
 
 
@@ -83,6 +121,8 @@ def _signature(values: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
         elif kind is Tensor or kind is torch.nn.Parameter:
             tensors.append(x)
             signed.append((x.shape, x.stride(), x.dtype, x.data_ptr() % 16))
+        elif kind is Neighborhood:
+            signed.append(x)
         elif isinstance(x, (tuple, list)):
             signed.append((kind, _signature(x, tensors)))
         elif kind is Packing:

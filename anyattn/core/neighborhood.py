@@ -1,5 +1,6 @@
 """Neighbourhood patterns."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from anyattn.core.integers import MAX_TOKENS, as_int
 PerAxis = int | Sequence[int | None] | None
 
 WHOLE_AXIS = MAX_TOKENS
+_PLAIN = frozenset((int, bool, type(None)))
 
 
 class Neighborhood(NamedTuple):
@@ -78,6 +80,19 @@ def describe_neighborhood(
     grids: tuple[Grid, ...], window: PerAxis, stride: PerAxis, dilation: PerAxis, causal: Any
 ) -> Neighborhood:
     """Raises ValueError or TypeError for a bad argument."""
+    if not torch.compiler.is_compiling() and _are_plain((grids, window, stride, dilation, causal)):
+        return _remembered(grids, window, stride, dilation, causal)
+    return _described(grids, window, stride, dilation, causal)
+
+
+def _are_plain(values: tuple[Any, ...]) -> bool:
+    """Whether they cannot change, and any equal values mean the same: a float would equal an int, but is refused."""
+    return all([type(x) in _PLAIN or (type(x) is tuple and _are_plain(x)) for x in values])
+
+
+def _described(
+    grids: tuple[Grid, ...], window: PerAxis, stride: PerAxis, dilation: PerAxis, causal: Any
+) -> Neighborhood:
     axes = len(grids[0])
     given = tuple([WHOLE_AXIS if one is None or one == -1 else one for one in _per_axis("window", window, axes)])
     windows = _counts("window (None or -1 is the whole axis)", given)
@@ -98,3 +113,6 @@ def describe_neighborhood(
                     f"got {keys} * {step} on token axis {axis} of {grid}"
                 )
     return Neighborhood(grids, windows, strides, dilations, tuple([bool(flag) for flag in flags]))
+
+
+_remembered = functools.lru_cache(64)(_described)

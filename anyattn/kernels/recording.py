@@ -66,6 +66,11 @@ def note_launch(describe: Callable[[], Later | None]) -> None:
         recorder.attempt(recorder.add_launch, describe())
 
 
+def forbid() -> None:
+    """Keeps this thread's recording, if there is one, from becoming a program."""
+    note_launch(lambda: None)
+
+
 class _Recorder:
     def __init__(self, inputs: Sequence[Tensor], may_hold: bool) -> None:
         self.device, self.may_hold, self.failed = inputs[0].device, may_hold, False

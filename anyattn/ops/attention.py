@@ -60,10 +60,11 @@ def attention(
         return_lse: also return the natural log-sum-exp, float32 and shaped `out.shape[:-1]`.
         backend: a backend's name. It bypasses the filters, and its refusal is an error.
     """
-    if mask is None and block_mask is None and bias is None and alibi_slopes is None and sinks is None:
-        options = causal, window, scale, softcap, dropout, deterministic, return_lse
-        if results := repeats.attend(q, k, v, packing, kv_packing, options, backend):
-            return results if return_lse else results[0]
+    plain = mask is None and block_mask is None and bias is None and alibi_slopes is None and sinks is None
+    options = causal, window, scale, softcap, dropout, deterministic, return_lse
+    extras = () if plain else (mask, bias, block_mask, alibi_slopes, sinks)
+    if results := repeats.attend(q, k, v, packing, kv_packing, options, backend, extras):
+        return results if return_lse else results[0]
     call = describe(
         q,
         k,
