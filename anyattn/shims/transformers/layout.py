@@ -72,7 +72,9 @@ def _work_out(plan: Plan, marks: Marks, q: Tensor, kv_length: int, dense: bool, 
     if chunk is not None:
         nowhere = torch.zeros((batch, q_length), dtype=torch.bool, device=q.device if host is None else "cpu")
         starts = chunked(nowhere if starts is None else starts, keep, chunk)
-    starts = None if starts is None else within_rows(starts, keep)
+    if starts is not None:
+        only_at_the_left = host is not None and not starts[:, 1:].any()  # as in every right-padded batch
+        starts = None if only_at_the_left else within_rows(starts, keep)
     if host is not None:
         keep = None if keep is None or keep.all() else keep
         starts = None if starts is None or not starts.any() else starts
