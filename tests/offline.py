@@ -26,7 +26,7 @@ import anyattn as aa
 from anyattn.backends.cross_entropy import Labelling
 from anyattn.core.describe import describe
 from anyattn.core.dropout import draw_noise
-from anyattn.kernels import attention, cross_entropy, launch, merge, offsets, rotary, rows, tiles
+from anyattn.kernels import append, attention, checks, cross_entropy, launch, merge, offsets, rotary, rows, tiles, topk
 from anyattn.kernels.attention import plans, tables
 from tests.sass import undefined_reads
 
@@ -78,7 +78,7 @@ WORST_CASES = ("packed", "few_keys", "listed", "bias", "float32_every_option")
 
 
 def others():
-    """The tile list, decoding, the block scan, padding, offsets, merging, rotary embeddings and the loss."""
+    """The tile list, decoding, the block scan, padding, offsets, merging, rotary, the loss, top-k blocks and checks."""
     tiles.tile_list(describe(*[meta(999, 2, 64)] * 3, packing=aa.Packing(meta(9, dtype=torch.int32))), "q", 64)
     with torch.no_grad():
         blocks = aa.BlockMask(meta(1, 1, 1, 32, dtype=torch.bool), 128)
@@ -93,8 +93,15 @@ def others():
     merge.backward([pair, pair], pair)
     rotary.rotate_into(torch.empty_like(pair[0]), pair[0], meta(512, 64), meta(512, 64), 0, False, False)
     logits, labels, how = meta(64, 32000), meta(64, dtype=torch.int64), Labelling(1.0, 1.0, 0.0, -100, 0)
-    lse, mass, _ = cross_entropy.statistics(logits, labels, None, how)
-    cross_entropy.gradient(logits, logits, labels, lse, lse, mass, how)
+    statistics, losses, _ = cross_entropy.statistics(logits, labels, None, how)
+    cross_entropy.gradient(logits, logits, labels, losses, statistics, how)
+    flags = meta(1, 1, 4, 8, dtype=torch.bool)
+    topk.grid(pair[0], pair[0], flags, flags, (128, 64), False, 1, 4)
+    filled, table, cache = meta(2, dtype=torch.int32), meta(2, 9, dtype=torch.int32), meta(18, 256, 8, 128)
+    append.append(cache, cache, pair[0], pair[0], filled, table)
+    if checks.suits(filled.device):
+        checks.require_same_offsets(filled, filled)
+        checks.fill_cache_packing(aa.Packing(filled, None, filled), filled, filled, table, cache, 1, 99)
 
 
 class Driver:
@@ -164,6 +171,7 @@ class Compiler:
         metadata = compiled.metadata
         assert metadata.target == triton.runtime.driver.active.get_current_target()
         needs = {"shared": metadata.shared, "tensor_memory": getattr(metadata, "tmem_size", None)}
+        needs["asserts"] = "__assertfail" in compiled.asm.get("ptx", "")
         if "hsaco" in compiled.asm:
             registers = int(re.search(r"\.vgpr_spill_count:\s*(\d+)", compiled.asm["amdgcn"])[1])
             return needs | {"spilled_bytes": 4 * registers}

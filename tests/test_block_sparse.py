@@ -12,6 +12,7 @@ from torch.nn.attention import flex_attention as flex
 import anyattn as aa
 from tests import harness, oracle
 from tests.harness import DEVICE
+from tests.paths import both_paths  # noqa: F401
 
 
 def tensors(q_length, k_length=None, device="cpu"):
@@ -132,8 +133,29 @@ def test_top_blocks_follow_their_definition():
         assert torch.equal(mask.grid.cpu(), top_blocks(q, k, budget, rows, keys, share_heads, pinned, dropped))
 
 
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.usefixtures("both_paths")
+def test_top_blocks_in_low_precision_are_those_of_float64(seed):
+    """Small integers in blocks of a power of two: every score is exact, and many tie."""
+    rng = random.Random(seed)
+    rows, keys, size = rng.choice([2, 64]), rng.choice([1, 4]), rng.choice([3, 40, 136])
+    blocks = (34, 5) if seed % 4 == 1 else (2, 300 if seed % 4 == 0 else 9)
+    batch, share_heads = 1 + (seed % 4 > 1), rng.random() < 0.5
+    q = torch.randint(-1, 2, (batch, 4, (blocks[0] - 1) * rows + 1, size), device=DEVICE).transpose(1, 2)
+    k = torch.randint(-1, 2, (batch, (blocks[1] - 1) * keys + 1, 2, size), device=DEVICE)
+    q, k = (x.to(harness.HALF if seed % 2 else torch.float32) for x in (q, k))
+    k[0, 0, 0, 0] = math.nan if seed % 3 == 0 else 1
+    options = {"budget": rng.choice([0.1, 0.5, 1]), "block_size": (rows, keys), "share_heads": share_heads}
+    if rng.random() < 0.7:
+        options["pinned"] = torch.rand(blocks[1]) < 0.2
+        options["dropped"] = torch.rand(batch, 1 if share_heads else 4, *blocks) < 0.2
+    expected = aa.topk_block_mask(q.double(), k.double(), **options).grid
+    assert torch.equal(aa.topk_block_mask(q, k, **options).grid, expected)
+
+
+@pytest.mark.usefixtures("both_paths")
 def test_ties_go_to_earlier_blocks_and_budgets_round_as_written():
-    q, k = torch.zeros(1, 1, 1, 4), torch.zeros(1, 26, 1, 4)
+    q, k = torch.zeros(1, 1, 1, 4, device=DEVICE), torch.zeros(1, 26, 1, 4, device=DEVICE)
     assert aa.topk_block_mask(q, k, 0.28, block_size=1).grid.flatten().nonzero()[:, 0].tolist() == [*range(7), 25]
 
 

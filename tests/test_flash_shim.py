@@ -1,20 +1,24 @@
 """The flash_attn shim's attention functions, against the oracle."""
 
+import dataclasses
 import gc
 import inspect
 import itertools
 import math
+import random
 import weakref
 
 import numpy as np
 import pytest
 import torch
 
+from anyattn.backends import triton
 from anyattn.shims import flash_attn
 from anyattn.shims.flash_attn import flash_attn_interface as interface
 from anyattn.shims.flash_attn._conventions import packing_of
 from tests import oracle
-from tests.harness import DEVICE, HALF, assert_close, compare, inputs
+from tests.harness import DEVICE, HALF, assert_close, compare, device_for, inputs
+from tests.paths import both_paths  # noqa: F401
 from tests.test_rotary import rotated, tables
 
 TAIL = (
@@ -214,6 +218,7 @@ def paged(cache, table):
 
 @pytest.mark.parametrize("layout", ["rows", "chosen rows", "left padded", "pages"])
 @pytest.mark.parametrize(("causal", "interleaved"), [(True, None), (True, True), (False, False)])
+@pytest.mark.usefixtures("both_paths")
 def test_kvcache_appends_rotates_and_attends(layout, causal, interleaved):
     q, k, v = inputs(DEVICE, (2, 3))
     _, *caches = inputs(DEVICE, (3, 32))
@@ -255,6 +260,7 @@ def test_kvcache_appends_rotates_and_attends(layout, causal, interleaved):
 
 
 @pytest.mark.parametrize("length", [None, 7, np.int64(7), torch.tensor(7)])
+@pytest.mark.usefixtures("both_paths")
 def test_kvcache_without_new_keys(length):
     q, k, v = inputs(DEVICE, (2, 3), (2, 32))
     out = flash_attn.flash_attn_with_kvcache(q, k, v, cache_seqlens=length, causal=True)
@@ -335,12 +341,61 @@ def test_kvcache_neither_copies_the_cache_nor_syncs_and_can_be_captured(chosen):
     torch.testing.assert_close(out, step())
 
 
-@pytest.mark.gpu
-def test_device_offsets_rewritten_behind_torchs_back_are_an_error(monkeypatch):
-    checks = []
-    monkeypatch.setattr(torch, "_assert_async", lambda condition, message: checks.append(condition.item()))
-    cu_seqlens = offsets([3, 5])
-    packing_of(cu_seqlens), packing_of(cu_seqlens)
-    cu_seqlens.data[1] = 1
-    packing_of(cu_seqlens)
-    assert checks == [True, False]
+@pytest.fixture
+def asserting(monkeypatch):
+    """The kernels, in an interpreter that keeps their assertions. On a GPU a failed one would end the process."""
+    if device_for("triton").type != "cpu":
+        pytest.skip("needs Triton's interpreter")
+    from triton.runtime import errors, interpreter
+
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, debug=True, sanitize_overflow=False))
+    monkeypatch.setattr(triton.backend, "serves", lambda device: True)
+    return errors.InterpreterError
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_device_offsets_rewritten_behind_torchs_back_are_an_error(dtype, asserting, monkeypatch):
+    monkeypatch.setattr("anyattn.shims.flash_attn._conventions.on_host", lambda x: False)
+    cu_seqlens = torch.arange(3000, dtype=dtype)[::2]
+    assert packing_of(cu_seqlens) is packing_of(cu_seqlens)
+    cu_seqlens.data[1400] += 1
+    with pytest.raises(asserting, match="rewritten outside torch"):
+        packing_of(cu_seqlens)
+
+
+def test_the_kernel_refuses_the_cache_rows_that_torch_does(asserting, monkeypatch):
+    rng, refused = random.Random(0), 0
+    for _ in range(120):
+        q, new, cache = torch.ones(2, 1, 1, 8), torch.randn(2, rng.randint(1, 2), 1, 8), torch.randn(4, 4, 1, 8)
+        options = {"cache_seqlens": ints(rng.choices([-1, 0, 0, 1, 1, 2, 2, 3, 6, 7], k=2))}
+        if rng.random() < 0.5:
+            options |= {"k": new, "v": new}
+            if rng.random() < 0.3:
+                options["rotary_cos"] = options["rotary_sin"] = torch.rand(3, 4)
+        if rng.random() < 0.5:
+            table = torch.randperm(4)
+            table[rng.randrange(4)] += rng.choice([0, -4, 4, 2**32])
+            options["block_table"] = table.view(2, 2).T
+        elif rng.random() < 0.5:
+            options["cache_leftpad"] = ints(rng.choices([-1, 0, 0, 1, 1, 3], k=2))
+        results = []
+        for by_kernels in (False, True):
+            monkeypatch.setattr(triton.backend, "serves", lambda device, answer=by_kernels: answer)
+            caches = cache.clone(), cache.clone()
+            try:
+                results.append((flash_attn.flash_attn_with_kvcache(q, *caches, **options), *caches))
+            except (asserting, ValueError):
+                results.append(caches)
+        torch.testing.assert_close(*results)
+        refused += len(results[0]) == 2
+    assert 30 < refused < 100
+
+
+@pytest.mark.usefixtures("both_paths")
+def test_kvcache_of_more_rows_than_a_kernel_takes_at_once():
+    q, k, v = inputs(DEVICE, (35, 1), (35, 4))
+    lengths = torch.randint(5, (35,), device=DEVICE)
+    mask = (torch.arange(4, device=DEVICE) < lengths[:, None])[:, None, None]
+    out = flash_attn.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths)
+    agrees(out, lambda *qkv: oracle.attention(*qkv, mask=mask)[0], q, k, v)

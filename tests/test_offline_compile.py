@@ -21,7 +21,9 @@ BUILT = {
     *("forward", "query_gradient", "key_gradients", "_fill_table", "_classify_elements", "_classify_blocks"),
     *("_list_cells", "_gather", "_count", "_number", "_forward", "_backward", "_rotate", "_statistics", "_gradient"),
     *("_add_lengths", "_count_starts", "_list_starts"),
+    *("_block_means", "_block_merits", "_best_blocks", "_append"),
 }
+ASSERTING = {"_same_offsets", "_cache_offsets"}
 TENSOR_MEMORY_COLUMNS = 512
 
 
@@ -48,6 +50,7 @@ def test_the_kernels_build_and_fit(table, tmp_path):
         assert [one for one in own if (one["tensor_memory"] or 0) > TENSOR_MEMORY_COLUMNS] == []
         assert {(table, one["row"], one["case"]) for one in own} >= {key for key in CLASSES if key[0] == table}
         assert [one for one in own if one.get("undefined_reads")] == []
+        assert {one["kernel"] for one in own if one.get("asserts")} == (ASSERTING if arch[:2] == "sm" else set())
         assert any(one.get("wgmma") for one in own) == (arch == "sm90")
 
 

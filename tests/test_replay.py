@@ -14,6 +14,8 @@ import anyattn as aa
 from anyattn.backends import autograd, registry, replay
 from anyattn.core.describe import describe
 from anyattn.core.memo import decisions
+from anyattn.shims.flash_attn import flash_attn_with_kvcache
+from anyattn.shims.flash_attn.ops.triton.cross_entropy import cross_entropy_loss
 from tests.harness import DEVICE, HALF, device_for, inputs
 from tests.test_memory import PeakBytes
 
@@ -215,6 +217,71 @@ def test_sdpa_repeats_a_call_with_other_tensors_and_scales(kind, fresh_passes, m
             tensors, mask = draw()
             assert_as_fresh(tensors, attention=attention, attn_mask=mask, scale=scale)
     assert fresh_passes == Counter(forward=7, backward=7)
+
+
+def test_a_neighborhood_is_replayed_and_its_neighbour_is_not(fresh_passes):
+    for window in (3, 3, 3, 2):
+        tensors = [x.detach().unflatten(1, (3, 4)).requires_grad_() for x in leaves(1, 12)]
+        assert_as_fresh(tensors, attention=aa.neighborhood_attention, window=window)
+    assert fresh_passes == Counter(forward=7, backward=7)
+    with pytest.raises(TypeError, match="must be an integer"):
+        step(tensors, aa.neighborhood_attention, window=2.0)
+
+
+def test_sinks_that_begin_to_need_a_gradient():
+    tensors, sinks = [x.detach() for x in leaves(1, 9)], torch.nn.Parameter(torch.randn(2, device=DEVICE), False)
+    warm(tensors, sinks=sinks)
+    assert len(step(tensors, sinks=sinks.requires_grad_())) == 2
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """What each recording gave. All our kernels run, on the CPU too."""
+    made, record = [], replay.record
+    monkeypatch.setattr(replay, "record", lambda *given: made.append(record(*given)) or made[-1])
+    monkeypatch.setattr(registry.backends()["triton"], "serves", lambda device: True)
+    return lambda: [program is not None for _, program in made]
+
+
+@pytest.mark.parametrize("name", ["triton", "reference"])
+@pytest.mark.parametrize("layout", ["rows", "pages", "one length"])
+def test_decoding_follows_lengths_whose_edits_leave_no_trace(layout, name, programs):
+    with torch.inference_mode(), aa.use_backends(["reference", name]):
+        lengths, keys = torch.tensor([5, 5] if layout == "one length" else [0, 13], device=DEVICE), leaves(2, 32)[1:]
+        caches, expected = ([x.detach().clone() for x in keys] for _ in range(2))
+        cos, sin = torch.rand(2, 32, 4, device=DEVICE)
+        table = torch.arange(4, device=DEVICE).view(2, 2) if layout == "pages" else None
+        stored = caches if table is None else [x.view(4, 16, 1, 16) for x in caches]
+        for _ in range(4):
+            q, k, v = (x.detach() for x in leaves(2, 1))
+            given = int(lengths[0]) if layout == "one length" else lengths
+            out = flash_attn_with_kvcache(q, *stored, k, v, cos, sin, given, block_table=table)
+            wide = [x.double() for x in (q, *expected, k, v, cos, sin)]
+            wanted, expected = flash_attn_with_kvcache(*wide, lengths.cpu()), wide[1:3]
+            torch.testing.assert_close((out, *caches), (wanted, *expected), atol=0.05, rtol=0.02, check_dtype=False)
+            lengths += 1
+    assert programs() == [name == "triton"]
+
+
+def test_top_blocks_are_replayed(programs):
+    for _ in range(3):
+        q, k = torch.randint(-2, 3, (2, 1, 32, 2, 8), device=DEVICE).float()
+        options = {"block_size": 4, "pinned": torch.rand(8, device=DEVICE) < 0.3}
+        expected = aa.topk_block_mask(q.double(), k.double(), **options).grid
+        assert torch.equal(aa.topk_block_mask(q.requires_grad_(), k, **options).grid, expected)
+    assert programs() == [True]
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_the_loss_is_replayed(inplace, programs):
+    for _ in range(3):
+        logits, labels = torch.randn(3, 21, device=DEVICE, requires_grad=True), torch.randint(21, (3,), device=DEVICE)
+        losses = (
+            cross_entropy_loss(logits * 1, labels, inplace_backward=inplace)[0],
+            torch.nn.functional.cross_entropy(logits, labels, reduction="none"),
+        )
+        torch.testing.assert_close(*[(x, torch.autograd.grad(x.sum(), logits)) for x in losses])
+    assert programs() == [True, True]
 
 
 def test_a_mutable_option_is_read_again():

@@ -4,6 +4,7 @@ With `z = scale * logits` and a row's smoothed label `p`, the loss is `mass * ls
 and `target = sum(p * z)`. Both add up over shards of the vocabulary. The mass is 1 unless the label is outside it.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anyattn.backends import pages
+from anyattn.backends import pages, replay
+from anyattn.backends.autograd import bare_apply
 from anyattn.backends.exponential import exp_
 from anyattn.backends.rows import is_plain, kernels, runs_kernels
 from anyattn.core.integers import on_host
@@ -25,8 +27,8 @@ class Labelling(NamedTuple):
     first_class: int  # of this shard
 
 
-def statistics_torch(logits: Tensor, labels: Tensor, lse: Tensor | None, how: Labelling) -> Tensor:
-    """`[3, N]`: lse, mass and target, all 0 in ignored rows."""
+def statistics_torch(logits: Tensor, labels: Tensor, lse: Tensor | None, how: Labelling) -> tuple[Tensor, ...]:
+    """`[3, N]`: lse, mass and target, all 0 in ignored rows; and the losses and z-losses without a z-loss."""
     dtype, classes = torch.promote_types(logits.dtype, torch.float32), logits.shape[1]
     column, here = _columns(labels, classes, how)
     target = torch.where(here, logits.gather(1, column[:, None])[:, 0].to(dtype), 0) * (how.scale * how.on_label)
@@ -35,13 +37,20 @@ def statistics_torch(logits: Tensor, labels: Tensor, lse: Tensor | None, how: La
     if lse is None:
         lse = torch.cat([_lse(_scaled(logits[rows], dtype, how)) for rows in _chunks(logits)])
     mass = here.to(dtype) * how.on_label + classes * how.on_each
-    return torch.where(labels == how.ignore_index, 0, torch.stack([lse.to(dtype), mass, target]))
+    statistics = torch.where(labels == how.ignore_index, 0, torch.stack([lse.to(dtype), mass, target]))
+    return statistics, _losses(statistics), torch.zeros_like(mass)
+
+
+def _losses(statistics: Tensor) -> Tensor:
+    lse, mass, target = statistics
+    return mass * lse - target
 
 
 def gradient_torch(
-    out: Tensor, logits: Tensor, labels: Tensor, grad: Tensor, lse: Tensor, mass: Tensor, how: Labelling
+    out: Tensor, logits: Tensor, labels: Tensor, grad: Tensor, statistics: Tensor, how: Labelling
 ) -> None:
     """Writes `grad * scale * (mass * softmax(z) - p)` to `out`, which may be `logits`."""
+    lse, mass, _ = statistics
     column, here = _columns(labels, logits.shape[1], how)
     ignored, grad = labels == how.ignore_index, grad * how.scale
     on_softmax, on_label, on_each = (
@@ -90,7 +99,13 @@ def _chunks(logits: Tensor) -> Iterator[slice]:
 def _passes(logits: Tensor) -> tuple[Any, Any]:
     if logits.dtype == torch.float64 or not runs_kernels(logits):
         return statistics_torch, gradient_torch
-    return kernels("cross_entropy").statistics, kernels("cross_entropy").gradient
+    return _replayed_passes()
+
+
+@functools.cache
+def _replayed_passes() -> tuple[Any, Any]:
+    module = kernels("cross_entropy")
+    return functools.partial(replay.repeat, module.statistics), functools.partial(replay.repeat, module.gradient)
 
 
 class CrossEntropy(torch.autograd.Function):
@@ -107,19 +122,19 @@ class CrossEntropy(torch.autograd.Function):
         inplace: bool,
         group: Any,
     ) -> tuple[Tensor, Tensor]:
-        statistics = _passes(logits)[0](logits, labels, lse, how)
+        statistics, losses, z_losses = _passes(logits)[0](logits, labels, lse, how)
         if group is not None:
             shards = [torch.empty_like(statistics) for _ in range(group.size())]
             dist.all_gather(shards, statistics, group=group)
             stacked = torch.stack(shards)
             statistics = stacked.sum(0)
             statistics[0] = torch.where(labels == how.ignore_index, 0, stacked[:, 0].logsumexp(0))
-        lse, mass, target = statistics
-        losses = mass * lse - target
-        z_losses = z_scale * lse.square() if z_scale else torch.zeros_like(lse)
+            losses = _losses(statistics)
         if z_scale:
-            losses, mass = losses + z_losses, mass + 2 * z_scale * lse
-        ctx.save_for_backward(logits, labels, lse, mass)
+            lse, mass, target = statistics
+            z_losses = z_scale * lse.square()
+            losses, statistics = losses + z_losses, torch.stack([lse, mass + 2 * z_scale * lse, target])
+        ctx.save_for_backward(logits, labels, statistics)
         ctx.how, ctx.inplace = how, inplace
         ctx.mark_non_differentiable(z_losses)
         return losses, z_losses
@@ -129,10 +144,18 @@ class CrossEntropy(torch.autograd.Function):
         compiling = torch.compiler.is_compiling()
         if torch.is_grad_enabled() and not compiling:
             raise RuntimeError("cross_entropy_loss has no higher derivatives; use torch.nn.functional.cross_entropy")
-        logits, labels, lse, mass = ctx.saved_tensors
+        logits, labels, statistics = ctx.saved_tensors
         inplace = ctx.inplace and not compiling and 0 not in logits.stride()
         out = logits.detach() if inplace else pages.huge(torch.empty_like(logits))
-        _passes(logits)[1](out, logits, labels, grad, lse, mass, ctx.how)
+        _passes(logits)[1](out, logits, labels, grad, statistics, ctx.how)
         if inplace:  # whatever else saved the logits must fail, not read their gradient
             torch.autograd.graph.increment_version(logits)
         return out, *[None] * 6
+
+
+_apply = bare_apply(CrossEntropy)
+
+
+def cross_entropy(logits: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    """Takes the arguments of `CrossEntropy.forward`."""
+    return _apply(logits, *others) if is_plain(logits) else CrossEntropy.apply(logits, *others)

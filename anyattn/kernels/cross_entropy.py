@@ -33,6 +33,8 @@ def _body(base: tl.tensor, start: tl.tensor, at: tl.tensor, stride: tl.tensor, V
 @triton.jit
 def _statistics(
     out: tl.tensor,
+    losses: tl.tensor,
+    z_losses: tl.tensor,
     logits: tl.tensor,
     labels: tl.tensor,
     given_lse: tl.tensor,
@@ -79,6 +81,8 @@ def _statistics(
     tl.store(out + row, lse)
     tl.store(out + row + rows, mass)
     tl.store(out + row + rows + rows, target)
+    tl.store(losses + row, mass * lse - target)
+    tl.store(z_losses + row, 0.0)
 
 
 @triton.jit
@@ -134,22 +138,22 @@ def _gradient(
         _write_gradient(out + out_start + edges, logits + start + edges, real, edges == column, of_row)
 
 
-def statistics(logits: Tensor, labels: Tensor, lse: Tensor | None, how: _Labelling) -> Tensor:
-    """logits: `[N, V]` -> float32 `[3, N]`: lse, mass and target."""
+def statistics(logits: Tensor, labels: Tensor, lse: Tensor | None, how: _Labelling) -> tuple[Tensor, Tensor, Tensor]:
+    """logits: `[N, V]` -> float32 `[3, N]`: lse, mass and target; and the losses and z-losses without a z-loss."""
     (rows, classes), vector = logits.shape, _VECTOR if logits.stride(1) == 1 else 1
     out = logits.new_empty((3, rows), dtype=torch.float32)
+    losses, z_losses = out.new_empty(rows), out.new_empty(rows)
     launch(
-        _statistics, logits.device, (rows,), out, logits, labels.contiguous(),
+        _statistics, logits.device, (rows,), out, losses, z_losses, logits, labels.contiguous(),
         None if lse is None else lse.contiguous(), classes, *logits.stride(), *how,
         VECTOR=vector, BLOCK=2 * _BLOCK, SMOOTHED=how[2] > 0, num_warps=8,
     )  # fmt: skip
-    return out
+    return out, losses, z_losses
 
 
-def gradient(
-    out: Tensor, logits: Tensor, labels: Tensor, grad: Tensor, lse: Tensor, mass: Tensor, how: _Labelling
-) -> None:
+def gradient(out: Tensor, logits: Tensor, labels: Tensor, grad: Tensor, statistics: Tensor, how: _Labelling) -> None:
     """Writes the logits' gradient to `out`, which may be the logits."""
+    lse, mass, _ = statistics.contiguous()
     rows, classes = logits.shape
     alike = out.stride(1) == logits.stride(1) == 1 and (out.stride(0) - logits.stride(0)) % _VECTOR == 0
     launch(

@@ -1,8 +1,12 @@
 """Picks the blocks of keys that matter most to each block of queries."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from anyattn.backends import replay
+from anyattn.backends.rows import is_plain, kernels, runs_kernels
 from anyattn.core.block_mask import BlockMask, as_block_size
 from anyattn.core.describe import describe
 
@@ -33,25 +37,61 @@ def topk_block_mask(
         pinned, dropped: bool, broadcast to the grid: blocks always kept, such as a text prompt's, and blocks never
             kept. `dropped` wins.
     """
+    arguments = q, k, budget, block_size, share_heads, pinned, dropped
+    tensors = [q, k, *[x for x in (pinned, dropped) if x is not None]]
+    if all([isinstance(x, Tensor) and is_plain(x) for x in tensors]) and _suits_kernels(q, k):
+        return BlockMask(replay.repeat(_grid_by_kernels, *arguments), block_size)
+    return BlockMask(_grid_by_torch(q, k, *_checked(*arguments)), block_size)
+
+
+def _suits_kernels(q: Tensor, k: Tensor) -> bool:
+    return runs_kernels(q) and q.dtype != torch.float64 and q.numel() > 0 and k.numel() > 0
+
+
+def _checked(
+    q: Tensor, k: Tensor, budget: Any, block_size: Any, share_heads: bool, pinned: Any, dropped: Any
+) -> tuple[Tensor | None, Tensor | None, tuple[int, int], bool, int]:
+    """The flags with rank 4, the block size, `share_heads`, and the budget in parts of `_ONE`."""
     describe(q, k, k)
     rows, keys = as_block_size(block_size)
     if not hasattr(budget, "__float__"):
         raise TypeError(f"budget must be a number, got {budget!r}")
     if not 0 < budget <= 1:
         raise ValueError(f"budget must be a share of the blocks, above 0 and at most 1, got {budget}")
+    shape = q.shape[0], 1 if share_heads else q.shape[2], -(-q.shape[1] // rows), -(-k.shape[1] // keys)
+    pinned, dropped = _flags("pinned", pinned, shape, q.device), _flags("dropped", dropped, shape, q.device)
+    return pinned, dropped, (rows, keys), bool(share_heads), max(1, int(float(budget) * _ONE))
+
+
+def _grid_by_kernels(q: Tensor, k: Tensor, *options: Any) -> Tensor:
+    checked = _checked(q, k, *options)
+    return kernels("topk").grid(q.detach(), k.detach(), *checked, _ONE)
+
+
+def _grid_by_torch(
+    q: Tensor,
+    k: Tensor,
+    pinned: Tensor | None,
+    dropped: Tensor | None,
+    block_size: tuple[int, int],
+    share_heads: bool,
+    parts: int,
+) -> Tensor:
+    rows, keys = block_size
     queries = _block_means(q.detach(), rows).unflatten(2, (k.shape[2], q.shape[2] // k.shape[2]))
     with torch.autocast(q.device.type, enabled=False):
         scores = torch.einsum("bqhgd,bkhd->bhgqk", queries, _block_means(k.detach(), keys)).flatten(1, 2)
     if share_heads:
         scores = scores.sum(1, keepdim=True)
-    kept = _own_blocks(q.shape[1], k.shape[1], rows, keys, q.device) | _flags("pinned", pinned, scores)
-    allowed = ~_flags("dropped", dropped, scores)
+    kept = _own_blocks(q.shape[1], k.shape[1], rows, keys, q.device)
+    kept = kept if pinned is None else kept | pinned
+    allowed = kept.new_ones(()) if dropped is None else ~dropped
     candidates = (allowed & ~kept).expand_as(scores)
-    quota = (candidates.sum(-1, keepdim=True) * max(1, int(float(budget) * _ONE)) + _ONE - 1) // _ONE
+    quota = (candidates.sum(-1, keepdim=True) * parts + _ONE - 1) // _ONE
     order = scores.argsort(dim=-1, descending=True, stable=True)
     ranked = candidates.gather(-1, order)
     best = torch.zeros_like(ranked).scatter(-1, order, ranked & (ranked.cumsum(-1) <= quota))
-    return BlockMask((kept | best) & allowed, (rows, keys))
+    return (kept | best) & allowed
 
 
 def _block_means(x: Tensor, size: int) -> Tensor:
@@ -69,11 +109,11 @@ def _own_blocks(q_length: int, k_length: int, rows: int, keys: int, device: torc
     return (k_starts < q_starts + rows) & (q_starts < k_starts + keys)
 
 
-def _flags(name: str, flags: Tensor | None, scores: Tensor) -> Tensor:
+def _flags(name: str, flags: Tensor | None, shape: tuple[int, ...], device: torch.device) -> Tensor | None:
     if flags is None:
-        return scores.new_zeros((), dtype=torch.bool)
+        return None
     if not isinstance(flags, Tensor) or flags.dtype != torch.bool:
         raise TypeError(f"{name} must be a bool tensor, got {getattr(flags, 'dtype', type(flags).__name__)}")
-    if flags.dim() > 4 or any(got not in (1, need) for got, need in zip(flags.shape[::-1], scores.shape[::-1])):
-        raise ValueError(f"{name} must broadcast to the grid {tuple(scores.shape)}, got shape {tuple(flags.shape)}")
-    return flags.to(scores.device)
+    if flags.dim() > 4 or any(got not in (1, need) for got, need in zip(flags.shape[::-1], shape[::-1])):
+        raise ValueError(f"{name} must broadcast to the grid {shape}, got shape {tuple(flags.shape)}")
+    return flags.to(device)[(None,) * (4 - flags.dim())]

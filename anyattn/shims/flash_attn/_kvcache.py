@@ -5,15 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyattn.backends import autograd, replay
 from anyattn.backends.padding import check_rank
+from anyattn.backends.rows import kernels
+from anyattn.core.call import Call
 from anyattn.core.integers import as_int, as_integers, require
+from anyattn.core.modes import is_transformed
 from anyattn.core.packing import Packing
+from anyattn.kernels import recording
 from anyattn.ops.attention import attend
-from anyattn.shims.flash_attn._conventions import call_of, to_flash_lse
-from anyattn.shims.flash_attn.ops.triton.rotary import apply_rotary
+from anyattn.platforms.selection import platform_for
+from anyattn.shims.flash_attn._conventions import call_of, checks_by_kernels, to_flash_lse
+from anyattn.shims.flash_attn.ops.triton.rotary import apply_rotary, rotation_of
 
 
-@torch.no_grad()
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -44,11 +49,50 @@ def flash_attn_with_kvcache(
     The rotary tables, `[positions, R / 2]`, turn new key `t` to position `cache_seqlens + t`; likewise query `t` if the
     call is causal or windowed, and otherwise every query to `cache_seqlens`. `num_splits` is a hint, and is not read.
     """
-    for name, x in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache)):
+    check_rank("q", q, 4, "[B, S, H, D]")
+    if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
+        cache_seqlens = _per_row("cache_seqlens", cache_seqlens, q)  # so that one recording serves every step
+    tensors = q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad
+    options = softmax_scale, causal, window_size, softcap, alibi_slopes
+    arguments = *tensors, block_table, options, rotary_interleaved, return_softmax_lse
+    if not _suits_kernels(q, k_cache, v_cache, k, v):
+        return _step(*arguments, False)
+    results = replay.repeat(_step, *arguments, True)
+    if k is not None:
+        torch.autograd.graph.increment_version((k_cache, v_cache))
+    return results
+
+
+def _suits_kernels(q: Tensor, *others: Any) -> bool:
+    if not checks_by_kernels(q) or q.dtype == torch.float64 or q.numel() == 0 or is_transformed():
+        return False
+    return all([x is None or (type(x) is Tensor and x.numel() > 0) for x in others])
+
+
+@torch.no_grad()
+def _step(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    cache_seqlens: Tensor | None,
+    cache_batch_idx: Tensor | None,
+    cache_leftpad: Tensor | None,
+    block_table: Tensor | None,
+    options: tuple[Any, ...],
+    interleaved: bool,
+    return_lse: bool,
+    by_kernels: bool,
+) -> Any:
+    """It keeps nothing that was derived from the lengths, since their edits need not leave a trace."""
+    for name, x in (("k_cache", k_cache), ("v_cache", v_cache)):
         check_rank(name, x, 4, "[B, S, H, D]")
     if (k is None) != (v is None) or (k is not None and cache_seqlens is None):
         raise ValueError("new k and v must come together, and with cache_seqlens to say where they go")
-    if (rotary_cos is None) != (rotary_sin is None) or (rotary_cos is not None and k is None):
+    if (cos is None) != (sin is None) or (cos is not None and k is None):
         raise ValueError("rotary_cos and rotary_sin must come together, and with new k and v")
     batch, table = q.shape[0], _table(block_table, cache_batch_idx, q)
     if table is None:
@@ -57,31 +101,58 @@ def flash_attn_with_kvcache(
         if new is not None and k is not None:
             _check_new(name, new, (batch, *k.shape[1:2], *cache.shape[2:]), cache)
 
-    capacity = k_cache.shape[1] * (1 if table is None else table.shape[1])
+    capacity, count = k_cache.shape[1] * (1 if table is None else table.shape[1]), 0 if k is None else k.shape[1]
     filled = _per_row("cache_seqlens", capacity if cache_seqlens is None else cache_seqlens, q)
     starts = None if cache_leftpad is None else _per_row("cache_leftpad", cache_leftpad, q)
-    lengths = filled if starts is None else filled - starts
-    if k is not None:
-        require(filled >= 0, "cache_seqlens must not be negative", filled)
-        lengths = lengths + k.shape[1]
-    packing = Packing.from_cache(lengths, starts=starts, block_table=table)
-    options = 0.0, softmax_scale, causal, window_size, softcap, alibi_slopes
-    call = call_of(q, k_cache, v_cache, (None, packing), *options, return_lse=return_softmax_lse)
+    if by_kernels:  # the offsets are written once every argument has passed the host's checks
+        offsets, firsts = (q.new_empty(size, dtype=torch.int32) for size in (batch + 1, batch))
+        packing = Packing(offsets, None, firsts, None if table is None else table.int().contiguous())
+    else:
+        if k is not None:
+            require(filled >= 0, "cache_seqlens must not be negative", filled)
+        lengths = filled if starts is None else filled - starts
+        packing = Packing.from_cache(lengths + count if count else lengths, starts=starts, block_table=table)
+    call = call_of(q, k_cache, v_cache, (None, packing), 0.0, *options, return_lse=return_lse)
+
+    turned, last_position = [], capacity
+    if k is not None and cos is not None and sin is not None:
+        # As heads of one token, all the queries get the same position.
+        turned = [call.q if call.left is not None or call.right is not None else call.q.flatten(1, 2)[:, None], k]
+        for x in turned:
+            rotation_of(x, cos, sin, 0, interleaved)
+            last_position = min(last_position, cos.shape[0] - x.shape[1])
+    if by_kernels:
+        kernels("checks").fill_cache_packing(packing, filled, starts, table, k_cache, count, last_position)
+    elif k is not None:
+        packing.check_fits(k_cache.shape[:2])  # before anything is written
 
     if k is not None and v is not None:
-        packing.check_fits(k_cache.shape[:2])  # before anything is written
-        if rotary_cos is not None and rotary_sin is not None:
-            # As heads of one token, all the queries get the same position.
-            turned = call.q if call.left is not None or call.right is not None else call.q.flatten(1, 2)[:, None]
-            turned, k = (
-                apply_rotary(x, rotary_cos, rotary_sin, filled, interleaved=rotary_interleaved) for x in (turned, k)
-            )
-            q = turned.reshape(q.shape)
-        places = _places(filled, k.shape[1], table, k_cache.shape[1])
-        k_cache[places], v_cache[places] = k, v
-        call = call_of(q, k_cache, v_cache, (None, packing), *options, return_lse=return_softmax_lse)
-    out, lse = attend(call)
-    return (out, to_flash_lse(lse)) if return_softmax_lse else out
+        if cos is not None and sin is not None:
+            q_turned, k = (_turned(x, cos, sin, filled, interleaved, by_kernels) for x in turned)
+            q = q_turned.reshape(q.shape)
+        if by_kernels:
+            kernels("append").append(k_cache, v_cache, k, v, filled, packing.block_table)
+        else:
+            places = _places(filled, count, table, k_cache.shape[1])
+            k_cache[places], v_cache[places] = k, v
+        call = call_of(q, k_cache, v_cache, (None, packing), 0.0, *options, return_lse=return_lse)
+    out, lse = _attend_checked(call) if by_kernels else attend(call)
+    return (out, to_flash_lse(lse)) if return_lse else out
+
+
+def _turned(x: Tensor, cos: Tensor, sin: Tensor, filled: Tensor, interleaved: bool, by_kernels: bool) -> Tensor:
+    if not by_kernels:
+        return apply_rotary(x, cos, sin, filled, interleaved=interleaved)
+    out = torch.empty_like(x)
+    kernels("rotary").rotate_into(out, x, cos, sin, filled, bool(interleaved), False)
+    return out
+
+
+def _attend_checked(call: Call) -> tuple[Tensor, Tensor]:
+    backend = platform_for(call.q.device).route(call)
+    if not backend.replayable:
+        recording.forbid()
+    return autograd.forward(backend, call)[:2]
 
 
 def _table(block_table: Tensor | None, cache_batch_idx: Tensor | None, q: Tensor) -> Tensor | None:
@@ -90,7 +161,10 @@ def _table(block_table: Tensor | None, cache_batch_idx: Tensor | None, q: Tensor
         return None if cache_batch_idx is None else _per_row("cache_batch_idx", cache_batch_idx, q)[:, None]
     if cache_batch_idx is not None:
         raise ValueError("cache_batch_idx cannot be combined with block_table; select the table's rows instead")
-    return as_integers("block_table", block_table, (2,)).to(q.device)
+    table = as_integers("block_table", block_table, (2,))
+    if table.shape[0] != q.shape[0]:
+        raise ValueError(f"block_table must have q's batch size {q.shape[0]}, got shape {tuple(table.shape)}")
+    return table.to(q.device)
 
 
 def _per_row(name: str, values: Any, q: Tensor) -> Tensor:
@@ -99,7 +173,7 @@ def _per_row(name: str, values: Any, q: Tensor) -> Tensor:
     values = as_integers(name, values, (0, 1))
     if values.dim() and values.shape[0] != q.shape[0]:
         raise ValueError(f"{name} must have q's batch size {q.shape[0]}, got shape {tuple(values.shape)}")
-    return values.to(q.device).expand(q.shape[0])
+    return values.to(q.device).expand(q.shape[0]).contiguous()
 
 
 def _check_new(name: str, new: Tensor, shape: tuple[int, ...], cache: Tensor) -> None:

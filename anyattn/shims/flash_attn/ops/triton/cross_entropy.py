@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from anyattn.backends.cross_entropy import CrossEntropy, Labelling
+from anyattn.backends.cross_entropy import Labelling, cross_entropy
 from anyattn.core.integers import as_int, as_integers
 from anyattn.platforms.selection import platform_for
 
@@ -50,4 +50,4 @@ def cross_entropy_loss(
     ignored = as_int("ignore_index", ignore_index, -(2**63))
     how = Labelling(scale, 1 - smoothing, smoothing / (classes * ranks), ignored, rank * classes)
     lse = precomputed_lse if scale == 1 and smoothing == 0 else None
-    return CrossEntropy.apply(logits, labels, lse, how, float(lse_square_scale), inplace_backward, process_group)
+    return cross_entropy(logits, labels, lse, how, float(lse_square_scale), inplace_backward, process_group)
