@@ -50,10 +50,16 @@ def window_of(window_size: Any) -> Window | None:
         return None
     if not hasattr(window_size, "__len__") or len(window_size) != 2:
         raise TypeError(f"window_size must be (left, right), with -1 for unbounded, got {window_size!r}")
-    left, right = (
-        -1 if side is None else as_int("each side of window_size", side, -MAX_TOKENS) for side in window_size
-    )
-    return None if left < 0 and right < 0 else (None if left < 0 else left, None if right < 0 else right)
+    left, right = window_size
+    left, right = _side(left), _side(right)
+    return None if left is None and right is None else (left, right)
+
+
+def _side(side: Any) -> int | None:
+    if side is None or (type(side) is int and side == -1):
+        return None
+    keys = as_int("each side of window_size", side, -MAX_TOKENS)
+    return None if keys < 0 else keys
 
 
 def call_of(q: Tensor, k: Tensor, v: Tensor, *options: Any, **named: Any) -> Call:
