@@ -10,6 +10,7 @@ import torch
 
 import anyattn as aa
 from anyattn.backends import autograd
+from anyattn.backends.cudnn import backend as cudnn
 from anyattn.backends.hopper import backend
 from anyattn.core.describe import describe
 from tests import harness
@@ -332,6 +333,15 @@ def test_calls_that_cannot_fill_the_device_are_left_to_others():
     assert backend.defers(traits((4, 4096))) is None
     assert "few queries" in backend.defers(traits((4096, 1)))
     assert "few queries" in backend.defers(traits((1, 256)))
+
+
+def test_very_long_inference_is_left_to_cudnn(monkeypatch):
+    monkeypatch.setattr(cudnn, "refusal", lambda traits: None)
+    monkeypatch.setattr(cudnn, "defers", lambda traits: None)
+    call = traits((1, 2**16), 64)._replace(device=torch.device("cuda", 0))
+    assert "cuDNN" in backend.defers(call)
+    for change in ({"training": True}, {"right": 0}, {"k_length": 2**15}, {"head_size": 128}):
+        assert backend.defers(call._replace(**change)) is None
 
 
 def test_narrow_models_are_left_to_plain_triton():

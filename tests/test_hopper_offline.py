@@ -17,4 +17,5 @@ def test_the_kernels_build_and_are_sound():
     command = [sys.executable, "-m", "tests.hopper_offline"]
     done = subprocess.run(command, env=environment, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
-    assert {line.split()[-1] for line in done.stdout.splitlines()} == {"attend", "differentiate", "one_gradient"}
+    built = {line.split()[-1] for line in done.stdout.splitlines()}
+    assert built == {"attend", "differentiate", "one_gradient", "attend_in_crews", "differentiate_in_crews"}

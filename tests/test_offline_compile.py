@@ -23,7 +23,7 @@ BUILT = {
     *("_add_lengths", "_count_starts", "_list_starts"),
     *("_block_means", "_block_merits", "_best_blocks", "_append"),
 }
-ASSERTING = {"_same_offsets", "_cache_offsets"}
+ASSERTING = {"_cache_offsets"}
 TENSOR_MEMORY_COLUMNS = 512
 
 

@@ -323,6 +323,14 @@ def test_another_thread_and_stream(driver):
     torch.testing.assert_close(results, [x.cpu() for x in expected])
 
 
+@pytest.mark.skipif(ON_GPU, reason="needs a driver that fails")
+def test_a_kernel_that_could_not_be_loaded_is_loaded_again(driver):
+    tensors, driver.failing_loads = leaves(1, 9), 1
+    with pytest.raises(RuntimeError, match="out of memory"):
+        step(tensors)
+    torch.testing.assert_close(step(tensors), step(tensors, backend="reference"), atol=1e-2, rtol=1e-2)
+
+
 def test_nothing_outlives_the_caller():
     gc.disable()
     try:

@@ -104,8 +104,8 @@ class Hopper(Backend):
         queries = traits.q_length * (traits.sequences if traits.layout == "dense" else 1)
         if queries < _FEW_QUERIES * traits.sequences or queries * traits.heads < _FEW_ROWS:
             return "few queries do not fill its tiles"
-        if size > 128 and (size <= 192 or traits.causal):
-            return plain.defers(traits)  # to cuDNN, which is faster than both here
+        if size == 64 or 128 < size <= 192 or (size > 192 and traits.causal):
+            return plain.defers(traits)  # to cuDNN, which is faster than both where that one defers
         return None
 
     def forward(self, call: Call) -> Attended:

@@ -17,6 +17,7 @@ _KERNELS = "anyattn.kernels.attention"
 _MAX_HEAD_SIZE = 512
 _MAX_ROWS = 2**30  # tokens times the heads that share a key head: kernels count them in int32
 _MAX_TOKENS = 2**28
+_VERY_LONG = 2**15
 _TILE_OF_QUERIES = 128  # fewer are decoding, whose ever new lengths would each cost cuDNN a plan
 
 
@@ -82,9 +83,12 @@ class Triton(Backend):
     def defers(self, traits: Traits) -> str | None:
         if traits.device.type != "cuda" or torch.version.hip is not None or traits.q_length < _TILE_OF_QUERIES:
             return None
-        if max(traits.head_size, traits.value_size) > 128 and not (cudnn.refusal(traits) or cudnn.defers(traits)):
-            return "cuDNN is faster on heads above 128"
-        return None
+        size, reason = max(traits.head_size, traits.value_size), None
+        if size > 128:
+            reason = "cuDNN is faster on heads above 128"
+        elif size == 64 and traits.k_length > _VERY_LONG and not (traits.training or traits.causal):
+            reason = "cuDNN's forward is faster on very long sequences at head size 64"
+        return None if reason is None or cudnn.refusal(traits) or cudnn.defers(traits) else reason
 
     def forward(self, call: Call) -> Attended:
         return _kernels().forward(call)

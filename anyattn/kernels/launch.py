@@ -106,6 +106,7 @@ class _Loaded:
     """A compiled kernel on one device. `rest` stands for its constants in a launch."""
 
     def __init__(self, compiled: Any, rest: tuple[Any, ...], index: int) -> None:
+        compiled._init_handles()  # `run` would not load it again after a failure, such as running out of memory
         self.start, self.rest, self.index, self.stream = compiled.run, rest, index, driver.active.get_current_stream
         self.tensor_maps, modes = getattr(compiled.metadata, "tensordesc_meta", None), ()
         if bare := _bare_start(self.start, self.tensor_maps):

@@ -77,7 +77,7 @@ class _Start:
 
 def install(patch, bare=True):
     """Returns the driver's state. Unless `bare`, the launcher is one that anyattn does not know the inside of."""
-    state, runner = SimpleNamespace(stream=0, launches=0, computes=True), launch.runner
+    state, runner = SimpleNamespace(stream=0, launches=0, computes=True, failing_loads=0), launch.runner
 
     def compile_kernel(kernel, arguments, constants):
         forms = [_form(x, _is_gluon(kernel)) for x in arguments]
@@ -93,7 +93,15 @@ def install(patch, bare=True):
         run.launch_cooperative_grid, run.launch_pdl = "cooperative", "dependent"
         run.global_scratch_size = run.global_scratch_align = run.profile_scratch_size = run.profile_scratch_align = 0
         metadata = SimpleNamespace(tensordesc_meta=maps)
-        compiled = SimpleNamespace(run=run, function="function", packed_metadata="metadata", metadata=metadata)
+        compiled = SimpleNamespace(run=run, function=None, packed_metadata="metadata", metadata=metadata)
+
+        def load():
+            if state.failing_loads:
+                state.failing_loads -= 1
+                raise RuntimeError("out of memory")
+            compiled.function = "function"
+
+        compiled._init_handles = load
         return compiled, tuple(constants.get(name) for name in kernel.arg_names[len(arguments) :])
 
     utils = SimpleNamespace(fill_tma_descriptor=lambda *given: given)

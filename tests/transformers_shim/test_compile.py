@@ -37,7 +37,7 @@ def test_packed_rows_whose_documents_change(marks):
     for lengths in ([7, 1, 6], [2, 9, 3]):
         inputs = {"position_ids": positions(*lengths), "use_cache": "no cache" not in marks}
         if marks == "packing":
-            inputs = {"packing": aa.Packing.from_cu_seqlens(torch.tensor([0, *lengths]).cumsum(0))}
+            inputs = {"packing": aa.Packing.from_cu_seqlens(torch.tensor([0, *lengths]).cumsum(0)).to(ids.device)}
         assert_same(ours, model(ids, **inputs).logits, eager, separately(eager, ids, lengths))
     assert_lean(counter, 14)
 
