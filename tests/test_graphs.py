@@ -1,5 +1,6 @@
 """On a GPU: no host sync, no recompilation, CUDA graphs, and offsets that are checked on the device."""
 
+import gc
 import random
 import subprocess
 import sys
@@ -54,7 +55,7 @@ def test_a_packed_step_makes_no_sync(source, size):
 
 
 @pytest.mark.parametrize("size", [64, 128])
-def test_new_lengths_compile_nothing(size, monkeypatch):
+def test_new_lengths_compile_nothing_and_keep_no_memory(size, monkeypatch):
     from anyattn.kernels import launch
 
     rng, compiled = random.Random(0), []
@@ -66,8 +67,14 @@ def test_new_lengths_compile_nothing(size, monkeypatch):
     batch()
     compile_kernel = launch._compile
     monkeypatch.setattr(launch, "_compile", lambda *given: compiled.append(given[0]) or compile_kernel(*given))
-    for _ in range(200):
-        batch()
+    held = torch.cuda.memory_allocated()
+    gc.disable()  # or it would hide a cycle
+    try:
+        for _ in range(200):
+            batch()
+            assert torch.cuda.memory_allocated() <= held
+    finally:
+        gc.enable()
     assert compiled == []
 
 
