@@ -4,6 +4,7 @@ import gc
 import random
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -64,15 +65,19 @@ def test_new_lengths_compile_nothing_and_keep_no_memory(size, monkeypatch):
         lengths = [rng.randint(0, rng.choice([20, 300, 3000])) for _ in range(rng.randint(1, 24))] + [1]
         step(leaves(sum(lengths), size), aa.Packing.from_lengths(lengths))
 
+    def allocated():
+        time.sleep(0.5)  # autograd's thread lets go of the last graph after `grad` has returned
+        return torch.cuda.memory_allocated()
+
     batch()
     compile_kernel = launch._compile
     monkeypatch.setattr(launch, "_compile", lambda *given: compiled.append(given[0]) or compile_kernel(*given))
-    held = torch.cuda.memory_allocated()
+    held = allocated()
     gc.disable()  # or it would hide a cycle
     try:
         for _ in range(200):
             batch()
-            assert torch.cuda.memory_allocated() <= held
+        assert allocated() <= held
     finally:
         gc.enable()
     assert compiled == []

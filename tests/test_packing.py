@@ -155,3 +155,9 @@ def test_the_kernel_reports_bad_lengths_and_never_wraps():
 def test_a_negative_length_is_refused_on_both_paths():
     with pytest.raises(ValueError, match="lengths must be from 0"):
         Packing.from_lengths(torch.tensor([3, -1]))
+
+
+def test_groups_know_their_prompts():
+    packing = aa.Packing.from_groups([4, 0, 2], [[3, 5], [0], [1]])
+    assert packing.known_prompts() == packing.to(DEVICE).known_prompts() == 3
+    assert aa.Packing.from_lengths([4, 2]).known_prompts() is None

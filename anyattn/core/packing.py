@@ -253,6 +253,10 @@ class Packing:
             return None
         return self.cached("sorted_lengths", lambda: sorted(_differences(self.host_offsets)))
 
+    def known_prompts(self) -> int | None:
+        """On groups, the number of prompts, if that needs no sync."""
+        return None if self._responses is None else self.count - self._responses.shape[0]
+
     @property
     def total(self) -> int:
         """`T`: the tokens in all sequences, or the capacity. It may cost one sync, once."""

@@ -57,18 +57,26 @@ def with_slots(call: Call, sizes: Sizes, block: int) -> Sizes:
     return Sizes(*sizes[:-4], slots)
 
 
+def _walks(call: Call) -> int:
+    """Into how many runs the token axis falls, each with all the queries that one tile of keys can meet."""
+    if call.packing is None:
+        return 1
+    return (call.packing.count if call.packing.groups is None else call.packing.known_prompts()) or 1
+
+
 def one_pass(
     call: Call, sizes: Sizes, tiles: int, block: int, planes: int, processors: int
 ) -> tuple[Sizes, Split, int]:
     """The schedule of the backward whose programs add up the queries' gradient, and how many key tiles are shared."""
     packing, width = call.packing, sizes.left + sizes.right + _TILE
-    length = sizes.q_len if packing is None or packing.groups is not None else sizes.q_len // max(sizes.sequences, 1)
+    length = sizes.q_len // _walks(call)
     blocks, whole = cdiv(min(length, width), block), tiles * sizes.kv_heads
     spread = sizes.group if planes > 1 else 1
     if planes == 1 and (packing is None or not call.deterministic):  # a sequence's bits must not depend on the others
+        longest = _LONGEST_WALK * (2 if has_prompts(call) else 1)  # a prompt's tiles cost alike, and so end together
         for spread in (factor for factor in range(1, sizes.group + 1) if sizes.group % factor == 0):
             steps = blocks * sizes.group // spread
-            if steps <= _LONGEST_WALK and (whole * spread >= 4 * processors or steps < 4 * _SHORTEST_PART):
+            if steps <= longest and (whole * spread >= 4 * processors or steps < 4 * _SHORTEST_PART):
                 break
     heads, tickets = sizes.group // spread, whole * spread
     triangular = call.right is not None and call.left is None
