@@ -1,5 +1,7 @@
 """`sage` against a stand-in, and `flex` uncompiled on the CPU."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -76,6 +78,14 @@ def test_flex_uncompiled(options):
         assert aa.explain(*tensors).backend == "reference"
         assert aa.explain(*tensors, backend="flex").backend == "flex"
         check("flex", *tensors, **FLEX[options](CPU))
+
+
+@pytest.mark.parametrize("queries, forced", [(64, False), (90, True)])
+def test_flex_avoids_torchs_decoding_kernel_for_more_rows_than_a_block(monkeypatch, queries, forced):
+    attention = mock.Mock(side_effect=lambda q, *_, **options: (q, q[..., 0]))
+    monkeypatch.setattr(flex, "_compiled", lambda: attention)
+    flex.backend.attend(aa.core.describe.describe(*inputs(CPU, (1, queries), heads=4, kv_heads=2), causal=True))
+    assert attention.call_args.kwargs["kernel_options"] == ({"FORCE_USE_FLEX_ATTENTION": True} if forced else None)
 
 
 @pytest.mark.parametrize("window", [(270, 0), (None, 0), (5, None), (130, 300)], ids=str)

@@ -67,6 +67,8 @@ def _compiled() -> Callable[..., Any]:
 def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     # Numbers reach the kernel in tensors, so that a new length or window compiles nothing.
     diagonal = torch.arange(q.shape[1], device=q.device) + (0 if call.top_left else k.shape[1] - q.shape[1])
+    # Under 128 queries torch picks its decoding kernel, which has no configuration for more rows than a block.
+    crowded = q.shape[1] * (q.shape[2] // k.shape[2]) > _BLOCK
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "return_lse is deprecated")  # its successor is not in every supported torch
         out, lse = _compiled()(
@@ -76,6 +78,7 @@ def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor
             scale=call.scale,
             enable_gqa=q.shape[2] != k.shape[2],
             return_lse=True,
+            kernel_options={"FORCE_USE_FLEX_ATTENTION": True} if crowded else None,
         )
     return out.transpose(1, 2), lse.transpose(1, 2)
 
