@@ -77,6 +77,7 @@ def test_kernels_and_launchers_build_side_by_side_and_leave_nothing_behind(monke
     assert (warnings.filters, threading.active_count()) == before
 
 
+@pytest.mark.skipif(launch.TRITON_VERSION != (3, 6), reason="the stand-in is 3.6's driver")
 def test_only_a_training_call_that_lacks_a_kernel_rehearses(monkeypatch):
     driver.install(monkeypatch).computes = False
     steps = []

@@ -12,33 +12,10 @@ from torch import Tensor
 
 from anyattn.core.integers import MAX_TOKENS, Integers, as_int, as_integers, on_host, require
 from anyattn.core.modes import is_capturing, is_transformed
+from anyattn.core.offsets import check_offsets, differences, narrowed, per_row, places_of, ranks_of, running_offsets
 
 _Value = TypeVar("_Value")
 _LENGTHS_RULE = f"lengths must be from 0 to {MAX_TOKENS}"
-
-
-def _offsets(lengths: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
-    return torch.constant_pad_nd(lengths.cumsum(0, dtype=dtype), (1, 0))
-
-
-def _differences(offsets: list[int]) -> Iterable[int]:
-    return map(operator.sub, offsets[1:], offsets)
-
-
-def _narrowed(values: Tensor) -> Tensor:
-    """As int32, with out-of-range values kept out of range instead of wrapping into it."""
-    return values.contiguous() if values.dtype == torch.int32 else values.clamp(-1, MAX_TOKENS + 1).int()
-
-
-def _ranks(flags: Tensor) -> Tensor:
-    """How many true flags come before each true one, and -1 for the others."""
-    return flags.cumsum(0).mul_(flags).sub_(1)
-
-
-def _places(ranks: Tensor, size: int, fill: int) -> Tensor:
-    """Where the first `size` ranks are, then `fill`. Unlike `nonzero`, it needs no sync."""
-    places = torch.arange(ranks.shape[0], device=ranks.device)
-    return places.new_full((size + 1,), fill).scatter(0, ranks.clamp(max=size) % (size + 1), places)[:size]
 
 
 def _is_readable(values: Tensor) -> bool:
@@ -107,7 +84,7 @@ class Packing:
         if mask.is_floating_point():
             require(mask >= 0, "mask must be 1 at real tokens and 0 at padding, not an additive mask", mask)
         keep = mask.bool()
-        packing = cls(_versioned(_offsets(keep.sum(1, dtype=torch.int32), torch.int32)))
+        packing = cls(_versioned(running_offsets(keep.sum(1, dtype=torch.int32), torch.int32)))
         if capacity is None:
             size = packing.total
         else:
@@ -119,8 +96,8 @@ class Packing:
             indices = flat.nonzero().view(-1)
             slots = indices.new_full(flat.shape, -1).scatter_(0, indices, torch.arange(size, device="cpu"))
         else:
-            slots = _ranks(flat)
-            indices = _places(slots, size, -1)
+            slots = ranks_of(flat)
+            indices = places_of(slots, size, -1)
         packing._mask_maps = indices, slots.view(keep.shape)
         return packing
 
@@ -137,7 +114,7 @@ class Packing:
             require(found[1], _LENGTHS_RULE, lengths)
             return cls(_versioned(found[0]))
         require((lengths >= 0) & (lengths <= MAX_TOKENS), _LENGTHS_RULE, lengths)
-        return cls.from_cu_seqlens(_offsets(lengths))
+        return cls.from_cu_seqlens(running_offsets(lengths))
 
     @classmethod
     def from_cu_seqlens(cls, cu_seqlens: Integers) -> "Packing":
@@ -145,7 +122,7 @@ class Packing:
         given, cu_seqlens = cu_seqlens, as_integers("cu_seqlens", cu_seqlens)
         if cu_seqlens.shape[0] == 0:
             raise ValueError("cu_seqlens must start at 0, got an empty list")
-        offsets = _narrowed(cu_seqlens)
+        offsets = narrowed(cu_seqlens)
         packing = cls(offsets if offsets is given else _versioned(offsets))
         packing._unwatched = offsets is given and not torch.compiler.is_compiling() and offsets.is_inference()
         if on_host(cu_seqlens):
@@ -173,7 +150,7 @@ class Packing:
         else:
             count, found = as_int("max_sequences", max_sequences), first.sum()
             require(found <= count, "the number of sequences in position_ids must not exceed max_sequences", found)
-            starts = _places(_ranks(first), count, ids.numel())
+            starts = places_of(ranks_of(first), count, ids.numel())
         packing = cls.from_cu_seqlens(F.pad(starts, (0, 1), value=ids.numel()))
         packing._total = ids.numel()
         return packing
@@ -212,12 +189,12 @@ class Packing:
         """
         packing = cls.from_lengths(lengths)
         like = packing.cu_seqlens[1:]
-        packing.starts = torch.zeros_like(like) if starts is None else _per_row("starts", starts, 1, like)
+        packing.starts = torch.zeros_like(like) if starts is None else per_row("starts", starts, 1, like)
         if block_table is None:
             return packing
         table = as_integers("block_table", block_table, (2,))
         packing = packing if table.is_cpu else packing.to(table.device)
-        packing.block_table = _per_row("block_table", table, 2, packing.cu_seqlens[1:])
+        packing.block_table = per_row("block_table", table, 2, packing.cu_seqlens[1:])
         return packing
 
     @classmethod
@@ -251,7 +228,7 @@ class Packing:
         """`lengths` in rising order, if that needs no sync and no graph is being captured for other lengths."""
         if not self._knows_offsets():
             return None
-        return self.cached("sorted_lengths", lambda: sorted(_differences(self.host_offsets)))
+        return self.cached("sorted_lengths", lambda: sorted(differences(self.host_offsets)))
 
     def known_prompts(self) -> int | None:
         """On groups, the number of prompts, if that needs no sync."""
@@ -364,20 +341,20 @@ class Packing:
         with torch._C._DisableFuncTorch():  # the offsets are data, whatever transform is running
             offsets = torch.func.debug_unwrap(self.cu_seqlens).tolist()
         if offsets[0] != 0 or offsets[-1] > MAX_TOKENS or offsets != sorted(offsets):
-            _check_offsets(torch.tensor(offsets, device="cpu"), MAX_TOKENS)
+            check_offsets(torch.tensor(offsets, device="cpu"), MAX_TOKENS)
         return offsets
 
     def _learn_sizes(self) -> "Packing":
         offsets = self.host_offsets
         before = itertools.repeat(0) if self.groups is None else self.groups[:, 1].tolist()
         self._total = offsets[-1]
-        self._longest = max(map(operator.add, _differences(offsets), before), default=0)
+        self._longest = max(map(operator.add, differences(offsets), before), default=0)
         return self
 
     def _check_fits(self, shape: tuple[int, ...]) -> None:
         if self.starts is None:
             if not self._knows_offsets():
-                _check_offsets(self.cu_seqlens, shape[0])
+                check_offsets(self.cu_seqlens, shape[0])
             elif self.host_offsets[-1] > shape[0]:
                 raise ValueError(f"cu_seqlens ends at {self.host_offsets[-1]}, past the tensor's {shape[0]} tokens")
             return
@@ -434,19 +411,6 @@ class Packing:
         slots = torch.where(column < prompts, prompt_starts + column, starts + column - prompts)
         row = is_response.cumsum(0) - is_response.long()
         return row[sequence] * width + self.position_ids, torch.where(column < ends, slots, -1)[self._responses]
-
-
-def _check_offsets(offsets: Tensor, limit: int) -> None:
-    floor = F.pad(offsets[:-1], (1, 0))
-    valid = (offsets >= floor) & (offsets <= limit) & (offsets[:1] == 0)
-    require(valid, f"cu_seqlens must start at 0, never fall, and end within {limit} tokens", offsets)
-
-
-def _per_row(name: str, values: Integers, rank: int, like: Tensor) -> Tensor:
-    values = as_integers(name, values, (rank,))
-    if values.shape[0] != like.shape[0]:
-        raise ValueError(f"{name} has {values.shape[0]} rows; lengths has {like.shape[0]}")
-    return _narrowed(values).to(like.device)
 
 
 def _traced_size(value: Tensor) -> int:
