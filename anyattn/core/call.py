@@ -49,6 +49,11 @@ class Call(NamedTuple):
     def lse_dtype(self) -> torch.dtype:
         return torch.float64 if self.q.dtype == torch.float64 else torch.float32
 
+    @property
+    def has_prompts(self) -> bool:
+        """Whether its sequences share prompts, as `Packing.from_groups` makes them."""
+        return self.packing is not None and self.packing.groups is not None
+
     def traits(self) -> "Traits":
         q, k, v, packing, kv_packing = self.q, self.k, self.v, self.packing, self.kv_packing
         q_shape, k_shape = q.shape, k.shape

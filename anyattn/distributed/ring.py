@@ -26,7 +26,7 @@ def _refusals(whole: Call) -> Iterator[str]:
         yield "bias"
     if whole.block_mask is not None:
         yield "block_mask"
-    if whole.packing is not None and whole.packing.groups is not None:
+    if whole.has_prompts:
         yield "a packing from from_groups"
     if whole.alibi_slopes is not None:
         if whole.alibi_slopes.requires_grad and torch.is_grad_enabled():

@@ -70,7 +70,7 @@ def passes(call: Call) -> Passes:
         call.left is not None,
         call.right is not None,
         call.top_left,
-        call.packing is not None and call.packing.groups is not None,
+        call.has_prompts,
         call.scale > 0,
         bool(scanned) or call.neighborhood is not None,
         bool(scanned) and any(x.shape[1] > 1 and x.stride(1) > 0 for x in scanned),

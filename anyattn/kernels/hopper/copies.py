@@ -9,7 +9,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from anyattn.core.alignment import with_aligned_rows
 from anyattn.kernels.attention import descriptors, memory
 from anyattn.kernels.hopper import masks, products
 from anyattn.kernels.hopper.arguments import TILE, Cells, Sizes, Strided
@@ -18,8 +17,6 @@ from anyattn.kernels.hopper.primitives import add_out, copy_in, copy_out, sync_w
 
 FAR = memory.FAR
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
-
-copyable = with_aligned_rows
 
 
 class Place(NamedTuple):
@@ -36,7 +33,7 @@ def _layout(swizzle: int, bits: int, rank: int) -> Any:
 
 
 def blocks_of(x: Tensor, tokens: int, columns: int, heads: int = 1) -> TensorDescriptor:
-    """x: `[B, S, H, D]` or `[T, H, D]`, `copyable`. A block of one head has its head axis before its tokens."""
+    """x: `[B, S, H, D]` or `[T, H, D]`, with aligned rows. A block of one head has its head axis before its tokens."""
     (shape, strides), box = descriptors.axes(x), [tokens, heads, columns]
     if heads == 1:
         for listed in (shape, strides, box):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from anyattn.core.alignment import with_aligned_rows
 from anyattn.core.call import Attended, Call, Gradients, empty_lse, empty_output
 from anyattn.kernels import attention as plain
 from anyattn.kernels.attention.arguments import rows, stats
@@ -19,7 +20,7 @@ from anyattn.kernels.hopper import (
     wide_kernel,
 )
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Cells, Sizes, Spec
-from anyattn.kernels.hopper.copies import blocks_of, copyable, floats_of, strided
+from anyattn.kernels.hopper.copies import blocks_of, floats_of, strided
 from anyattn.kernels.hopper.crews import launchers as crews
 from anyattn.kernels.launch import launch, target
 from anyattn.kernels.tiles import tile_list
@@ -35,13 +36,14 @@ def padded_sizes(size: int, value_size: int) -> tuple[int, int]:
 
 
 def forward(call: Call) -> Attended:
-    sizes, (size, value_size) = plans.measure(call), padded_sizes(call.q.shape[-1], call.v.shape[-1])
-    if crews.suits_forward(call):
-        return crews.forward(call)
+    sizes = plans.measure(call)
+    if crews.suits_forward(call, sizes):
+        return crews.forward(call, sizes)
+    size, value_size = padded_sizes(call.q.shape[-1], call.v.shape[-1])
     # Blocks of 128 keys are mostly waste in a narrow window, which at head size 64 outweighs their speed.
     if not masks.can_scan(call) or call.dropout > 0 or (size == 64 and plans.is_narrow(sizes)):
         return plain.forward(call)
-    q, k, v = copyable(call.q), copyable(call.k), copyable(call.v)
+    q, k, v = map(with_aligned_rows, call[:3])
     block, cells = 128 if size < 256 else 64, masks.scan(call, sizes, call.training)
     # A descriptor's box is a power of two.
     fold = 1 if cells and cells.planes > 1 else min(sizes.group & -sizes.group, _MOST_FOLDED)
@@ -59,7 +61,7 @@ def forward(call: Call) -> Attended:
         *(blocks_of(out, _ROWS // fold, min(value_size, 128), fold), lse),
         *(None if call.sinks is None else call.sinks.contiguous(), tiles.table, lse.new_zeros(1, dtype=torch.int32)),
         *(cells, cut, sizes, plans.scales(call)),
-        spec=Spec(block, fold, call.softcap is not None, plans.has_prompts(call)),
+        spec=Spec(block, fold, call.softcap is not None, call.has_prompts),
     )
     if cut:
         last_wave.join(cut, out, lse, sizes, fold)
@@ -94,27 +96,28 @@ class _Backward(NamedTuple):
 
     def inputs(self, queries: int, keys: int) -> tuple[Any, ...]:
         """Descriptors of q, k, v and the output's gradient, for blocks of so many tokens."""
-        q, k, v = copyable(self.call.q), copyable(self.call.k), copyable(self.call.v)
+        q, k, v = map(with_aligned_rows, self.call[:3])
         size, value_size = padded_sizes(q.shape[-1], v.shape[-1])
         blocks = (q, queries, size), (k, keys, size), (v, keys, value_size), (self.grad_out, queries, value_size)
         return tuple(blocks_of(*block) for block in blocks)
 
 
 def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+    sizes = plans.measure(call)
+    if crews.suits_backward(call, sizes, grad_lse):
+        return crews.backward(call, sizes, attended, grad_out, grad_lse)
     size = padded_sizes(call.q.shape[-1], call.v.shape[-1])[0]
-    if crews.suits_backward(call, grad_lse):
-        return crews.backward(call, attended, grad_out, grad_lse)
-    if not masks.can_scan(call) or call.dropout > 0 or (size == 256 and plans.has_prompts(call)):
+    if not masks.can_scan(call) or call.dropout > 0 or (size == 256 and call.has_prompts):
         return plain.backward(call, attended, grad_out, grad_lse)
     grads = [empty_output(x, x.shape[-1]) for x in (call.q, call.k, call.v)]
-    job = _Backward(call, attended, copyable(grad_out), grad_lse, grads)
-    grad_sinks = _three_passes(job) if size == 256 else _one_pass(job, size)
+    job = _Backward(call, attended, with_aligned_rows(grad_out), grad_lse, grads)
+    grad_sinks = _three_passes(job, sizes) if size == 256 else _one_pass(job, sizes, size)
     return Gradients(grads[0], grads[1], grads[2], None, grad_sinks)
 
 
-def _one_pass(job: _Backward, size: int) -> Tensor | None:
+def _one_pass(job: _Backward, sizes: Sizes, size: int) -> Tensor | None:
     call, block, saved = job.call, 2 * _ROWS * _ROWS // size, job.attended.saved
-    sizes, tiles = plans.with_slots(call, plans.measure(call), block), tile_list(call, "k", _TILE)
+    sizes, tiles = plans.with_slots(call, sizes, block), tile_list(call, "k", _TILE)
     cells, processors = (
         saved if isinstance(saved, Cells) else masks.scan(call, sizes, True),
         target(call.q.device).processors,
@@ -125,7 +128,7 @@ def _one_pass(job: _Backward, size: int) -> Tensor | None:
     pieces = 2 * max(1, split.key_slots + shared_tiles * 2 * size // _ROWS)
     slots = call.q.new_empty((pieces * sums.BOX[0], sums.BOX[1]), dtype=torch.float32)
     levels, counters, grad_sinks = job.prepare(sizes, block, cells, 1 + pieces)
-    offsets = call.packing.cu_seqlens if call.packing is not None and plans.has_prompts(call) else None
+    offsets = call.packing.cu_seqlens if call.packing is not None and call.has_prompts else None
     launch(
         backward_kernel.differentiate,
         call.q.device,
@@ -138,9 +141,9 @@ def _one_pass(job: _Backward, size: int) -> Tensor | None:
     return grad_sinks
 
 
-def _three_passes(job: _Backward) -> Tensor | None:
+def _three_passes(job: _Backward, sizes: Sizes) -> Tensor | None:
     call = job.call
-    sizes = plans.with_slots(call, plans.measure(call), _ROWS)
+    sizes = plans.with_slots(call, sizes, _ROWS)
     levels, _, grad_sinks = job.prepare(sizes, _ROWS, None, 1)
     inputs, (size, value_size) = job.inputs(_ROWS, _ROWS), padded_sizes(call.q.shape[-1], call.v.shape[-1])
     token_bytes = 2 * (size + value_size)

@@ -31,10 +31,6 @@ def scales(call: Call) -> Scales:
     return Scales(call.softcap * LOG2E.value, call.scale / call.softcap, call.scale)
 
 
-def has_prompts(call: Call) -> bool:
-    return call.packing is not None and call.packing.groups is not None
-
-
 def is_narrow(sizes: Sizes) -> bool:
     return sizes.left + sizes.right + _TILE <= _NARROW_BAND
 
@@ -73,7 +69,7 @@ def one_pass(
     blocks, whole = cdiv(min(length, width), block), tiles * sizes.kv_heads
     spread = sizes.group if planes > 1 else 1
     if planes == 1 and (packing is None or not call.deterministic):  # a sequence's bits must not depend on the others
-        longest = _LONGEST_WALK * (2 if has_prompts(call) else 1)  # a prompt's tiles cost alike, and so end together
+        longest = _LONGEST_WALK * (2 if call.has_prompts else 1)  # a prompt's tiles cost alike, and so end together
         for spread in (factor for factor in range(1, sizes.group + 1) if sizes.group % factor == 0):
             steps = blocks * sizes.group // spread
             if steps <= longest and (whole * spread >= 4 * processors or steps < 4 * _SHORTEST_PART):

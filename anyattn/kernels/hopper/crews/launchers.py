@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from anyattn.core.alignment import with_aligned_rows
 from anyattn.core.call import Attended, Call, Gradients, empty_lse, empty_output
 from anyattn.kernels import attention as plain
 from anyattn.kernels.attention.arguments import features, scores, stats
@@ -10,7 +11,7 @@ from anyattn.kernels.attention.launchers import sum_sinks
 from anyattn.kernels.attention.shares import add_up
 from anyattn.kernels.hopper import plans
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Sizes
-from anyattn.kernels.hopper.copies import blocks_of, copyable, strided
+from anyattn.kernels.hopper.copies import blocks_of, strided
 from anyattn.kernels.hopper.crews import backward_kernel, forward_kernel
 from anyattn.kernels.hopper.crews.backward_crew import SLOTS
 from anyattn.kernels.hopper.crews.keys import Spec
@@ -31,13 +32,12 @@ def _is_padding(mask: Tensor) -> bool:
 
 
 def _serves(call: Call) -> bool:
-    if max(call.q.shape[-1], call.v.shape[-1]) > _ROWS or call.dropout == 1 or plans.has_prompts(call):
+    if max(call.q.shape[-1], call.v.shape[-1]) > _ROWS or call.dropout == 1 or call.has_prompts:
         return False
     return call.block_mask is None and (call.mask is None or _is_padding(call.mask))
 
 
-def suits_forward(call: Call) -> bool:
-    sizes = plans.measure(call)
+def suits_forward(call: Call, sizes: Sizes) -> bool:
     short = call.packing is not None or min(sizes.k_len, sizes.left + sizes.right) <= _FORWARD_KEYS
     return _serves(call) and (short or call.dropout > 0)
 
@@ -49,9 +49,8 @@ def _is_windowed(call: Call, sizes: Sizes) -> bool:
     return sizes.left + sizes.right <= _NARROW_BAND and call.packing is call.kv_packing and sizes.q_len == sizes.k_len
 
 
-def suits_backward(call: Call, grad_lse: Tensor | None) -> bool:
+def suits_backward(call: Call, sizes: Sizes, grad_lse: Tensor | None) -> bool:
     """Of other packed calls, the crews take only the short sequences; causal ones are expected to be long."""
-    sizes = plans.measure(call)
     if not _serves(call) or (call.sinks is not None and grad_lse is not None):
         return False
     if _is_windowed(call, sizes):
@@ -70,8 +69,8 @@ def _spec(call: Call, fold: int) -> Spec:
     return Spec(call.left is not None, call.right is not None, call.softcap is not None, fold)
 
 
-def forward(call: Call) -> Attended:
-    sizes, given = plans.measure(call), features(call)
+def forward(call: Call, sizes: Sizes) -> Attended:
+    given = features(call)
     fold = 2 - sizes.group % 2
     tiles = tile_list(call, "q", _TILE, fold)
     sizes = plans.independent(sizes, tiles.size, sizes.heads // fold, 4 * _ROWS * fold / sizes.group)
@@ -80,7 +79,7 @@ def forward(call: Call) -> Attended:
         forward_kernel.attend_in_crews,
         out.device,
         (min(sizes.tickets, target(out.device).processors * _FORWARD_CREWS),),
-        *(blocks_of(x, _ROWS, _ROWS) for x in (*map(copyable, call[:3]), out)),
+        *(blocks_of(x, _ROWS, _ROWS) for x in (*map(with_aligned_rows, call[:3]), out)),
         *(stats(lse), None if call.sinks is None else call.sinks.contiguous(), tiles.table),
         *(lse.new_zeros(1, dtype=torch.int32), given.mask, given.dropout, sizes, plans.scales(call)),
         spec=_spec(call, fold),
@@ -111,8 +110,8 @@ def _key_gradient(x: Tensor, shares: int) -> Tensor:
     return x.new_empty((shares * len(x), *x.shape[1:]), dtype=torch.float32)
 
 
-def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-    q, sizes, given = call.q, plans.with_slots(call, plans.measure(call), _ROWS), features(call)
+def backward(call: Call, sizes: Sizes, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+    q, sizes, given = call.q, plans.with_slots(call, sizes, _ROWS), features(call)
     crews, windowed = _BACKWARD_CREWS * target(q.device).processors, _is_windowed(call, sizes)
     limit = _packed_limit(sizes.group)
     tiles = tile_list(call, "k", _TILE) if windowed else tile_list(call, "whole", _TILE, 1, limit)
@@ -124,7 +123,7 @@ def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor 
         backward_kernel.differentiate_in_crews,
         q.device,
         (min(tiles.most * sizes.kv_heads * shares, crews),),
-        *(blocks_of(copyable(x), _ROWS, _ROWS) for x in (q, call.k, call.v, grad_out, attended.out)),
+        *(blocks_of(with_aligned_rows(x), _ROWS, _ROWS) for x in (q, call.k, call.v, grad_out, attended.out)),
         *(strided(x) if x.dtype == torch.float32 else blocks_of(x, _ROWS, _ROWS) for x in grads),
         *(stats(attended.lse), None if grad_lse is None else stats(grad_lse)),
         *((None, None) if call.sinks is None or sink_parts is None else (call.sinks.contiguous(), stats(sink_parts))),
