@@ -11,6 +11,7 @@ from anyattn.backends.fused.gpu import GpuBackend, aligned
 from anyattn.core.call import Attended, Call, Gradients, Traits, empty_output
 
 _MOST_ELEMENTS = 2**31
+DECODING_QUERIES = 128  # fewer are decoding, whose ever new lengths would each cost cuDNN a plan
 
 
 class Cudnn(GpuBackend):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from anyattn.backends.base import FEATURES, LAYOUTS, Backend, import_failure, triton_failure
+from anyattn.backends.cudnn import DECODING_QUERIES
 from anyattn.backends.cudnn import backend as cudnn
 from anyattn.core import settings
 from anyattn.core.call import Attended, Call, Gradients, Traits
@@ -18,7 +19,6 @@ _MAX_HEAD_SIZE = 512
 _MAX_ROWS = 2**30  # tokens times the heads that share a key head: kernels count them in int32
 _MAX_TOKENS = 2**28
 _VERY_LONG = 2**15
-_TILE_OF_QUERIES = 128  # fewer are decoding, whose ever new lengths would each cost cuDNN a plan
 
 
 @functools.cache
@@ -81,7 +81,7 @@ class Triton(Backend):
             yield "a paged cache is served without gradients or dropout"
 
     def defers(self, traits: Traits) -> str | None:
-        if traits.device.type != "cuda" or torch.version.hip is not None or traits.q_length < _TILE_OF_QUERIES:
+        if traits.device.type != "cuda" or torch.version.hip is not None or traits.q_length < DECODING_QUERIES:
             return None
         size, reason = max(traits.head_size, traits.value_size), None
         if size > 128:

@@ -220,8 +220,13 @@ def _floating(name: str, value: Tensor) -> Tensor:
 def _score_shaped(name: str, value: Any, q: Tensor, k: Tensor) -> Tensor:
     value = _beside(name, value, q)
     scores = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
-    if value.dim() > 4 or any(got != 1 and got != need for got, need in zip(value.shape[::-1], scores[::-1])):
-        raise ValueError(f"{name} must broadcast to [B, H, Sq, Sk] = {scores}, got shape {tuple(value.shape)}")
+    return broadcastable(name, value, scores, "[B, H, Sq, Sk] =")
+
+
+def broadcastable(name: str, value: Tensor, shape: tuple[int, ...], label: str) -> Tensor:
+    """`value` with four axes, each 1 or that of `shape`."""
+    if value.dim() > 4 or any(got != 1 and got != need for got, need in zip(value.shape[::-1], shape[::-1])):
+        raise ValueError(f"{name} must broadcast to {label} {shape}, got shape {tuple(value.shape)}")
     return value if value.dim() == 4 else value[(None,) * (4 - value.dim())]
 
 

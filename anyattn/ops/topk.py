@@ -8,7 +8,7 @@ from torch import Tensor
 from anyattn.backends import replay
 from anyattn.backends.rows import is_plain, kernels, runs_kernels
 from anyattn.core.block_mask import BlockMask, as_block_size
-from anyattn.core.describe import describe
+from anyattn.core.describe import broadcastable, describe
 
 _ONE = 2**30  # budgets are rounded down to this many parts, so that 0.1 of 30 blocks is 3 and not 4
 
@@ -114,6 +114,4 @@ def _flags(name: str, flags: Tensor | None, shape: tuple[int, ...], device: torc
         return None
     if not isinstance(flags, Tensor) or flags.dtype != torch.bool:
         raise TypeError(f"{name} must be a bool tensor, got {getattr(flags, 'dtype', type(flags).__name__)}")
-    if flags.dim() > 4 or any(got not in (1, need) for got, need in zip(flags.shape[::-1], shape[::-1])):
-        raise ValueError(f"{name} must broadcast to the grid {shape}, got shape {tuple(flags.shape)}")
-    return flags.to(device)[(None,) * (4 - flags.dim())]
+    return broadcastable(name, flags, shape, "the grid").to(device)

@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend
 
 from anyattn.backends import autograd, replay
 from anyattn.backends.base import Backend
+from anyattn.backends.cudnn import DECODING_QUERIES
 from anyattn.backends.fused.base import FusedBackend
 from anyattn.backends.fused.gpu import GRID_LIMIT
 from anyattn.backends.prepared import Prepared
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
 _HOST_SECONDS, _MASKED_HOST_SECONDS = 60e-6, 150e-6
 # cuDNN's forward is as fast as ours, so our host time shows for longer. So is its backward, but on short sequences.
 _CUDNN_INFERENCE_SECONDS, _CUDNN_TRAINING_SECONDS = 600e-6, 150e-6
-_DECODING_QUERIES = 128
 _FLOPS, _BYTES_PER_SECOND = 400e12, 2.5e12
 _MATH_SCORES = 2**22  # up to here torch's unfused formula keeps up with an unfused route, in little memory
 _READ_MASK_SCORES = 2**22  # from here a CPU call is planned afresh each time, from the values of its mask
@@ -197,7 +197,7 @@ def _torch_keeps_up(ours: Backend, call: Call) -> bool:
 def _cudnn_keeps_up(ours: Backend, call: Call) -> bool:
     if call.q.is_cpu or isinstance(ours, FusedBackend) or ours.by_name_only(call.q.device):
         return False
-    if call.mask is not None or call.bias is not None or call.q.shape[1] < _DECODING_QUERIES:
+    if call.mask is not None or call.bias is not None or call.q.shape[1] < DECODING_QUERIES:
         return False
     computing, moving = _seconds(call)
     computing /= 2 if call.right == 0 else 1
