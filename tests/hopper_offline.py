@@ -5,11 +5,7 @@
 It needs a process of its own, without TRITON_INTERPRET, and takes whichever Triton comes first on the path.
 """
 
-import os
 import re
-import subprocess
-import tempfile
-from pathlib import Path
 
 import torch
 import triton
@@ -20,11 +16,10 @@ from anyattn.core.dropout import draw_noise
 from anyattn.kernels import hopper, launch
 from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER
 from tests.offline import Driver, meta
-from tests.sass import undefined_reads
+from tests.sass import listing_of, undefined_reads
 
 SHARED_BYTES, RESERVED_BYTES = 228 * 1024, 1024  # of a processor, and of each program on it
 MOST_SPILLED_BYTES = 256
-TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 OFFSETS = meta(4, dtype=torch.int32)
 # (tokens, head size, value size, dtype, options)
 CASES = [
@@ -39,10 +34,7 @@ CASES = [
 
 
 def faults(kernel):
-    with tempfile.TemporaryDirectory() as folder:
-        (cubin := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
-        command = [TOOLS / "cuobjdump", "-res-usage", "-sass", cubin]
-        listing = subprocess.check_output(command, text=True, env=os.environ | {"NVDISASM_PATH": str(TOOLS)})
+    listing = listing_of(kernel)
     programs = 2**16 // (kernel.metadata.maxnreg * 256) if kernel.metadata.maxnreg else 1  # crews share a processor
     if (kernel.metadata.shared + RESERVED_BYTES) * programs > SHARED_BYTES:
         yield f"needs {kernel.metadata.shared} bytes of shared memory"

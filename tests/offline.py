@@ -8,9 +8,7 @@ It needs a process of its own, without TRITON_INTERPRET.
 import argparse
 import contextlib
 import json
-import os
 import re
-import subprocess
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -28,7 +26,7 @@ from anyattn.core.describe import describe
 from anyattn.core.dropout import draw_noise
 from anyattn.kernels import append, attention, checks, cross_entropy, launch, merge, offsets, rotary, rows, tiles, topk
 from anyattn.kernels.attention import plans, tables
-from tests.sass import undefined_reads
+from tests.sass import listing_of, undefined_reads
 
 HALF = torch.bfloat16
 MAX_HEAD_SIZE = 512
@@ -174,10 +172,8 @@ class Compiler:
         if "hsaco" in compiled.asm:
             registers = int(re.search(r"\.vgpr_spill_count:\s*(\d+)", compiled.asm["amdgcn"])[1])
             return needs | {"spilled_bytes": 4 * registers}
-        (cubin := self.folder / "kernel.cubin").write_bytes(compiled.asm["cubin"])
-        tools, hopper = Path(triton.__file__).parent / "backends" / "nvidia" / "bin", metadata.target.arch == 90
-        command = [tools / "cuobjdump", "-res-usage", *["-sass"] * hopper, cubin]
-        dump = subprocess.check_output(command, text=True, env=os.environ | {"NVDISASM_PATH": str(tools)})
+        hopper = metadata.target.arch == 90
+        dump = listing_of(compiled, instructions=hopper)
         needs["spilled_bytes"] = int(re.search(r"STACK:(\d+)", dump)[1])
         return needs | ({"wgmma": "HGMMA" in dump, "undefined_reads": undefined_reads(dump)} if hopper else {})
 

@@ -3,12 +3,27 @@
 ptxas 12.8 can build a matrix instruction's descriptor from such a register, which gives wrong results silently.
 """
 
+import os
 import re
+import subprocess
+import tempfile
+from pathlib import Path
 
+import triton
+
+_TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,5})\*/\s+(?:@\S+ )?(\S+) ?(.*?);")
 _FEED_DESCRIPTORS = ("UIADD3", "HGMMA", "UMOV", "ULOP3", "ULEA")
 _PREDICATE_FIRST = ("R2UR", "ULOP3", "ELECT")  # these may write a predicate, and then the register
 _WRITE_NOTHING = ("UTMA", "UBLK")
+
+
+def listing_of(kernel, instructions=True):
+    """What cuobjdump says of a compiled kernel: the resources it uses, and its instructions."""
+    with tempfile.TemporaryDirectory() as folder:
+        (cubin := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
+        command = [_TOOLS / "cuobjdump", "-res-usage", *["-sass"] * instructions, cubin]
+        return subprocess.check_output(command, text=True, env=os.environ | {"NVDISASM_PATH": str(_TOOLS)})
 
 
 def _destination(opcode, operands):
