@@ -9,9 +9,17 @@ from torch import Tensor
 from anyattn.backends import replay
 from anyattn.backends.base import Backend
 from anyattn.backends.reference import backend as reference
+from anyattn.core.block_mask import BlockMask
 from anyattn.core.call import Attended, Call, Gradients
 from anyattn.core.dropout import draw_noise
 from anyattn.core.modes import is_transformed
+from anyattn.core.packing import Packing
+
+Packings = tuple[Packing | None, Packing | None]  # of the queries and of the keys
+
+EXTRAS = "mask", "bias", "block_mask", "alibi_slopes", "sinks"  # in a Call's order
+_EXTRA_PLACES = tuple(map(Call._fields.index, EXTRAS))
+_OPTIONS, _BIAS, _BLOCKS, _SINKS, _NOISE = map(Call._fields.index, ("left", "bias", "block_mask", "sinks", "noise"))
 
 
 def placed(call: Call) -> Call:
@@ -50,7 +58,7 @@ def _run_pass(backend: Backend, name: str, arguments: tuple[Any, ...]) -> Any:
         backend, recording = reference, None
     function: Callable[..., Any] = getattr(backend, name)
     if recording is not None:
-        function, arguments = replay.run, (recording, function, arguments)
+        function, arguments = replay.run, (recording, function, arguments, replay.holds(call))
     if torch._C._is_any_autocast_enabled():
         with torch.autocast(call.q.device.type, enabled=False):
             return function(*arguments)
@@ -83,58 +91,70 @@ def formula_gradients(call: Call, grad_out: Tensor, grad_lse: Tensor | None) -> 
 def run(backend: Backend, call: Call) -> tuple[Tensor, Tensor]:
     """Output and LSE, with gradients."""
     call = placed(call)
-    return formula(_with_noise(call)) if needs_formula(call) else run_placed(backend, call)
+    if call.dropout > 0 and call.noise is None:
+        call = call._replace(noise=draw_noise(call.q, call.k))
+    if needs_formula(call):
+        return formula(call)
+    if not call.training:
+        return forward(backend, call)[:2]
+    form = Form(backend, call)
+    tensors = [call.block_mask.grid if at == _BLOCKS else call[at] for at in form.places]  # type: ignore[union-attr]
+    return _Attention.apply(form, (call.packing, call.kv_packing), *call[:3], *tensors)
 
 
-def run_placed(
-    backend: Backend, call: Call, recording: replay.Recording | None = None, tensors: Sequence[Tensor] = ()
-) -> tuple[Tensor, Tensor]:
-    """`run` of a call that needs no formula. The forward's `recording` may be given, with the call's `tensors`."""
-    program = recording.program if recording is not None and replay.is_current(call.q) else None
-    if program is not None:
-        if not call.training:
-            return program(*tensors)[:2]
-        return _apply_attention(call.q, call.k, call.v, call.bias, call.sinks, backend, call, (program, tensors))
-    call = _with_noise(call)
-    if call.training:
-        return _Attention.apply(call.q, call.k, call.v, call.bias, call.sinks, backend, call, None)
-    return forward(backend, call)[:2]
+class Form:
+    """A call without its packings and tensors. Those are q, k, v, then the `EXTRAS` and the noise that it has."""
 
+    def __init__(self, backend: Backend, call: Call) -> None:
+        self.backend, self.scale, self.options = backend, call.scale, list(call[_OPTIONS:])
+        self.places = [at for at in _EXTRA_PLACES if call[at] is not None] + [_NOISE] * (call.dropout > 0)
+        self.block_size = call.block_mask and call.block_mask.block_size
+        for at in self.places:
+            self.options[at - _OPTIONS] = None
 
-def _with_noise(call: Call) -> Call:
-    return call._replace(noise=draw_noise(call.q, call.k)) if call.dropout > 0 and call.noise is None else call
+    def call(self, packings: Packings, tensors: Sequence[Tensor]) -> Call:
+        fields = [*tensors[:3], self.scale, *packings, *self.options]
+        for at, x in zip(self.places, tensors[3:]):
+            fields[at] = BlockMask(x, self.block_size) if at == _BLOCKS else x  # type: ignore[arg-type]
+        return tuple.__new__(Call, fields)
+
+    def forward(self, packings: Packings, tensors: Sequence[Tensor]) -> Attended:
+        return forward(self.backend, self.call(packings, tensors))
+
+    def backward(
+        self, packings: Packings, tensors: Sequence[Tensor], attended: Attended, grad_out: Tensor, grad_lse: Any
+    ) -> Gradients:
+        call = self.call(packings, tensors)
+        if not needs_graph(grad_out, grad_lse):
+            return backward(self.backend, call, attended, grad_out, grad_lse)
+        if self.backend.own_dropout and call.dropout > 0:
+            raise RuntimeError(
+                f"higher derivatives cannot replay {self.backend.name}'s dropout: use backend='reference'"
+            )
+        return formula_gradients(call, grad_out, grad_lse)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-        q, k, v, bias, sinks, backend, call, replayed = arguments
-        out, lse, saved = forward(backend, call) if replayed is None else replayed[0](*replayed[1])
-        ctx.saved, held = (None, saved) if isinstance(saved, list) else (saved, [])
-        # Large tensors go through autograd alone, so that checkpointing and offloading can free them.
-        ctx.save_for_backward(q, k, v, bias, sinks, call.mask, out, lse, *held)
-        ctx.backend, ctx.edits = backend, _edits(call)
-        ctx.options = call[3:] if bias is None and call.mask is None else call._replace(mask=None, bias=None)[3:]
+    def forward(ctx: Any, form: Form, packings: Packings, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse, saved = form.forward(packings, tensors)
+        # Tensors go through autograd alone, so that checkpointing and offloading can free them.
+        saved, held = (None, saved) if type(saved) is list else (saved, ())
+        ctx.save_for_backward(out, lse, *(map(savable, tensors) if form.places else tensors), *held)
+        ctx.kept = form, packings, saved, _edits(*packings)
         ctx.set_materialize_grads(False)
         return out, lse
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        q, k, v, bias, sinks, mask, out, lse, *held = ctx.saved_tensors
-        call = Call(q, k, v, *ctx.options)
-        if bias is not None or sinks is not None or mask is not None:
-            call = call._replace(bias=bias, sinks=sinks, mask=mask)
-        if _edits(call) != ctx.edits:
-            raise RuntimeError("the offsets, block mask or slopes of an attention call were edited before its backward")
-        grad_out, grad_lse = torch.zeros_like(out) if grads[0] is None else grads[0], grads[1]
-        if not torch.is_grad_enabled() and not is_batched(grad_out, grad_lse):
-            attended = Attended(out, lse, held or ctx.saved)
-            return *backward(ctx.backend, call, attended, grad_out, grad_lse), None, None, None
-        if ctx.backend.own_dropout and call.dropout > 0:
-            raise RuntimeError(
-                f"higher derivatives cannot replay {ctx.backend.name}'s dropout: use backend='reference'"
-            )
-        return *formula_gradients(call, grad_out, grad_lse), None, None, None
+    def backward(ctx: Any, grad_out: Any, grad_lse: Any) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        (out, lse, *tensors), (form, packings, saved, edits) = ctx.saved_tensors, ctx.kept
+        if _edits(*packings) != edits:
+            raise RuntimeError("the offsets of an attention call were edited before its backward")
+        count = 3 + len(form.places)
+        attended = tuple.__new__(Attended, (out, lse, tensors[count:] or saved))
+        grad_out = torch.zeros_like(out) if grad_out is None else grad_out
+        q, k, v, bias, sinks = form.backward(packings, tensors[:count], attended, grad_out, grad_lse)
+        return None, None, q, k, v, *[bias if at == _BIAS else sinks if at == _SINKS else None for at in form.places]
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -142,22 +162,23 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-_apply_attention = bare_apply(_Attention)
+apply_form = bare_apply(_Attention)
 
 
-def _edits(call: Call) -> int:
-    """Of the small tensors that a backward reads, which autograd does not watch."""
-    edits = 0 if call.kv_packing is None else call.kv_packing.edits()
-    if call.packing is not None and call.packing is not call.kv_packing:
-        edits += call.packing.edits()
-    for tensor in (call.alibi_slopes, None if call.block_mask is None else call.block_mask.grid):
-        if tensor is not None and not tensor.is_inference():
-            edits += tensor._version
-    return edits
+def _edits(packing: Packing | None, kv_packing: Packing | None) -> int:
+    """Of the offsets, which autograd does not watch."""
+    if kv_packing is None:
+        return 0
+    return kv_packing.edits() + (0 if packing is None or packing is kv_packing else packing.edits())
 
 
-def is_batched(*grads: Tensor | None) -> bool:
-    """Whether a backward runs under vmap, as for `is_grads_batched` or a vectorised Jacobian."""
-    return torch._C._are_functorch_transforms_active() or any(
-        grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad) for grad in grads
-    )
+def savable(x: Tensor) -> Tensor:
+    """Trainers score a batch under inference mode, then train on it with the same maps and masks."""
+    return x.clone() if not torch.compiler.is_compiling() and x.is_inference() else x
+
+
+def needs_graph(*grads: Tensor | None) -> bool:
+    """Whether a backward is itself differentiated, or runs under vmap, as for a vectorised Jacobian."""
+    if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+        return True
+    return any([grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad) for grad in grads])

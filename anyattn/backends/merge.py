@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anyattn.backends.autograd import is_batched
+from anyattn.backends.autograd import needs_graph
 from anyattn.backends.base import Backend
 from anyattn.backends.rows import is_plain
 from anyattn.backends.triton import backend as triton
@@ -114,7 +114,7 @@ class _Merge(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
-        if torch.is_grad_enabled() or is_batched(*grads):
+        if needs_graph(*grads):
             return None, *torch.func.vjp(lambda *given: formula(*_halves(given), ctx.traits), *tensors)[1](grads)
         of_outputs, of_lses = zip(*_kernels().backward(list(zip(*_halves(tensors))), grads))
         return None, *of_outputs, *of_lses

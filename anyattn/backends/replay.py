@@ -65,12 +65,24 @@ def find(backend: Backend, arguments: tuple[Any, ...], tensors: list[Tensor]) ->
     keys, queries = call.kv_packing, call.packing
     # As for tile lists, the entry lives on the keys' packing and is named by a token that the other renews.
     other = None if queries is None or queries is keys else queries.cached("token", object)
+    device = call.q.device
+    return look_up(table(keys, call.neighborhood, device), arguments, tensors, backend, epoch(), other, device)
+
+
+def look_up(
+    entries: dict[Hashable, Any], arguments: tuple[Any, ...], tensors: list[Tensor], *rest: Hashable
+) -> Recording | None:
+    """The recording for the arguments' signature and the `rest` of its key, if they have one. It lists `tensors`."""
     try:
-        key = backend, epoch(), other, call.q.device, _signature(arguments, tensors)
+        key = _signature(arguments, tensors), rest
     except _Foreign:
         return None
-    entries = table(keys, call.neighborhood, call.q.device)
     return entries.get(key) or entries.setdefault(key, Recording())
+
+
+def holds(call: Call) -> bool:
+    """Whether a program of this call may keep tensors, as it then lives in the table of their owner."""
+    return call.kv_packing is not None or call.neighborhood is not None
 
 
 def repeat(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -93,7 +105,7 @@ def repeat(function: Callable[..., Any], *arguments: Any) -> Any:
     return run(recording, function, arguments) if recording.program is None else recording.program(*tensors)
 
 
-def run(recording: Recording, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def run(recording: Recording, function: Callable[..., Any], arguments: tuple[Any, ...], may_hold: bool = False) -> Any:
     """A pass that has no program yet. The first run fills the packing's cache, so the second shows what recurs."""
     recording.runs += 1
     if recording.runs != 2:
@@ -102,8 +114,6 @@ def run(recording: Recording, function: Callable[..., Any], arguments: tuple[Any
     _signature(arguments, tensors)
     tensors = [x.detach() for x in tensors]  # q may be k in this call, and not in the next
     distinct = _replaced(arguments, iter(tensors))
-    call = arguments[0]
-    may_hold = isinstance(call, Call) and (call.kv_packing is not None or call.neighborhood is not None)
     results, recording.program = record(lambda: function(*distinct), tensors, may_hold)
     return results
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anyattn.backends import host_rows, triton
-from anyattn.backends.autograd import bare_apply
+from anyattn.backends.autograd import bare_apply, savable
 from anyattn.core.modes import is_transformed
 
 # What every device's indexing operators take.
@@ -102,8 +102,3 @@ class _Gather(torch.autograd.Function):
 
 
 _apply_gather = bare_apply(_Gather)
-
-
-def savable(index: Tensor) -> Tensor:
-    """Trainers score a batch under inference mode, then train on it with the same maps."""
-    return index.clone() if not torch.compiler.is_compiling() and index.is_inference() else index

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_aten = torch.ops.aten
+_aten, _guards = torch.ops.aten, torch._C._dynamo.guards
 _EMPTY = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided}
 _ZEROS = {_aten.zeros, _aten.zeros_like, _aten.new_zeros}
+_RESTRIDES = {_aten.transpose, _aten.detach}
 SCALARS = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format))
 
 
@@ -121,19 +122,26 @@ class _Recorder:
         kind = op.overloadpacket
         if kind in _EMPTY or kind in _ZEROS:
             # Inductor's allocator, which skips torch's argument parser and dispatcher.
-            allocate = getattr(torch._C._dynamo.guards, f"_empty_strided_{self.device.type}")
+            allocate = getattr(_guards, f"_empty_strided_{self.device.type}")
             form = tuple(results.shape), results.stride(), results.dtype
             name, zero = self._define(results), ".zero_()" if kind in _ZEROS else ""
             return self._write(f"{name} = {self._constant(allocate)}(*{self._constant(form)}){zero}", [name], True)
         if kind is _aten.as_strided or torch.Tag.dynamic_output_shape in op.tags:
             raise _Unrepeatable
-        given = [*map(self._expression, arguments), *(f"{key}={self._expression(x)}" for key, x in options.items())]
         # By the schema alone, `contiguous` would be a view.
         is_view = op.is_view and all(_storage(x) == _storage(arguments[0]) for x in made)
+        if kind in _RESTRIDES and is_view and not self._known(results):
+            return self._add_view(results, arguments[0])
+        given = [*map(self._expression, arguments), *(f"{key}={self._expression(x)}" for key, x in options.items())]
         names = ["_" if self._known(x) else self._define(x, arguments[0] if is_view else None) for x in made]
         targets = ", ".join(names) + ("," if made is results else "")
         text = f"{targets} = {self._constant(op)}({', '.join(given)})"
         self._write(f"with {self._constant(torch._C._DisableAutocast)}(): {text}", names, is_view)
+
+    def _add_view(self, view: Tensor, viewed: Tensor) -> None:
+        source, form = self._expression(viewed), self._constant((tuple(view.shape), view.stride(), 0))
+        name = self._define(view, viewed)
+        self._write(f"{name} = {self._constant(_guards._reinterpret_tensor)}({source}, *{form})", [name], True)
 
     def _varies(self, x: Any) -> bool:
         if isinstance(x, Tensor):

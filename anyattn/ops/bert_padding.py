@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyattn.backends.autograd import savable
 from anyattn.backends.padding import check_rank, holds, mask_maps
-from anyattn.backends.rows import INDEXABLE, gather, is_plain, savable
+from anyattn.backends.rows import INDEXABLE, gather, is_plain
 from anyattn.core.integers import as_int, as_integers, on_host, require
 from anyattn.core.memo import TensorMemo
 from anyattn.platforms.selection import platform_for

@@ -8,7 +8,8 @@ from torch.compiler import is_compiling
 from torch.nn import Parameter
 
 from anyattn.backends import autograd, replay
-from anyattn.backends.prepared import EXTRAS, Prepared
+from anyattn.backends.autograd import EXTRAS
+from anyattn.backends.prepared import Prepared
 from anyattn.core.block_mask import BlockMask
 from anyattn.core.describe import autocast, describe
 from anyattn.core.memo import epoch
@@ -67,7 +68,7 @@ def attend(
         if autograd.needs_formula(call):
             return None
         call = call if neighborhood is None else call._replace(neighborhood=neighborhood)
-        prepared = entries[key] = Prepared(platform_for(device).route(call, name), autograd.placed(call), True)
+        prepared = entries[key] = Prepared(platform_for(device).route(call, name), autograd.placed(call))
     if extras:
         return prepared.run(q, k, v, packing, *[x for x in extras if x is not None])
     return prepared.run(q, k, v, packing)

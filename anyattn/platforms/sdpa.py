@@ -67,7 +67,7 @@ def serve(platform: "Platform", arguments: Arguments) -> tuple[Tensor, str]:
         call, _ = translated = translate(*arguments)
         route = _torch_route(platform, call, arguments)
         if not (call.mask is not None and call.q.is_cpu and _scores(call) >= _READ_MASK_SCORES):
-            plans[signature] = route or _direct_route(platform, call, arguments)
+            route = plans[signature] = route or _direct_route(platform, call, arguments)
     if route and (served := _follow(route, arguments)):
         return served
     call, leading = translated or translate(*arguments)
@@ -116,17 +116,17 @@ class _Direct:
         query, key, value, mask, dropout_p, _, scale, _ = arguments
         if isinstance(scale, Tensor) or isinstance(dropout_p, Tensor):  # it can change and stay the same key
             return None
-        q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         mask = None if mask is None else compact(mask)
+        # fmt: off
         rest = (  # what the signature leaves open
-            *(self, scale, k.device, v.device, q.data_ptr() % 16, k.data_ptr() % 16, v.data_ptr() % 16),
-            None if mask is None else (mask.device, mask.dtype),
+            self, scale, key.device, value.device, query.data_ptr() % 16, key.data_ptr() % 16, value.data_ptr() % 16,
+            None if mask is None else (mask.device, mask.dtype, mask.stride(), mask.data_ptr() % 16),
         )
+        # fmt: on
         entries = replay.table(None)
         if (prepared := entries.get(rest)) is None:
-            call = translate(*arguments)[0]
-            prepared = entries[rest] = Prepared(self.backend, call)
-        return prepared.run(q, k, v, None, mask)[0].transpose(1, 2), self.backend.name
+            prepared = entries[rest] = Prepared(self.backend, translate(*arguments)[0], heads_first=True)
+        return prepared.run(query, key, value, None, mask)[0], self.backend.name
 
 
 def _direct_route(platform: "Platform", call: Call, arguments: Arguments) -> _Direct | str:
