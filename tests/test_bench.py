@@ -103,6 +103,7 @@ class Troubled:
     name: str
     seed: int = 0
     contenders: tuple = ("anyattn",)
+    counts_host: bool = False
 
     def check(self, contender, device):
         if self.name == "crash":
@@ -125,6 +126,20 @@ def test_a_failure_costs_only_its_own_row():
     assert results["hang"] == {"error": "no result within 10 s"}
     assert results["wrong"] == {"error": "WrongResultError: off by one"}
     assert results["fine"] == {"forward": 1.0}
+
+
+@on_cpu
+def test_contenders_take_turns_where_host_time_counts(monkeypatch):
+    turns = []
+
+    def drifting(self, contender, device):
+        turns.append(contender)
+        return {"forward": 50.0 if len(turns) < 4 else 2.0}
+
+    monkeypatch.setattr(Troubled, "time", drifting)
+    ((_, results),) = runner.run([Troubled("fine", contenders=("anyattn", "peer"), counts_host=True)], None, 1, 10)
+    assert turns[:4] == ["anyattn", "peer"] * 2
+    assert results == {"anyattn": {"forward": 2.0}, "peer": {"forward": 2.0}}
 
 
 @on_cpu

@@ -93,7 +93,7 @@ def test_an_edit_between_the_passes_is_an_error(edited):
     x, packing, slopes = torch.randn(4, 1, 8, requires_grad=True), Packing.from_lengths([2, 2]), torch.ones(1)
     out = aa.attention(x, x, x, packing=packing, alibi_slopes=slopes)
     (packing.cu_seqlens if edited == "offsets" else slopes)[-1] = 3
-    with pytest.raises(RuntimeError, match="edited before its backward|modified by an inplace operation"):
+    with pytest.raises(RuntimeError, match=r"edited before its backward|modified by an inplace operation"):
         out.sum().backward()
 
 

@@ -7,6 +7,7 @@ import pytest
 def _unpad_even_short_rows(request, monkeypatch):
     if "short" not in request.node.name:
         monkeypatch.setattr("anyattn.shims.transformers.layout.SHORT_ROW", 0)
+        monkeypatch.setattr("anyattn.shims.transformers.layout.SHORT_KERNEL_ROW", 0)
 
 
 @pytest.fixture

@@ -28,6 +28,10 @@ class Row(Hashable, Protocol):
     @property
     def contenders(self) -> tuple[str, ...]: ...
 
+    @property
+    def counts_host(self) -> bool:
+        """Whether its times include the host's."""
+
     def check(self, contender: str, device: torch.device) -> dict[str, Any]:
         """Runs it, which also compiles it, and raises if the result is wrong. Returns what it learned on the way."""
 
@@ -46,6 +50,10 @@ class WorkloadRow:
     @property
     def name(self) -> str:
         return self.label or self.workload.name
+
+    @property
+    def counts_host(self) -> bool:
+        return self.timer is not timing.device_ms
 
     def check(self, contender: str, device: torch.device) -> dict[str, Any]:
         with ours.served_by() as backends:

@@ -3,9 +3,12 @@
 import concurrent.futures
 import contextlib
 import functools
+import itertools
 import multiprocessing
 import os
 import queue
+import statistics
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +19,9 @@ from anyattn.cli.bench import timing
 from anyattn.cli.bench.rows import OURS, Row
 
 Figures = dict[str, Any]
+Heat = tuple[str, ...]  # contenders that one process times
+
+_MOST_ROUNDS, _ROUNDS_SECONDS = 9, 0.7
 
 
 def run(
@@ -23,44 +29,50 @@ def run(
 ) -> Iterator[tuple[Row, dict[str, Figures]]]:
     """Each row with its contenders' figures, as soon as it is timed.
 
-    With several jobs, worker processes first check, and so compile, everything side by side. Then each contender is
+    With several jobs, worker processes first check, and so compile, everything side by side. Then each heat is
     timed alone, by the worker that compiled it: cuDNN and Dynamo keep much of their work only in memory.
     """
     if jobs == 1:
         _checked.cache_clear()
         for row in rows:
-            yield row, {contender: _measure(row, contender, backend) for contender in row.contenders}
+            yield row, {name: one for heat in _heats(row) for name, one in _measure(row, heat, backend).items()}
         return
-    tasks: dict[tuple[str, str], list[Row]] = {}  # the seeds of one row share their compiled kernels
+    tasks: dict[tuple[str, Heat], list[Row]] = {}  # the seeds of one row share their compiled kernels
     for row in rows:
-        for contender in row.contenders:
-            tasks.setdefault((row.name, contender), []).append(row)
+        for heat in _heats(row):
+            tasks.setdefault((row.name, heat), []).append(row)
     workers = [_Worker(timeout) for _ in range(min(jobs, len(tasks)))]
     idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
     for worker in workers:
         idle.put(worker)
 
-    def warm(task: tuple[str, str]) -> tuple[_Worker, Figures]:
+    def warm(task: tuple[str, Heat]) -> tuple[_Worker, Figures]:
         worker = idle.get()
         outcome = worker.call(_warm, tasks[task], task[1], backend)
         idle.put(worker)
         return worker, outcome
 
-    slowest_first = sorted(tasks, key=lambda task: {"flex": 0, "fa4": 1, OURS: 2}.get(task[1], 3))
+    slowest_first = sorted(tasks, key=lambda task: {"flex": 0, "fa4": 1, OURS: 2}.get(task[1][0], 3))
     try:
         with concurrent.futures.ThreadPoolExecutor(len(workers)) as threads:
             warmed = dict(zip(slowest_first, threads.map(warm, slowest_first)))
         for row in rows:
-            results = {}
-            for contender in row.contenders:
-                worker, failure = warmed[row.name, contender]
-                results[contender] = failure or worker.call(_measure, row, contender, backend)
+            results: dict[str, Figures] = {}
+            for heat in _heats(row):
+                worker, failure = warmed[row.name, heat]
+                outcome = failure or worker.call(_measure, row, heat, backend)
+                results |= dict.fromkeys(heat, outcome) if "error" in outcome else outcome
             yield row, results
         for worker in workers:
             worker.finish()
     finally:
         for worker in workers:
             worker.kill()
+
+
+def _heats(row: Row) -> list[Heat]:
+    """Host time drifts, and differs between processes by more than between contenders, so those take turns in one."""
+    return [row.contenders] if row.counts_host else [(contender,) for contender in row.contenders]
 
 
 class _Worker:
@@ -124,17 +136,37 @@ def _checked(row: Row, contender: str, device: torch.device) -> Figures:
         return _failure(error)
 
 
-def _warm(rows: list[Row], contender: str, backend: str | None) -> Figures:
-    for row in rows:
+def _warm(rows: list[Row], heat: Heat, backend: str | None) -> Figures:
+    for row, contender in itertools.product(rows, heat):
         with _device(backend) as device, contextlib.suppress(torch.OutOfMemoryError):
             _checked(row, contender, device)
     return {}
 
 
-def _measure(row: Row, contender: str, backend: str | None) -> Figures:
+def _measure(row: Row, heat: Heat, backend: str | None) -> dict[str, Figures]:
+    rounds: list[list[Figures]] = []
+    _warm([row], heat, backend)
     with _device(backend) as device:
-        try:
-            figures = _checked(row, contender, device)
-            return figures if "error" in figures else figures | row.time(contender, device)
-        except Exception as error:
-            return _failure(error)
+        began = time.monotonic()
+        for _ in range(_MOST_ROUNDS if len(heat) > 1 else 1):
+            rounds.append([_time(row, contender, device) for contender in heat])
+            if time.monotonic() - began > _ROUNDS_SECONDS:
+                break
+    return {contender: _medians(own) for contender, own in zip(heat, zip(*rounds))}
+
+
+def _time(row: Row, contender: str, device: torch.device) -> Figures:
+    try:
+        figures = _checked(row, contender, device)
+        return figures if "error" in figures else figures | row.time(contender, device)
+    except Exception as error:
+        return _failure(error)
+
+
+def _medians(rounds: Sequence[Figures]) -> Figures:
+    if failed := [one for one in rounds if "error" in one]:
+        return failed[0]
+    return {
+        name: statistics.median(one[name] for one in rounds) if isinstance(first, float) else first
+        for name, first in rounds[0].items()
+    }

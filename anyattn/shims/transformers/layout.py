@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from anyattn.backends.triton import backend as triton
 from anyattn.core.integers import on_host, require
 from anyattn.core.packing import Packing
 from anyattn.shims.transformers import stated
@@ -21,7 +22,8 @@ from anyattn.shims.transformers.host import Host, must_not_sync, read
 from anyattn.shims.transformers.mask import Plan
 from anyattn.shims.transformers.stated import Marks
 
-SHORT_ROW = 64  # up to this length, masking the padding costs less than moving the tokens
+# Up to these lengths, masking the padding costs less than moving the tokens. Our kernels skip masked keys.
+SHORT_ROW, SHORT_KERNEL_ROW = 64, 1024
 
 
 class Layout(NamedTuple):
@@ -56,7 +58,7 @@ def _work_out(plan: Plan, marks: Marks, q: Tensor, kv_length: int, dense: bool, 
     is_stated = marks.packing is not None or marks.cu_q is not None
     # Queries after cached tokens, and an encoder's padded ones in a window, need their keys where they are.
     unpad = not dense and not plan.pooled and q_length > 1 and (square if causal else reach is None)
-    unpad = unpad and (host is None or kv_length > SHORT_ROW)
+    unpad = unpad and (host is None or kv_length > (SHORT_KERNEL_ROW if triton.serves(q.device) else SHORT_ROW))
     unmarked = not is_stated and ids is None and plan.starts is None and chunk is None
     if unmarked and (plan.keep is None or not unpad):
         return _dense(plan, plan.keep, None, kv_length, q.device)

@@ -61,7 +61,8 @@ def _packed_rows(seed: int, device: torch.device, tokens: int | None) -> list[Ro
     for workload in HEADLINE:
         if tokens and workload.name in ("encoder-short", "sft-packed"):
             small = workload.shrunk(tokens)
-            found += [WorkloadRow(small, seed, (OURS, peer), f"{small.name}-{peer}") for peer in contenders[1:]]
+            for peer in contenders[1:]:
+                found.append(WorkloadRow(small, seed, (OURS, peer), f"{small.name}-{peer}", timing.wall_ms))
     return found
 
 

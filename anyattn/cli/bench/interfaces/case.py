@@ -31,6 +31,7 @@ class Case:
     peer: str
     build: Callable[..., Task]  # takes the device, then `arguments`
     arguments: tuple[Any, ...]
+    counts_host = True
 
     @property
     def contenders(self) -> tuple[str, ...]:

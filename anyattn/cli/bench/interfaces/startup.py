@@ -23,6 +23,7 @@ class Startup:
     seed: int
     name: str = "first-call"
     contenders: tuple[str, ...] = (OURS,)
+    counts_host = True
 
     def check(self, contender: str, device: torch.device) -> dict[str, Any]:
         return {}
