@@ -78,7 +78,7 @@ class Prepared(Form):
             return super().backward(packings, tensors, attended, grad_out, grad_lse)
         attended = Attended(self._turned(attended.out), *attended[1:])
         grads = super().backward(packings, tensors, attended, self._turned(grad_out), grad_lse)
-        return Gradients(*map(self._turned, grads[:3]), *grads[3:])
+        return Gradients._make((*map(self._turned, grads[:3]), *grads[3:]))
 
     def _turned(self, x: Tensor) -> Tensor:
         return x.transpose(1, 2) if self.heads_first else x

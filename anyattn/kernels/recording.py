@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_aten, _guards = torch.ops.aten, torch._C._dynamo.guards
+_aten = torch.ops.aten
+_guards: Any = torch._C._dynamo.guards
 _EMPTY = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided}
 _ZEROS = {_aten.zeros, _aten.zeros_like, _aten.new_zeros}
 _RESTRIDES = {_aten.transpose, _aten.detach}
