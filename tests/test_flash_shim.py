@@ -355,13 +355,16 @@ def asserting(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-def test_device_offsets_rewritten_behind_torchs_back_are_an_error(dtype, monkeypatch):
+@pytest.mark.parametrize("by_kernel", [False, True])
+def test_device_offsets_rewritten_behind_torchs_back_are_an_error(dtype, by_kernel, request, monkeypatch):
+    error = request.getfixturevalue("asserting") if by_kernel else (ValueError, RuntimeError)
     monkeypatch.setattr("anyattn.shims.flash_attn._conventions.on_host", lambda x: False)
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    if not by_kernel:
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     cu_seqlens = torch.arange(3000, dtype=dtype)[::2]
     assert packing_of(cu_seqlens) is packing_of(cu_seqlens)
     cu_seqlens.data[1400] += 1
-    with pytest.raises((ValueError, RuntimeError), match="rewritten outside torch"):
+    with pytest.raises(error, match="rewritten outside torch"):
         packing_of(cu_seqlens)
 
 

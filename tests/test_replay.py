@@ -219,6 +219,39 @@ def test_sdpa_repeats_a_call_with_other_tensors_and_scales(kind, fresh_passes, m
     assert fresh_passes == Counter(forward=7, backward=7)
 
 
+def test_a_replayed_sdpa_is_as_ordinary_a_tensor_as_the_first(monkeypatch):
+    monkeypatch.setattr("anyattn.platforms.sdpa._torch_keeps_up", lambda *given: False)
+    tensors = [x.detach().transpose(1, 2).contiguous().requires_grad_() for x in leaves(2, 9, kv_heads=2)]
+
+    def curvature(attention, *tensors):
+        (slope,) = torch.autograd.grad(attention(*tensors).square().sum(), tensors[0], create_graph=True)
+        return torch.autograd.grad(slope.sum(), tensors[1])[0].double()
+
+    expected = curvature(lambda q, k, v: (q @ k.mT / 4).softmax(-1) @ v, *(x.double() for x in tensors))
+    with aa.use_backends("triton"):
+        for _ in range(3):
+            torch.testing.assert_close(curvature(aa.sdpa, *tensors), expected, atol=0.2, rtol=0.1)
+            assert not aa.sdpa(*tensors).zero_().any()
+
+
+@pytest.mark.parametrize("layout", ["unaligned", "heads first", "strided", "expanded"])
+def test_a_gradient_that_arrives_in_another_layout(layout):
+    tensors = leaves(1, 9)
+    warm(tensors)
+    grad = torch.ones_like(tensors[0])
+    other = grad[:, :1, :1].expand_as(grad) if layout == "expanded" else laid_out(grad, layout)
+    got, expected = (torch.autograd.grad(aa.attention(*tensors, backend="triton"), tensors, x) for x in (other, grad))
+    torch.testing.assert_close(got, expected)
+
+
+def test_training_with_a_mask_and_slopes_from_inference_mode():
+    with torch.inference_mode():
+        made = {"mask": torch.rand(9, 9, device=DEVICE) < 0.7, "alibi_slopes": torch.rand(2, device=DEVICE)}
+    tensors = leaves(1, 9)
+    warm(tensors, **made)
+    torch.testing.assert_close(step(tensors, **made), step(tensors, **{name: x.clone() for name, x in made.items()}))
+
+
 def test_a_neighborhood_is_replayed_and_its_neighbour_is_not(fresh_passes):
     for window in (3, 3, 3, 2):
         tensors = [x.detach().unflatten(1, (3, 4)).requires_grad_() for x in leaves(1, 12)]

@@ -1,5 +1,6 @@
 """Runs a Call on a backend, under autograd."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -51,18 +52,25 @@ def backward(backend: Backend, call: Call, attended: Attended, grad_out: Tensor,
 def _run_pass(backend: Backend, name: str, arguments: tuple[Any, ...]) -> Any:
     call = arguments[0]
     tensors: list[Tensor] = []
-    recording = replay.find(backend, arguments, tensors) if backend.replayable else None
-    if recording is not None and recording.program is not None:
+    backend = serving(backend, call)
+    function = getattr(backend, name)
+    if (recording := replay.find(backend, arguments, tensors) if backend.replayable else None) is None:
+        return without_autocast(function, *arguments)
+    if recording.program is not None:
         return recording.program(*tensors)
-    if call.q.numel() == 0 or call.k.numel() == 0:
-        backend, recording = reference, None
-    function: Callable[..., Any] = getattr(backend, name)
-    if recording is not None:
-        function, arguments = replay.run, (recording, function, arguments, replay.holds(call))
-    if torch._C._is_any_autocast_enabled():
-        with torch.autocast(call.q.device.type, enabled=False):
-            return function(*arguments)
-    return function(*arguments)
+    return replay.run(recording, functools.partial(without_autocast, function), arguments, replay.holds(call))
+
+
+def serving(backend: Backend, call: Call) -> Backend:
+    """No other backend need mind empty tensors."""
+    return backend if call.q.numel() and call.k.numel() else reference
+
+
+def without_autocast(function: Callable[..., Any], call: Call, *rest: Any) -> Any:
+    if not torch._C._is_any_autocast_enabled():
+        return function(call, *rest)
+    with torch.autocast(call.q.device.type, enabled=False):
+        return function(call, *rest)
 
 
 def needs_formula(call: Call) -> bool:

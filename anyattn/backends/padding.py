@@ -56,7 +56,7 @@ def _beside(x: Tensor, packing: Packing, rank: int, layout: str) -> Packing:
         raise TypeError(
             f"packing must be an anyattn.Packing, such as Packing.from_mask(mask), got {type(packing).__name__}"
         )
-    return packing.to(x.device)
+    return packing if packing.cu_seqlens.device == (device := x.device) else packing.to(device)
 
 
 def holds(condition: bool) -> bool:

@@ -10,23 +10,19 @@ from anyattn.backends.autograd import EXTRAS, Form, Packings
 from anyattn.backends.base import Backend
 from anyattn.core.block_mask import BlockMask
 from anyattn.core.call import Attended, Call, Gradients
-from anyattn.core.dropout import draw_noise
+from anyattn.core.dropout import noise_of, noise_size
 from anyattn.core.modes import is_capturing
 from anyattn.core.packing import Packing
 
 
 class Prepared(Form):
-    """For a placed call with one packing or none, which needs no formula. The signature covers every tensor's layout.
+    """For a placed call with one packing or none, which needs no formula. A signature has every tensor's layout."""
 
-    With `heads_first`, q, k, v, the output and their gradients are `[B, H, S, D]`, and autograd sees no transposition.
-    """
-
-    def __init__(self, backend: Backend, call: Call, heads_first: bool = False) -> None:
-        super().__init__(backend, call)
-        self.heads_first, self.training, self.holds = heads_first, call.training, replay.holds(call)
+    def __init__(self, backend: Backend, call: Call) -> None:
+        super().__init__(autograd.serving(backend, call), call)
+        self.training, self.holds, self.replays = call.training, replay.holds(call), self.backend.replayable
         self.ranks = [getattr(x, "ndim", 0) for name in EXTRAS if (x := getattr(call, name)) is not None]
-        self.drops = call.dropout > 0
-        self.replays = backend.replayable and call.q.numel() > 0 and call.k.numel() > 0
+        self.noise = noise_size(call.q, call.k) if call.dropout > 0 else None
         self.recording = replay.Recording()
         self.backwards: dict[Hashable, replay.Recording] = {}  # saved tensors may come back in another layout
 
@@ -35,14 +31,11 @@ class Prepared(Form):
         tensors = [q, k, v]
         if self.places:
             tensors += map(_as_in_call, extras, self.ranks)
-            if self.drops:
-                tensors.append(draw_noise(self._turned(q), self._turned(k)))
+            if self.noise is not None:
+                tensors.append(noise_of(self.noise, q.device))
         if self.training:
             return autograd.apply_form(self, (packing, packing), *tensors)
         return self.forward((packing, packing), tensors)[:2]
-
-    def call(self, packings: Packings, tensors: Sequence[Tensor]) -> Call:
-        return super().call(packings, (*map(self._turned, tensors[:3]), *tensors[3:]) if self.heads_first else tensors)
 
     def forward(self, packings: Packings, tensors: Sequence[Tensor]) -> Attended:
         if not (self.replays and replay.is_current(tensors[0])):
@@ -52,12 +45,12 @@ class Prepared(Form):
         return replay.run(self.recording, self._fresh_forward, (packings, tensors), self.holds)
 
     def backward(self, *arguments: Any) -> Gradients:
-        _, (q, *_), _, grad_out, grad_lse = arguments
+        q: Tensor = arguments[1][0]
         tensors: list[Tensor] = []
         if (
             not (self.replays and replay.is_current(q))
             or _C._len_torch_dispatch_stack()
-            or autograd.needs_graph(grad_out, grad_lse)
+            or autograd.needs_graph(*arguments[3:])
             or (self.holds and is_capturing(q.device))
             or (recording := replay.look_up(self.backwards, arguments[1:], tensors)) is None
         ):
@@ -67,21 +60,33 @@ class Prepared(Form):
         return replay.run(recording, self._fresh_backward, arguments, self.holds)
 
     def _fresh_forward(self, packings: Packings, tensors: Sequence[Tensor]) -> Attended:
-        attended = super().forward(packings, tensors)
-        # A function's output cannot be edited in place if it is a view.
-        return Attended(self._turned(attended.out).detach(), *attended[1:]) if self.heads_first else attended
+        return autograd.without_autocast(self.backend.forward, self.call(packings, tensors))
 
     def _fresh_backward(
-        self, packings: Packings, tensors: Sequence[Tensor], attended: Attended, grad_out: Tensor, grad_lse: Any
+        self, packings: Packings, tensors: Sequence[Tensor], attended: Attended, *grads: Any
     ) -> Gradients:
-        if not self.heads_first:
-            return super().backward(packings, tensors, attended, grad_out, grad_lse)
-        attended = Attended(self._turned(attended.out), *attended[1:])
-        grads = super().backward(packings, tensors, attended, self._turned(grad_out), grad_lse)
-        return Gradients._make((*map(self._turned, grads[:3]), *grads[3:]))
+        if autograd.needs_graph(*grads):
+            return super().backward(packings, tensors, attended, *grads)
+        return autograd.without_autocast(self.backend.backward, self.call(packings, tensors), attended, *grads)
 
-    def _turned(self, x: Tensor) -> Tensor:
-        return x.transpose(1, 2) if self.heads_first else x
+
+class HeadsFirst(Prepared):
+    """q, k, v, the output and their gradients are `[B, H, S, D]`. Autograd sees no transposition, and a replay none."""
+
+    def _fresh_forward(self, packings: Packings, tensors: Sequence[Tensor]) -> Attended:
+        out, lse, saved = super()._fresh_forward(packings, _turned(tensors, 3))
+        return Attended(out.transpose(1, 2).detach(), lse, saved)  # a view could not be edited in place
+
+    def _fresh_backward(
+        self, packings: Packings, tensors: Sequence[Tensor], attended: Attended, *grads: Any
+    ) -> Gradients:
+        attended = Attended._make(_turned(attended, 1))
+        found = super()._fresh_backward(packings, _turned(tensors, 3), attended, *_turned(grads, 1))
+        return Gradients._make(_turned(found, 3))
+
+
+def _turned(values: Sequence[Any], count: int) -> list[Any]:
+    return [*(x.transpose(1, 2) for x in values[:count]), *values[count:]]
 
 
 def _as_in_call(x: Tensor | BlockMask, rank: int) -> Tensor:

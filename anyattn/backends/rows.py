@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import _C, Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from anyattn.backends import host_rows, triton
 from anyattn.backends.autograd import bare_apply, savable
@@ -24,21 +26,22 @@ def gather(x: Tensor, axes: int, index: Tensor, inverse: Tensor | None) -> Tenso
     `index` is int64, contiguous and in range. `inverse`, shaped `rows`, names where each row went, or -1; it makes the
     gradient a gather too. Without it a row may be read many times, and its gradients add up.
     """
-    if is_transformed():
-        return _formula(x, axes, index)
-    if x.requires_grad and torch.is_grad_enabled():
-        return (_apply_gather if is_plain(x) else _Gather.apply)(x, axes, index, inverse)
-    return _move(x, axes, index, inverse)
+    training = x.requires_grad and torch.is_grad_enabled()
+    if is_plain(x) and forward_ad._current_level < 0:
+        return _apply_gather(x, axes, index, inverse, True) if training else _move(x, axes, index, inverse)
+    if training and not is_transformed():
+        return _Gather.apply(x, axes, index, inverse, False)
+    return _formula(x, axes, index)
 
 
 def is_plain(x: Tensor) -> bool:
     """Whether x's memory holds its values, and nothing is watching the operations on it."""
     return (
-        not torch.compiler.is_compiling()
-        and type(x) in (Tensor, torch.nn.Parameter)
-        and torch._C._has_storage(x)
-        and not (x.is_conj() or x.is_neg() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
-        and not torch._C._are_functorch_transforms_active()
+        not is_compiling()
+        and (type(x) is Tensor or type(x) is torch.nn.Parameter)
+        and _C._has_storage(x)
+        and not (x.is_conj() or x.is_neg() or _C._len_torch_dispatch_stack() or _C._is_tracing())
+        and not _C._are_functorch_transforms_active()
     )
 
 
@@ -54,14 +57,13 @@ def kernels(name: str) -> ModuleType:
 
 def _formula(x: Tensor, axes: int, index: Tensor) -> Tensor:
     rows = x.reshape(math.prod(x.shape[:axes]), *x.shape[axes:])
-    if not torch.compiler.is_compiling():  # compilers fuse a pad, but torch 2.7 cannot pad empty rows
+    if not is_compiling():  # compilers fuse a pad, but torch 2.7 cannot pad empty rows
         return torch.cat([rows, rows.new_zeros((1, *rows.shape[1:]))])[index]
     return F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, 1))[index]
 
 
 def _move(x: Tensor, axes: int, index: Tensor, inverse: Tensor | None) -> Tensor:
-    if not is_plain(x):
-        return _formula(x, axes, index)
+    """`gather` of a plain tensor, without autograd."""
     if x.numel() == 0 or index.numel() == 0:
         return x.new_zeros(index.shape + x.shape[axes:])
     if triton.backend.serves(x.device):
@@ -88,17 +90,19 @@ def _add_up(grad: Tensor, index: Tensor, shape: torch.Size) -> Tensor:
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, axes: int, index: Tensor, inverse: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, axes: int, index: Tensor, inverse: Tensor | None, plain: bool) -> Tensor:
+        out = _move(x, axes, index, inverse) if plain else _formula(x, axes, index)
         ctx.save_for_backward(savable(index), None if inverse is None else savable(inverse))
-        ctx.rows = x.shape[:axes]
-        return _move(x, axes, index, inverse)
+        if inverse is None:
+            ctx.rows = x.shape[:axes]
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         index, inverse = ctx.saved_tensors
         if inverse is None:
-            return _add_up(grad, index, ctx.rows), None, None, None
-        return gather(grad, index.dim(), inverse, index), None, None, None
+            return _add_up(grad, index, ctx.rows), None, None, None, None
+        return gather(grad, index.dim(), inverse, index), None, None, None, None
 
 
 _apply_gather = bare_apply(_Gather)

@@ -56,13 +56,10 @@ class Triton(Backend):
     def by_name_only(self, device: torch.device) -> str | None:
         return "Triton's interpreter runs only when asked for by name" if device.type == "cpu" else None
 
+    @functools.cache  # noqa: B019 (there is one instance)
     def serves(self, device: torch.device) -> bool:
         """Whether our other Triton kernels, such as padding's, should run on this device."""
-        return device.type == "cuda" and self._drives(device)
-
-    @functools.cache  # noqa: B019 (there is one instance)
-    def _drives(self, device: torch.device) -> bool:
-        return not (self.unavailable() or _device_failure(device))
+        return device.type == "cuda" and not (self.unavailable() or _device_failure(device))
 
     def constraints(self, traits: Traits) -> Iterator[str]:
         size = max(traits.head_size, traits.value_size)

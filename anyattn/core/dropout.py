@@ -11,8 +11,15 @@ from torch import Tensor
 
 def draw_noise(q: Tensor, k: Tensor) -> Tensor:
     """int32 `[query tokens + key tokens + H]`."""
-    size = q.shape[:-2].numel() + k.shape[:-2].numel() + q.shape[-2]
-    return torch.randint(-(2**31), 2**31 - 1, (size,), dtype=torch.int32, device=q.device)
+    return noise_of(noise_size(q, k), q.device)
+
+
+def noise_size(q: Tensor, k: Tensor) -> int:
+    return q.shape[:-2].numel() + k.shape[:-2].numel() + q.shape[-2]
+
+
+def noise_of(size: int, device: torch.device) -> Tensor:
+    return torch.randint(-(2**31), 2**31 - 1, (size,), dtype=torch.int32, device=device)
 
 
 def split_noise(noise: Tensor, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor, Tensor]:

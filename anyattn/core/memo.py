@@ -6,8 +6,6 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from anyattn.core.modes import is_capturing
-
 _Value = TypeVar("_Value")
 
 # Every cached decision that depends on the backend filters. It is emptied when they change.
@@ -42,6 +40,6 @@ class TensorMemo(Generic[_Value]):
 def _state(tensor: Tensor) -> tuple[int, int] | None:
     if type(tensor) is not Tensor or tensor.is_inference() or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return None
-    if is_capturing(tensor.device):
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
         return None
     return tensor._version, tensor.data_ptr()

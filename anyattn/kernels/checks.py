@@ -1,4 +1,7 @@
-"""A cache's offsets and their device assertions in one launch, where torch takes dozens."""
+"""Device assertions in one launch, where torch takes three for a comparison and dozens for a cache's lengths."""
+
+import functools
+from collections.abc import Callable
 
 import torch
 import triton
@@ -6,15 +9,36 @@ import triton.language as tl
 from torch import Tensor
 
 from anyattn.core.packing import Packing
-from anyattn.kernels.launch import launch, target
+from anyattn.kernels.launch import launch, prepare, target
 
 # Triton drops assertions outside its debug mode, which would also assert that no integer wraps.
 _ASSERTING = {"debug": True, "sanitize_overflow": False}
 
 
+@functools.cache
 def suits(device: torch.device) -> bool:
     """On AMD a kernel that asserts must be able to print through the host, which not every system allows."""
     return target(device).backend != "hip"
+
+
+def require_same_offsets(known: Tensor, given: Tensor) -> None:
+    """known: int32 `[N]`, contiguous; given: any integers `[N]`."""
+    _comparison(given.device, given.dtype)(1, (known, given), given.shape[0], given.stride(0))
+
+
+@functools.cache
+def _comparison(device: torch.device, dtype: torch.dtype) -> Callable[..., None]:
+    return prepare(_same_offsets, device, (torch.int32, dtype), **_ASSERTING)
+
+
+@triton.jit
+def _same_offsets(known: tl.tensor, given: tl.tensor, count: tl.tensor, stride: tl.int64) -> None:
+    edits = tl.zeros([1024], tl.int32)
+    for first in range(0, count, 1024):
+        at = first + tl.arange(0, 1024)
+        offsets = tl.load(given + at * stride, at < count, 0).to(tl.int64)
+        edits |= (tl.load(known + at, at < count, 0) != offsets).to(tl.int32)
+    tl.device_assert(tl.max(edits, 0) == 0, "cu_seqlens was rewritten outside torch since its last use: pass a clone")
 
 
 def fill_cache_packing(

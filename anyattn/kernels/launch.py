@@ -65,20 +65,33 @@ def launch(kernel: Any, device: torch.device, grid: Grid, *arguments: Any, **con
 
 def prepare(kernel: Any, device: torch.device, dtypes: Sequence[torch.dtype], **constants: Any) -> Callable[..., None]:
     """`launch` at less cost, unseen by recordings: `run(programs, tensors, *ints)` reads the tensors as `dtypes`."""
-    loaded = None
+    loaded, address = None, Tensor.data_ptr
 
     def run(programs: int, tensors: tuple[Tensor, ...], *numbers: int) -> None:
         nonlocal loaded
-        addresses = [*map(Tensor.data_ptr, tensors)]
-        if loaded is not None and math.gcd(16, *addresses) == 16:
-            return loaded((programs,), (*addresses, *numbers))
+        addresses = [*map(address, tensors)]
+        aligned = math.gcd(16, *addresses) == 16
+        if loaded is not None and aligned and (index := loaded.index) == torch._C._cuda_getDevice():
+            return loaded.start(programs, 1, 1, loaded.stream(index), *loaded.fixed, *addresses, *numbers, *loaded.rest)
         arguments = *map(Tensor.view, tensors, dtypes), *numbers
         found = runner(kernel, device, arguments, constants)
-        if isinstance(found, _Loaded) and math.gcd(16, *addresses) == 16:
+        if isinstance(found, _Loaded) and aligned:
             loaded = found
         found((programs,), arguments)
 
     return run
+
+
+def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+    """`empty(shape, strides, dtype)` beside `prepare`: less than half of torch's host time, and unseen by its modes."""
+    index = device.index if device.type == "cuda" else None
+
+    def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if index is not None and index == torch._C._cuda_getDevice():
+            return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined]
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    return empty
 
 
 def runner(

@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from anyattn.kernels.launch import cdiv, prepare
+from anyattn.kernels.launch import allocator, cdiv, prepare
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _VECTOR_BYTES = 16
@@ -24,8 +25,8 @@ def _gather(
     x: tl.tensor,
     index: tl.tensor,
     count: tl.int64,
-    width: tl.int64,
     inner: tl.int64,
+    width: tl.int64,
     outer_stride: tl.int64,
     row_stride: tl.int64,
     column_stride: tl.int64,
@@ -48,36 +49,41 @@ def _gather(
 
 
 def gather_rows(x: Tensor, axes: int, index: Tensor) -> Tensor:
-    """`[*rows, ...]` -> `[*index.shape, ...]`, where `rows` is one or two axes and index -1 gives zeros."""
-    shape, size, count = tuple(x.shape), x.element_size(), index.numel()
-    out = target = x.new_empty((*index.shape, *shape[axes:]))
-    width = math.prod(shape[axes:])
-    if size not in _WORDS:
-        x, target, size, width = torch.view_as_real(x), torch.view_as_real(out), size // 2, width * 2
+    """`[*rows, ...]` -> `[*index.shape, ...]`. `rows` and the index have one or two axes, and -1 gives zeros."""
+    shape, dtype = x.shape, x.dtype
+    if dtype is torch.complex128:  # no word is that wide; and a view could not be edited in place
+        return torch.view_as_complex(gather_rows(torch.view_as_real(x), axes, index)).detach()
     if x.is_contiguous():
-        outer_stride, row_stride, column_stride, nested = 0, width, 1, False
-    else:
-        x = x.reshape(*shape[:axes], width)  # copies only if the trailing axes have no common stride
-        outer_stride, (row_stride, column_stride), nested = x.stride(0), x.stride()[-2:], axes == 2
+        return _mover(x.device, dtype, tuple(shape)[axes:], None, False)(x, index, 1)
+    x = x.reshape(*shape[:axes], -1)  # copies only if the trailing axes have no common stride
+    strides = x.stride(0), *x.stride()[-2:]
+    return _mover(x.device, dtype, tuple(shape)[axes:], strides, axes == 2)(x, index, shape[axes - 1])
+
+
+@functools.lru_cache(256)
+def _mover(
+    device: torch.device, dtype: torch.dtype, trailing: tuple[int, ...], strides: tuple[int, ...] | None, nested: bool
+) -> Callable[[Tensor, Tensor, int], Tensor]:
+    """All that does not depend on the number of rows. `strides` are of the outer axis, the rows and the columns."""
+    width, size = math.prod(trailing), dtype.itemsize
+    outer_stride, row_stride, column_stride = strides or (0, width, 1)
     vector = _VECTOR_BYTES // size
     if column_stride != 1 or (width | outer_stride | row_stride) % vector:
         vector = 1
     columns = 1 if width == 1 else 8 if width <= 8 else 64 if width <= 96 else 256 if width < 4096 else 1024
-    run, rows = _gatherer(x.device, size, nested, vector, columns)
-    run(
-        cdiv(count, rows) * cdiv(width, columns), (target, x, index),
-        count, width // vector, shape[axes - 1], outer_stride // vector, row_stride // vector, column_stride,
-    )  # fmt: skip
-    return out
+    rows, strips, empty = min(_TILE_BYTES // size // columns, 512), cdiv(width, columns), allocator(device)
+    dtypes = _WORDS[size], _WORDS[size], _INT64
+    run = prepare(_gather, device, dtypes, NESTED=nested, VECTOR=vector, ROWS=rows, COLUMNS=columns)
+    numbers = width // vector, outer_stride // vector, row_stride // vector, column_stride
+    row = tuple(math.prod(trailing[axis:]) for axis in range(len(trailing) + 1))
 
+    def move(x: Tensor, index: Tensor, inner: int) -> Tensor:
+        places, count = index.shape, index.numel()
+        out = empty((*places, *trailing), row if len(places) == 1 else (places[1] * width, *row), dtype)
+        run(-(-count // rows) * strips, (out, x, index), count, inner, *numbers)
+        return out
 
-@functools.cache
-def _gatherer(
-    device: torch.device, size: int, nested: bool, vector: int, columns: int
-) -> tuple[Callable[..., None], int]:
-    """The launch, and the rows that a program moves."""
-    rows, dtypes = min(_TILE_BYTES // size // columns, 512), (_WORDS[size], _WORDS[size], _INT64)
-    return prepare(_gather, device, dtypes, NESTED=nested, VECTOR=vector, ROWS=rows, COLUMNS=columns), rows
+    return move
 
 
 @triton.jit
@@ -127,17 +133,17 @@ def suits(mask: Tensor) -> bool:
 def mask_maps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor, list[int], Tensor]:
     """mask: `[B, S]` -> the two `Packing.padded_maps`, offsets, and lengths as a list and a tensor. It syncs once."""
     (batch, length), mask = mask.shape, mask.contiguous()
-    count, number = _scanners(mask.device, mask.dtype)
-    lengths = mask.new_empty((batch,), dtype=_INT32)
+    empty, count, number = _scanners(mask.device, mask.dtype)
+    lengths = empty((batch,), (1,), _INT32)
     count(batch, (lengths, mask), length)
-    slots, offsets = mask.new_empty((batch, length), dtype=_INT64), lengths.new_empty((batch + 1,))
+    slots, offsets = empty((batch, length), (length, 1), _INT64), empty((batch + 1,), (1,), _INT32)
     on_host = lengths.tolist()
-    indices = slots.new_empty((sum(on_host),))
+    indices = empty((sum(on_host),), (1,), _INT64)
     number(batch, (indices, slots, offsets, lengths, mask), length)
     return indices, slots, offsets, on_host, lengths
 
 
 @functools.cache
-def _scanners(device: torch.device, dtype: torch.dtype) -> list[Callable[..., None]]:
+def _scanners(device: torch.device, dtype: torch.dtype) -> tuple[Callable[..., Any], ...]:
     kernels = (_count, (_INT32, dtype)), (_number, (_INT64, _INT64, _INT32, _INT32, dtype))
-    return [prepare(kernel, device, dtypes, BLOCK=_SCAN, num_warps=8) for kernel, dtypes in kernels]
+    return allocator(device), *(prepare(kernel, device, dtypes, BLOCK=_SCAN, num_warps=8) for kernel, dtypes in kernels)

@@ -91,9 +91,9 @@ def _too_small_for_a_map(values: Tensor, rows: int) -> bool:
 
 def _known_slots(indices: Tensor, shape: tuple[int, ...], x: Tensor) -> Tensor | None:
     slots = _slots.get(indices) if isinstance(indices, Tensor) else None
-    if slots is None or slots.device != x.device or slots.numel() != math.prod(shape):
+    if slots is None or slots.device != x.device:
         return None
-    return slots if slots.shape == shape else slots.view(shape)
+    return slots if slots.shape == shape else slots.view(shape) if slots.numel() == math.prod(shape) else None
 
 
 def _checked(indices: Tensor, rows: int, x: Tensor) -> Tensor:

@@ -16,10 +16,11 @@ from anyattn.backends.base import Backend
 from anyattn.backends.cudnn import DECODING_QUERIES
 from anyattn.backends.fused.base import FusedBackend
 from anyattn.backends.fused.gpu import GRID_LIMIT
-from anyattn.backends.prepared import Prepared
+from anyattn.backends.prepared import HeadsFirst
 from anyattn.backends.reference import backend as reference
 from anyattn.core.call import FAINT_LSE, Call
 from anyattn.core.describe import autocast, autocast_dtype
+from anyattn.core.memo import decisions
 from anyattn.core.sdpa import TORCH_SDPA, Arguments, call_torch, compact, only_torch_serves, restore, translate
 from anyattn.platforms import routing
 
@@ -46,12 +47,15 @@ def repeat(arguments: Arguments) -> tuple[Tensor, str] | None:
     """`serve`, of any arguments, if it has seen their like. Every microsecond here shows in small calls."""
     if is_compiling() or _C._len_torch_dispatch_stack() or _C._is_tracing():
         return None
-    if not type(arguments[0]) is type(arguments[1]) is type(arguments[2]) is Tensor:
+    query, key, value, mask, dropout_p, is_causal, scale, gqa = arguments
+    if not type(query) is type(key) is type(value) is Tensor:
         return None
     try:
-        route = routing.decisions[serve].get(_signature(*arguments))
+        route = decisions[serve].get(_signature(query, key, value, mask, dropout_p, is_causal, scale, gqa))
     except (KeyError, RuntimeError, TypeError):  # nothing was served yet, a nested tensor, or a bad argument
         return None
+    if mask is None and scale is None and gqa is False and type(route) is str and route:
+        return TORCH_SDPA(query, key, value, None, dropout_p, is_causal), route
     return _follow(route, arguments) if route else None
 
 
@@ -59,9 +63,9 @@ def serve(platform: "Platform", arguments: Arguments) -> tuple[Tensor, str]:
     """The output and the route, for an eager call on plain tensors."""
     if _C._is_any_autocast_enabled():
         arguments = autocast(arguments[0]), autocast(arguments[1]), autocast(arguments[2]), *arguments[3:]
-    signature, plans = _signature(*arguments), routing.decisions.get(serve)
+    signature, plans = _signature(*arguments), decisions.get(serve)
     if plans is None or len(plans) > _MOST_PLANS:
-        plans = routing.decisions[serve] = {}
+        plans = decisions[serve] = {}
     translated = None
     if (route := plans.get(signature)) is None:
         call, _ = translated = translate(*arguments)
@@ -125,7 +129,7 @@ class _Direct:
         # fmt: on
         entries = replay.table(None)
         if (prepared := entries.get(rest)) is None:
-            prepared = entries[rest] = Prepared(self.backend, translate(*arguments)[0], heads_first=True)
+            prepared = entries[rest] = HeadsFirst(self.backend, translate(*arguments)[0])
         return prepared.run(query, key, value, None, mask)[0], self.backend.name
 
 

@@ -41,7 +41,7 @@ def _forget_driver() -> None:
     if runtime := sys.modules.get("triton.runtime"):
         runtime.driver.__init__()
     triton_backend._device_failure.cache_clear()
-    triton_backend.Triton._drives.cache_clear()
+    triton_backend.Triton.serves.cache_clear()
 
 
 def _select_amd_driver(undo: ExitStack) -> None:

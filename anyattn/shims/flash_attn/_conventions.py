@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from anyattn.backends.rows import kernels, runs_kernels
 from anyattn.core.call import Call
 from anyattn.core.describe import Window, describe
 from anyattn.core.integers import MAX_TOKENS, as_int, on_host, require
@@ -23,11 +24,17 @@ def packing_of(cu_seqlens: Tensor) -> Packing:
     if packing is None or (on_host(cu_seqlens) and packing.host_offsets != cu_seqlens.tolist()):
         packing = Packing.from_cu_seqlens(cu_seqlens.clone())
         _packings.put(cu_seqlens, packing)
+    elif checks_by_kernels(cu_seqlens):
+        kernels("checks").require_same_offsets(packing.cu_seqlens, cu_seqlens)
     elif not cu_seqlens.is_cpu:
         require(
             packing.cu_seqlens == cu_seqlens, "cu_seqlens was rewritten outside torch since its last use: pass a clone"
         )
     return packing
+
+
+def checks_by_kernels(x: Tensor) -> bool:
+    return runs_kernels(x) and kernels("checks").suits(x.device)
 
 
 def packings_of(

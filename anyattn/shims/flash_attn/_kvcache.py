@@ -7,7 +7,7 @@ from torch import Tensor
 
 from anyattn.backends import autograd, replay
 from anyattn.backends.padding import check_rank
-from anyattn.backends.rows import kernels, runs_kernels
+from anyattn.backends.rows import kernels
 from anyattn.core.call import Call
 from anyattn.core.integers import as_int, as_integers, require
 from anyattn.core.modes import is_transformed
@@ -15,7 +15,7 @@ from anyattn.core.packing import Packing
 from anyattn.kernels import recording
 from anyattn.ops.attention import attend
 from anyattn.platforms.selection import platform_for
-from anyattn.shims.flash_attn._conventions import call_of, to_flash_lse
+from anyattn.shims.flash_attn._conventions import call_of, checks_by_kernels, to_flash_lse
 from anyattn.shims.flash_attn.ops.triton.rotary import apply_rotary, rotation_of
 
 
@@ -64,8 +64,7 @@ def flash_attn_with_kvcache(
 
 
 def _suits_kernels(q: Tensor, *others: Any) -> bool:
-    by_kernels = runs_kernels(q) and kernels("checks").suits(q.device)
-    if not by_kernels or q.dtype == torch.float64 or q.numel() == 0 or is_transformed():
+    if not checks_by_kernels(q) or q.dtype == torch.float64 or q.numel() == 0 or is_transformed():
         return False
     return all([x is None or (type(x) is Tensor and x.numel() > 0) for x in others])
 
