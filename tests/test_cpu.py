@@ -7,7 +7,7 @@ import torch
 
 import anyattn as aa
 from anyattn.backends import cpu, host_rows
-from anyattn.backends.cpu import loop, onednn, short, sparse, tiles
+from anyattn.backends.cpu import cut, onednn, short, sparse, tiles, whole
 from anyattn.backends.fused import pieces
 from tests.harness import check, compare, inputs
 
@@ -24,6 +24,10 @@ def agree(tensors, learned=(), lse_grad=False, **options):
 
     extra = [options[name] for name in learned]
     compare(on("cpu"), on("reference"), [*tensors, *extra], ["dq", "dk", "dv", *learned], lse_grad)
+
+
+def specialized(*tensors, **options):
+    return cpu.backend.specialized(aa.core.describe.describe(*tensors, **options))
 
 
 def shrink_tiles(monkeypatch, with_onednn):
@@ -47,7 +51,8 @@ def test_any_options_on_any_pieces(seed, monkeypatch):
     """With the thresholds shrunk, small calls are cropped, tiled and folded as large ones are."""
     rng = random.Random(seed)
     monkeypatch.setattr(pieces, "_WORTH_CROPPING", rng.choice([1, 2**30]))
-    monkeypatch.setattr(cpu, "_LONG", rng.choice([100, 2**30]))
+    monkeypatch.setattr(cut, "_LONG", rng.choice([100, 2**30]))
+    monkeypatch.setattr(cut, "WORTH_CUTTING", rng.choice([1, 1, 2**30]))
     shrink_tiles(monkeypatch, rng.random() < 0.5)
     monkeypatch.setattr(torch, "get_num_threads", lambda threads=rng.choice([1, 2, 64]): threads)  # noqa: B008
     for _ in range(4):
@@ -125,30 +130,32 @@ def test_new_lengths_give_onednn_no_new_shapes(causal, monkeypatch):
 @pytest.mark.parametrize("kv_heads", [4, 2])
 @pytest.mark.parametrize("causal", [False, True])
 def test_short_sequences(causal, kv_heads, dtype, monkeypatch):
-    used, backward = [], short.backward
-    monkeypatch.setattr(short, "backward", lambda *arguments: used.append(True) or backward(*arguments))
+    used, backward = [], short.Short.backward
+    monkeypatch.setattr(short.Short, "backward", lambda *given: used.append(given[2].saved) or backward(*given))
     monkeypatch.setattr(short, "_CACHED_BYTES", 1 if causal else 2**30)
     lengths = [33, 0, 1, 200, 33]
     check("cpu", *inputs(CPU, (267,), kv_heads=kv_heads, value_size=24, dtype=dtype), lengths=lengths, causal=causal)
-    assert used
+    assert used and all(used)
 
 
 @pytest.mark.parametrize("token", [5, 80])
 @pytest.mark.parametrize("shift", [0, 55, -55, 95, -95])
-def test_short_sequences_with_large_scores(shift, token):
+def test_short_sequences_with_large_scores(shift, token, monkeypatch):
     """One query's scores all move by `shift`. Beyond float32's range of exp, another path serves."""
+    monkeypatch.setattr(short, "_SEQUENCE_WORK", 0)
     q, k, v = inputs(CPU, (100,), dtype=torch.float32)
     q[..., 0], k[..., 0], q[token, :, 0] = 0, 8, shift
     call = aa.core.describe.describe(q, k, v, packing=aa.Packing.from_lengths([60, 40]), causal=True)
-    assert short.serves(call) and (short.forward(call) is None) == (abs(shift) > 60)
+    assert (cpu.backend.forward(call._replace(training=True)).saved is None) == (abs(shift) > 60)
     ours, exact = (aa.backends.registry.backends()[name].forward(call).lse for name in ("cpu", "reference"))
     torch.testing.assert_close(ours, exact)
     check("cpu", q, k, v, lengths=[60, 40], causal=True)
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_small_sequences_one_call_each(seed):
+def test_small_sequences_one_call_each(seed, monkeypatch):
     rng = random.Random(seed)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + seed % 2 * 7)  # many threads repeat the key heads
     heads, kv_heads = rng.choice([(1, 1), (2, 2), (4, 1), (6, 2)])
     dtype = rng.choice([torch.float64, torch.float32, torch.bfloat16])
     lengths = [5, *rng.choices([0, 1, 2, 17, 40], k=rng.choice([0, 6]))]
@@ -156,8 +163,25 @@ def test_small_sequences_one_call_each(seed):
     innermost = rng.randrange(3)
     q, k, v = (x.transpose(innermost, 2).contiguous().transpose(innermost, 2) for x in tensors)
     options = {"causal": rng.random() < 0.5} | rng.choice([{}, {"sinks": torch.randn(heads)}])
-    assert loop.serves(aa.core.describe.describe(q, k, v, packing=aa.Packing.from_lengths(lengths), **options))
+    assert type(specialized(q, k, v, packing=aa.Packing.from_lengths(lengths), **options)) is whole.Packed
     check("cpu", q, k, v[..., : rng.choice([5, 8])], lengths=lengths, lse_grad=rng.random() < 0.5, **options)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_small_dense_call_is_one_call(seed, monkeypatch):
+    rng = random.Random(seed)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + seed % 2 * 7)
+    heads, kv_heads = rng.choice([(1, 1), (2, 2), (4, 1), (6, 2)])
+    dtype = rng.choice([torch.float64, torch.float32, torch.bfloat16])
+    rows, keys, options = rng.choice(
+        [(1, 9, {"causal": True}), (5, 9, {}), (9, 5, {"causal": "top_left"}), (30, 30, {"window": (3, 1)})]
+    )
+    tensors = inputs(CPU, (2, rows), (2, keys), heads=heads, kv_heads=kv_heads, size=8, dtype=dtype)
+    innermost = rng.randrange(4)
+    q, k, v = (x.transpose(innermost, 3).contiguous().transpose(innermost, 3) for x in tensors)
+    options |= rng.choice([{}, {"sinks": torch.randn(heads)}])
+    assert type(specialized(q, k, v, **options)) is whole.Dense
+    check("cpu", q, k, v[..., : rng.choice([5, 8])], lse_grad=rng.random() < 0.5, **options)
 
 
 @pytest.mark.parametrize("longest_whole", [1, 160])
@@ -175,7 +199,7 @@ def test_a_small_neighborhood_whole_or_in_cells(shape, longest_whole, monkeypatc
 def test_small_sequences_of_one_length_share_a_call_and_none_is_padded():
     lengths = [3, 5, 3, 90, 3, 5, 5, 3]
     call = aa.core.describe.describe(*inputs(CPU, (117,), size=8), packing=aa.Packing.from_lengths(lengths))
-    operator = pieces.Operator(torch.float32, cpu.backend.prefers_flag)
+    operator = pieces.Operator(torch.float32, cut.backend.prefers_flag)
     shapes = [call.q[None][piece.queries].shape[:2] for piece in pieces.pieces(call, operator)]
     assert sorted(shapes) == [(1, 90), (3, 5), (4, 3)]
 

@@ -57,6 +57,10 @@ class Backend:
         """Why a later backend is faster for this class of call. It still serves if only `reference` is left."""
         return None
 
+    def specialized(self, call: Call) -> "Backend":
+        """What runs both passes of every call with these options, layouts and packing. It must not hold the call."""
+        return self
+
     def forward(self, call: Call) -> Attended:
         """Runs without autograd or autocast. q and k are never empty, though a sequence may be."""
         raise NotImplementedError

@@ -1,13 +1,24 @@
 """Torch's fused CPU operator, on `[batch, heads, tokens, size]`."""
 
-from typing import Any
-
 import torch
+from torch import Tensor
 
 forward = torch._scaled_dot_product_flash_attention_for_cpu
 backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
+_TAKES_GROUPS = torch.__version__ >= "2.9"
 
-def readable(*tensors: Any) -> list[Any]:
+
+def readable(x: Tensor) -> Tensor:
     """The operator assumes, and does not check, that the last axis is contiguous."""
-    return [x if x is None or x.stride(-1) == 1 else x.contiguous() for x in tensors]
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def repeats(batch: int, heads: int, kv_heads: int) -> int:
+    """How often to repeat each key head. The operator's backward gives each thread whole ones."""
+    return 1 if _TAKES_GROUPS and batch * kv_heads >= torch.get_num_threads() else heads // kv_heads
+
+
+def repeated(x: Tensor, times: int) -> Tensor:
+    """A single head is repeated as a view."""
+    return x if times == 1 else x[:, :, None].expand(-1, -1, times, -1, -1).flatten(1, 2)

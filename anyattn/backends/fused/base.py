@@ -17,6 +17,7 @@ class FusedBackend(Backend):
     kernel: SDPBackend | None = None  # what torch calls this operator, if its own function can choose it
     size_step = 1  # the operator's head sizes are multiples of this
     equal_sizes = True  # and the value's is the key's
+    composes = True  # false in a `specialized` backend whose calls need nothing added
 
     def attend(self, call: Call) -> Attended:
         """`forward` for a call without sinks, whose head sizes the operator takes."""
@@ -39,7 +40,13 @@ class FusedBackend(Backend):
             head_size = value_size = max(head_size, value_size)
         return head_size + -head_size % self.size_step, value_size + -value_size % self.size_step
 
+    def needs_composing(self, call: Call) -> bool:
+        sizes = call.q.shape[-1], call.v.shape[-1]
+        return call.sinks is not None or self.padded_sizes(*sizes) != sizes
+
     def forward(self, call: Call) -> Attended:
+        if not self.composes:
+            return self.attend(call)
         value_size = call.v.shape[-1]
         out, lse, saved = self.attend(self._operands(call, value_size))
         if out.shape[-1] != value_size:
@@ -50,6 +57,8 @@ class FusedBackend(Backend):
         return Attended(out, lse, saved)
 
     def backward(self, call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+        if grad_lse is None and not self.composes:
+            return self.differentiate(call, attended, grad_out)
         out, lse, saved = attended
         dsinks = None
         if call.sinks is not None:

@@ -45,17 +45,14 @@ class Operator(NamedTuple):
 def pieces(call: Call, operator: Operator) -> Iterable[Piece]:
     """Queries that see no key may be left out."""
     packing, kv_packing, dtype = call.packing, call.kv_packing, operator.mask_dtype
-    if any(option is not None for option in (call.mask, call.block_mask, call.alibi_slopes)):
+    if piece := uncut(call, operator):
+        return [piece]
+    if any(option is not None for option in (call.mask, call.block_mask, call.alibi_slopes, call.neighborhood)):
         return _from_blocks(call, dtype)
-    if (near := call.neighborhood) is not None:
-        whole = call.q.is_cpu and math.prod(near.grids[0]) == call.q.shape[1] <= SHORT
-        return [Piece(EVERYTHING, EVERYTHING, mask=_near(near, dtype))] if whole else _from_blocks(call, dtype)
     if call.bias is not None:
         whole = _is_read_in_place(call, call.bias, dtype)
         return [Piece(EVERYTHING, EVERYTHING, mask=call.bias, own_keys=True)] if whole else _from_blocks(call, dtype)
     if kv_packing is None:
-        if whole_mask := _whole(call, call.q.shape[1], call.k.shape[1], operator):
-            return [Piece(EVERYTHING, EVERYTHING, *whole_mask, own_keys=True)]
         return _sequence(call, (ALL, slice(0, call.q.shape[1])), (ALL, slice(0, call.k.shape[1])), operator)
     if packing is not None and kv_packing.groups is None and kv_packing.starts is None:
         return _packed(call, packing.host_offsets, kv_packing.host_offsets, operator)
@@ -63,6 +60,17 @@ def pieces(call: Call, operator: Operator) -> Iterable[Piece]:
         starts = kv_packing.cached("host_starts", kv_packing.starts.tolist)
         return _cached(call, starts, kv_packing.host_offsets, operator)
     return _from_blocks(call, dtype)
+
+
+def uncut(call: Call, operator: Operator) -> Piece | None:
+    """A dense call's only piece, if it has one that does not depend on any tensor's values."""
+    if any(x is not None for x in (call.kv_packing, call.mask, call.bias, call.block_mask, call.alibi_slopes)):
+        return None
+    if (near := call.neighborhood) is not None:
+        fits = call.q.is_cpu and math.prod(near.grids[0]) == call.q.shape[1] <= SHORT
+        return Piece(EVERYTHING, EVERYTHING, mask=_near(near, operator.mask_dtype)) if fits else None
+    whole = _whole(call, call.q.shape[1], call.k.shape[1], operator)
+    return whole and Piece(EVERYTHING, EVERYTHING, *whole, own_keys=True)
 
 
 def _is_read_in_place(call: Call, bias: Tensor, dtype: torch.dtype) -> bool:

@@ -49,6 +49,9 @@ class PiecewiseBackend(FusedBackend):
     def mask_dtype(self, call: Call) -> torch.dtype:
         return self.working_dtype(call)
 
+    def operator(self, call: Call) -> Operator:
+        return Operator(self.mask_dtype(call), self.prefers_flag)
+
     def run(self, call: Call, operands: Operands) -> Attended:
         """The LSE is `[b, heads, rows]`, and -inf where a row has no key."""
         raise NotImplementedError
@@ -60,7 +63,7 @@ class PiecewiseBackend(FusedBackend):
     def attend(self, call: Call) -> Attended:
         layout = _Layout(call, self)
         out = lse = None
-        for piece in pieces(call, Operator(self.mask_dtype(call), self.prefers_flag)):
+        for piece in pieces(call, self.operator(call)):
             part, part_lse, _ = self.run(call, layout.operands(piece))
             part, part_lse = layout.unfolded(part), layout.unfolded(part_lse)
             if piece.queries is EVERYTHING:
@@ -81,7 +84,7 @@ class PiecewiseBackend(FusedBackend):
         lse = attended.lse.nan_to_num(math.nan, math.inf, 0)
         lse = (lse if lse.dim() == 3 else lse[None]).mT
         dbias = _blank_bias_gradient(call, call.bias) if call.bias is not None and call.bias_grad else None
-        for piece in pieces(call, Operator(self.mask_dtype(call), self.prefers_flag)):
+        for piece in pieces(call, self.operator(call)):
             own = Attended(layout.rows(out, piece), layout.folded(_take(lse, piece.queries), piece))
             dq, dk, dv, *_ = self.run_backward(call, layout.operands(piece, dbias), own, layout.rows(grad_out, piece))
             dq, dk, dv = layout.unfolded(dq), layout.by_key_head(dk), layout.by_key_head(dv)

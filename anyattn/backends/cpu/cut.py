@@ -1,0 +1,98 @@
+"""Any call, cut into pieces for the fused operator, or for batched products where those do better."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from anyattn.backends.cpu import flash, products, sparse, tiles
+from anyattn.backends.fused.pieces import SHORT
+from anyattn.backends.fused.piecewise import Operands, PiecewiseBackend
+from anyattn.core.call import Attended, Call, Gradients
+
+_BFLOAT16_KEYS = 512  # from here the processor's bfloat16 products beat widening to float32
+_LONG = 1536  # from this length the operator's own causal blocks waste less than strips do
+WORTH_CUTTING = 2**23  # `work` in a causal sequence
+
+
+class Cut(PiecewiseBackend):
+    takes_groups = True
+
+    def prefers_flag(self, call: Call, length: int) -> bool:
+        group, size = call.q.shape[-2] // call.k.shape[-2], call.q.shape[-1]
+        if self.working_dtype(call) == torch.float32 and tiles.onednn_pays(group * length, length, size, True):
+            return True
+        long = _LONG if torch.get_num_threads() == 1 else _LONG * 2 // 3  # threads share strips less well
+        return call.softcap is None and (not SHORT < length < long or work(call, length * length) < WORTH_CUTTING)
+
+    def fewest_heads(self, call: Call) -> int:
+        return torch.get_num_threads()  # the operator's backward gives each thread whole heads
+
+    def working_dtype(self, call: Call) -> torch.dtype:
+        if call.q.dtype != torch.bfloat16 or call.kv_packing or call.neighborhood or call.softcap or call.bias_grad:
+            return call.lse_dtype
+        native = call.k.shape[1] >= _BFLOAT16_KEYS and _has_bfloat16() and not suits_onednn(call)
+        return torch.bfloat16 if native else call.lse_dtype
+
+    def mask_dtype(self, call: Call) -> torch.dtype:
+        return call.lse_dtype
+
+    def attend(self, call: Call) -> Attended:
+        return sparse.attend(self, call) if sparse.serves(call) else super().attend(call)
+
+    def differentiate(self, call: Call, attended: Attended, grad_out: Tensor) -> Gradients:
+        if sparse.serves(call):
+            return sparse.differentiate(self, call, attended, grad_out)
+        return super().differentiate(call, attended, grad_out)
+
+    def run(self, call: Call, operands: Operands) -> Attended:
+        if _needs_products(operands):
+            return products.forward(operands)
+        q, k, v, mask = _for_operator(operands)
+        out, lse = flash.forward(q, k, v, 0.0, operands.causal, attn_mask=mask, scale=operands.scale)
+        if mask is not None and not lse.all():  # the operator gives a row with no key an LSE of 0
+            lse.masked_fill_(mask.amax(-1) == -math.inf, -math.inf)
+        return Attended(out, lse)
+
+    def run_backward(self, call: Call, operands: Operands, attended: Attended, grad_out: Tensor) -> Gradients:
+        if _needs_products(operands):
+            return products.backward(operands, attended, grad_out)
+        (q, k, v, mask), out = _for_operator(operands), flash.readable(attended.out)
+        return Gradients(
+            *flash.backward(
+                grad_out, q, k, v, out, attended.lse, 0.0, operands.causal, attn_mask=mask, scale=operands.scale
+            )
+        )
+
+
+def work(call: Call, scores: int) -> int:
+    """In multiplications, for this many scores in each head and batch row. A score's softmax costs as much as 16."""
+    return scores * call.q.shape[:-3].numel() * call.q.shape[-2] * (call.q.shape[-1] + 16)
+
+
+def suits_onednn(call: Call) -> bool:
+    """Whether a dense call runs whole on oneDNN's float32 products, which beat the operator's bfloat16 too."""
+    if call.right or any(x is not None for x in (call.left, call.mask, call.bias, call.block_mask, call.alibi_slopes)):
+        return False
+    (_, rows, heads, size), (_, keys, kv_heads, _) = call.q.shape, call.k.shape
+    return call.q.dtype != torch.float64 and tiles.onednn_pays(heads // kv_heads * rows, keys, size, call.right == 0)
+
+
+def _needs_products(operands: Operands) -> bool:
+    return operands.softcap is not None or operands.grad_mask is not None or tiles.uses_onednn(operands)
+
+
+def _for_operator(operands: Operands) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    q, k, v = map(flash.readable, operands[:3])
+    times, mask = flash.repeats(len(q), q.shape[1], k.shape[1]), operands.mask
+    return q, flash.repeated(k, times), flash.repeated(v, times), None if mask is None else flash.readable(mask)
+
+
+@functools.cache
+def _has_bfloat16() -> bool:
+    """Whether the processor multiplies bfloat16 itself."""
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+backend = Cut()

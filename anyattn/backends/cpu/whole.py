@@ -1,0 +1,74 @@
+"""Calls that the fused operator takes uncut. Handling a small one as pieces would cost as much as its arithmetic."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from anyattn.backends.cpu import flash
+from anyattn.backends.fused.base import FusedBackend
+from anyattn.core.call import Attended, Call, Gradients
+
+
+class Dense(FusedBackend):
+    """One call of the operator, in `dtype`. The mask, if any, shows each query a key."""
+
+    def __init__(self, call: Call, dtype: torch.dtype, causal: bool, mask: Tensor | None = None) -> None:
+        self.dtype, self.causal, self.mask = None if dtype == call.q.dtype else dtype, causal, mask
+        self.repeats = flash.repeats(call.q.shape[:-3].numel(), call.q.shape[-2], call.k.shape[-2])
+        self.composes = self.needs_composing(call)
+
+    def attend(self, call: Call) -> Attended:
+        q, k, v = self._by_head(call.q, call.k, call.v)
+        out, lse = flash.forward(q, k, v, 0.0, self.causal, attn_mask=self.mask, scale=call.scale)
+        out = out.transpose(1, 2)
+        return Attended(out if self.dtype is None else out.to(call.q.dtype), lse.transpose(1, 2))
+
+    def differentiate(self, call: Call, attended: Attended, grad_out: Tensor) -> Gradients:
+        q, k, v, out, grad = self._by_head(call.q, call.k, call.v, attended.out, grad_out)
+        lse = attended.lse.transpose(1, 2)
+        dq, dk, dv = flash.backward(grad, q, k, v, out, lse, 0.0, self.causal, attn_mask=self.mask, scale=call.scale)
+        return self._gradients(call, dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2))
+
+    def _by_head(self, *tensors: Tensor) -> list[Tensor]:
+        """`[B, S, H, D]` tensors, of which the second and third are k and v, as the operator takes them."""
+        dtype = self.dtype
+        turned = [flash.readable(x if dtype is None else x.to(dtype)).transpose(1, 2) for x in tensors]
+        if self.repeats > 1:
+            turned[1:3] = [flash.repeated(x, self.repeats) for x in turned[1:3]]
+        return turned
+
+    def _gradients(self, call: Call, dq: Tensor, dk: Tensor, dv: Tensor) -> Gradients:
+        if self.repeats > 1:
+            dk, dv = (x.unflatten(-2, (-1, self.repeats)).sum(-2) for x in (dk, dv))
+        return Gradients(dq, dk, dv) if self.dtype is None else Gradients(*[x.to(call.q.dtype) for x in (dq, dk, dv)])
+
+
+class Packed(Dense):
+    """One call for each sequence, of self-attention with no option but causal."""
+
+    def __init__(self, call: Call, lengths: list[int]) -> None:
+        super().__init__(call, call.lse_dtype, call.right == 0)
+        self.lengths = lengths
+
+    def attend(self, call: Call) -> Attended:
+        causal, scale = self.causal, call.scale
+        sequences = self._sequences(*self._by_head(*[x.unsqueeze(0) for x in call[:3]]))
+        out, lse = map(_joined, zip(*[flash.forward(q, k, v, 0.0, causal, scale=scale) for q, k, v in sequences]))
+        return Attended(out if self.dtype is None else out.to(call.q.dtype), lse)
+
+    def differentiate(self, call: Call, attended: Attended, grad_out: Tensor) -> Gradients:
+        causal, scale = self.causal, call.scale
+        q, k, v, out, grad = self._by_head(*[x.unsqueeze(0) for x in (*call[:3], attended.out, grad_out)])
+        sequences = self._sequences(grad, q, k, v, out, attended.lse.t().unsqueeze(0))
+        parts = zip(*[flash.backward(*own, 0.0, causal, scale=scale) for own in sequences])
+        return self._gradients(call, *map(_joined, parts))
+
+    def _sequences(self, *tensors: Tensor) -> Iterable[Sequence[Tensor]]:
+        return [tensors] if len(self.lengths) == 1 else zip(*[x.split_with_sizes(self.lengths, 2) for x in tensors])
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    """`[1, H, length, ...]` each -> `[T, H, ...]`."""
+    turned = [x.transpose(1, 2) for x in parts]
+    return (turned[0] if len(turned) == 1 else torch.cat(turned, 1)).squeeze(0)
