@@ -1,5 +1,6 @@
 """Without a GPU, the real kernels run in Triton's interpreter. ANYATTN_TEST_BACKENDS names those that must run."""
 
+import dataclasses
 import importlib.util
 import os
 
@@ -49,6 +50,22 @@ def _seeded():
 @pytest.fixture(autouse=True)
 def _nothing_is_remembered():
     decisions.clear()
+
+
+@pytest.fixture
+def asserting(monkeypatch):
+    """The kernels, in an interpreter that keeps their assertions. On a GPU a failed one would end the process."""
+    from anyattn.backends import triton
+    from tests.harness import device_for
+
+    if device_for("triton").type != "cpu":
+        pytest.skip("needs Triton's interpreter")
+    from triton.runtime import errors, interpreter
+
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, debug=True, sanitize_overflow=False))
+    monkeypatch.setattr(triton.backend, "serves", lambda device: True)
+    return errors.InterpreterError
 
 
 @pytest.fixture

@@ -98,6 +98,7 @@ def others():
     filled, table, cache = meta(2, dtype=torch.int32), meta(2, 9, dtype=torch.int32), meta(18, 256, 8, 128)
     append.append(cache, cache, pair[0], pair[0], filled, table)
     if checks.suits(filled.device):
+        checks.require_offsets(filled, 9)
         checks.require_same_offsets(filled, filled)
         checks.fill_cache_packing(aa.Packing(filled, None, filled), filled, filled, table, cache, 1, 99)
 

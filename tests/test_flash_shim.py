@@ -1,6 +1,5 @@
 """The flash_attn shim's attention functions, against the oracle."""
 
-import dataclasses
 import gc
 import inspect
 import itertools
@@ -17,7 +16,7 @@ from anyattn.shims import flash_attn
 from anyattn.shims.flash_attn import flash_attn_interface as interface
 from anyattn.shims.flash_attn._conventions import packing_of
 from tests import oracle
-from tests.harness import DEVICE, HALF, assert_close, compare, device_for, inputs
+from tests.harness import DEVICE, HALF, assert_close, compare, inputs
 from tests.paths import both_paths  # noqa: F401
 from tests.test_rotary import rotated, tables
 
@@ -339,19 +338,6 @@ def test_kvcache_neither_copies_the_cache_nor_syncs_and_can_be_captured(chosen):
     lengths += 3
     graph.replay()
     torch.testing.assert_close(out, step())
-
-
-@pytest.fixture
-def asserting(monkeypatch):
-    """The kernels, in an interpreter that keeps their assertions. On a GPU a failed one would end the process."""
-    if device_for("triton").type != "cpu":
-        pytest.skip("needs Triton's interpreter")
-    from triton.runtime import errors, interpreter
-
-    builder = interpreter.interpreter_builder
-    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, debug=True, sanitize_overflow=False))
-    monkeypatch.setattr(triton.backend, "serves", lambda device: True)
-    return errors.InterpreterError
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])

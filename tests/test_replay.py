@@ -1,5 +1,6 @@
 """A repeated call is replayed from a recording, and must give what a fresh one gives."""
 
+import copy
 import gc
 import random
 import threading
@@ -294,6 +295,30 @@ def test_decoding_follows_lengths_whose_edits_leave_no_trace(layout, name, progr
             torch.testing.assert_close((out, *caches), (wanted, *expected), atol=0.05, rtol=0.02, check_dtype=False)
             lengths += 1
     assert programs() == [name == "triton"]
+
+
+@pytest.mark.parametrize("layout", ["self", "cross", "groups"])
+@pytest.mark.parametrize("offsets", ["host", "device"])
+def test_a_compiled_call_follows_offsets_whose_edits_leave_no_trace(offsets, layout, programs, monkeypatch):
+    if offsets == "device":
+        monkeypatch.setattr("anyattn.ops.traced.on_host", lambda x: False)
+    torch.compiler.reset()
+    compiled, kept = torch.compile(aa.attention, backend="aot_eager", fullgraph=True), {}
+    for first in (3, 5, 9, 1):
+        packings = {"packing": aa.Packing.from_lengths([first, 12 - first])}
+        if layout == "cross":
+            packings["kv_packing"] = aa.Packing.from_lengths([11 - first, first])
+        elif layout == "groups":
+            packings["packing"] = aa.Packing.from_groups([first], [[1, 11 - first]])
+        for name, one in packings.items():
+            static = kept.setdefault(name, copy.deepcopy(one).to(DEVICE if offsets == "device" else "cpu"))
+            static.cu_seqlens.data.copy_(one.cu_seqlens)
+            if layout == "groups":
+                static.groups.data.copy_(one.groups)
+        tensors = leaves(12)
+        got, expected = step(tensors, compiled, causal=True, **kept), step(tensors, causal=True, **packings)
+        torch.testing.assert_close(got, expected, atol=2e-2, rtol=2e-2)
+    assert offsets == "host" or programs() == [True, True]
 
 
 def test_top_blocks_are_replayed(programs):

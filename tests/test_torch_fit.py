@@ -1,5 +1,6 @@
 """How `attention` fits torch: compilation, higher derivatives, transforms, autocast, modes and counters."""
 
+import random
 import subprocess
 import sys
 
@@ -44,6 +45,35 @@ def test_opcheck(case):
     plain = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
     out, lse = torch.ops.anyattn.attention(*plain)
     torch.library.opcheck(torch.ops.anyattn.attention_backward.default, (out, None, out, lse, *plain))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_kernel_refuses_the_offsets_that_torch_does(seed, asserting):
+    from anyattn.kernels.checks import require_offsets
+
+    rng = random.Random(seed)
+    offsets = torch.tensor([0, *(rng.randint(0, 3) for _ in range(rng.choice([1, 1024, 2500])))]).cumsum(0).int()
+    tokens = int(offsets[-1])
+    require_offsets(offsets, tokens)
+    at = [0, len(offsets) - 1, rng.randrange(1, len(offsets))][seed % 3]
+    offsets[at] = rng.choice([-1, tokens + 1])
+    with pytest.raises(asserting, match="cu_seqlens must start at 0"):
+        require_offsets(offsets, tokens)
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs CUDA graphs")
+def test_inductors_cuda_graphs_follow_new_offsets():
+    torch.compiler.reset()
+
+    def layer(q, k, v, offsets):
+        return aa.attention(q, k, v, packing=aa.Packing.from_cu_seqlens(offsets), causal=True)
+
+    compiled, tensors = torch.compile(layer, fullgraph=True, mode="reduce-overhead"), leaves((300,), size=64)
+    for middle in (100, 7, 299, 150, 0):
+        offsets = torch.tensor([0, middle, 300], dtype=torch.int32, device=DEVICE)
+        torch.compiler.cudagraph_mark_step_begin()
+        results = (with_gradients(one(*tensors, offsets), tensors) for one in (compiled, layer))
+        torch.testing.assert_close(*results, **CLOSE)
 
 
 @pytest.mark.parametrize("dynamic", [None, True])

@@ -1,4 +1,4 @@
-"""Device assertions in one launch, where torch takes three for a comparison and dozens for a cache's lengths."""
+"""Device assertions in one launch, where torch takes from three to dozens."""
 
 import functools
 from collections.abc import Callable
@@ -19,6 +19,21 @@ _ASSERTING = {"debug": True, "sanitize_overflow": False}
 def suits(device: torch.device) -> bool:
     """On AMD a kernel that asserts must be able to print through the host, which not every system allows."""
     return target(device).backend != "hip"
+
+
+def require_offsets(offsets: Tensor, tokens: int) -> None:
+    """As `core.offsets.check_offsets`, for contiguous ones."""
+    launch(_valid_offsets, offsets.device, (1,), offsets, len(offsets), tokens, **_ASSERTING)
+
+
+@triton.jit
+def _valid_offsets(offsets: tl.tensor, count: tl.tensor, tokens: tl.tensor) -> None:
+    valid = tl.load(offsets) == 0
+    for first in range(1, count, 1024):
+        at = first + tl.arange(0, 1024)
+        start, end = tl.load(offsets + at - 1, at < count, 0), tl.load(offsets + at, at < count, 0)
+        valid &= _all((start <= end) & (end <= tokens))
+    tl.device_assert(valid, "cu_seqlens must start at 0, never fall, and end within the tensor's tokens")
 
 
 def require_same_offsets(known: Tensor, given: Tensor) -> None:

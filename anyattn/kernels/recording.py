@@ -115,7 +115,7 @@ class _Recorder:
         return _compiled(len(self.constants), ", ".join(self.parameters), "\n  ".join(body[::-1]))(*self.constants)
 
     def _add_operation(self, op: Any, arguments: Any, options: dict[str, Any], results: Any) -> None:
-        made = results if isinstance(results, (tuple, list)) else (results,)
+        made = results if isinstance(results, (tuple, list)) else () if results is None else (results,)
         if not all(type(x) is Tensor and x.device == self.device for x in made):
             if any(map(self._varies, (*arguments, *options.values()))):
                 raise _Unrepeatable  # the host reads the device's values
@@ -135,7 +135,7 @@ class _Recorder:
             return self._add_view(results, arguments[0])
         given = [*map(self._expression, arguments), *(f"{key}={self._expression(x)}" for key, x in options.items())]
         names = ["_" if self._known(x) else self._define(x, arguments[0] if is_view else None) for x in made]
-        targets = ", ".join(names) + ("," if made is results else "")
+        targets = ", ".join(names) + ("," if made is results else "") or "_"
         text = f"{targets} = {self._constant(op)}({', '.join(given)})"
         self._write(f"with {self._constant(torch._C._DisableAutocast)}(): {text}", names, is_view)
 

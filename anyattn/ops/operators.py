@@ -3,19 +3,19 @@
 They route when they run, so tracing touches no device. Plain eager calls skip them, which saves their host cost.
 """
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from anyattn.backends import autograd
+from anyattn.backends import autograd, replay
 from anyattn.core.block_mask import BlockMask
 from anyattn.core.call import Attended, Call, empty_lse, empty_output
 from anyattn.core.dropout import draw_noise
 from anyattn.core.neighborhood import Neighborhood
 from anyattn.core.packing import Packing
-from anyattn.ops import flops
-from anyattn.platforms.selection import platform_for
+from anyattn.ops import flops, traced
 
 _TENSORS = "bias sinks mask grid alibi_slopes noise cu_q cu_k groups starts block_table"
 _ARGUMENTS = (
@@ -125,16 +125,13 @@ def _as_promised(results: tuple[Any, ...], promised: tuple[Tensor, ...]) -> tupl
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
-    call, name = unflatten(*arguments)
-    backend = platform_for(call.q.device).route(call, name)
-    return _as_promised(autograd.forward(backend, autograd.placed(call))[:2], _empty_results(*arguments))
+    attended = autograd.forward(*traced.routed(*unflatten(*arguments)))
+    return _as_promised(attended[:2], _empty_results(*arguments))
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     grad_out, grad_lse, out, lse = arguments[:4]
-    call, name = unflatten(*arguments[4:])
-    backend = platform_for(call.q.device).route(call, name)
-    gradients = autograd.backward(backend, autograd.placed(call), Attended(out, lse), grad_out, grad_lse)
+    gradients = autograd.backward(*traced.routed(*unflatten(*arguments[4:])), Attended(out, lse), grad_out, grad_lse)
     return _as_promised(gradients, _empty_gradients(*arguments))
 
 
@@ -159,8 +156,9 @@ def _differentiate(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor
     return *wanted, *[None] * (len(arguments) - len(wanted))
 
 
-_library.impl("attention", _forward, "CompositeExplicitAutograd")
-_library.impl("attention_backward", _backward, "CompositeExplicitAutograd")
+# A graph may reuse a buffer of offsets without a trace, so a replay derives its work lists from them each time.
+_library.impl("attention", functools.partial(replay.repeat, _forward), "CompositeExplicitAutograd")
+_library.impl("attention_backward", functools.partial(replay.repeat, _backward), "CompositeExplicitAutograd")
 torch.library.register_fake("anyattn::attention", _fake_forward, lib=_library)
 torch.library.register_fake("anyattn::attention_backward", _empty_gradients, lib=_library)
 torch.library.register_autograd("anyattn::attention", _differentiate, setup_context=_save, lib=_library)

@@ -25,6 +25,7 @@ _BY_SIZE = {
     "spatio-temporal": ("formula", attention.spatio_temporal),
     "topk-blocks": ("sdpa", attention.topk_blocks),
     "merge": ("formula", attention.merge),
+    "compiled": ("torch", shims.compiled),
     "flash-dense": ("sdpa", shims.flash_dense),
     "flash-varlen": ("torch", shims.flash_varlen),
     "flash-kvcache": ("sdpa", shims.flash_kvcache),

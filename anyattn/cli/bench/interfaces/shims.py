@@ -1,12 +1,14 @@
-"""The shims, beside plain torch. Sizes are `(rows, length)`. verl's shim is the padding functions themselves."""
+"""The shims and `torch.compile`, beside plain torch. Sizes are `(rows, length)`. verl's shim is only padding."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import anyattn as aa
 from anyattn.cli.bench.interfaces import attention
 from anyattn.cli.bench.interfaces.attention import HEAD_SIZE, HEADS
 from anyattn.cli.bench.interfaces.case import Task, heads_first, padding_mask, random
@@ -21,7 +23,26 @@ def flash_dense(device: torch.device, rows: int, length: int) -> Task:
 
 
 def flash_varlen(device: torch.device, rows: int, length: int) -> Task:
-    """Beside one call of torch's function a sequence on a CPU, and its packed operator on a GPU."""
+    inputs, arguments, peer = _packed(device, rows, length)
+    return Task(inputs, lambda *qkv: flash_attn.flash_attn_varlen_func(*qkv, *arguments, causal=True), peer)
+
+
+def compiled(device: torch.device, rows: int, length: int) -> Task:
+    """Packed `attention` as an operator. Neither graph has code to generate, so Inductor is left out."""
+    inputs, (offsets, *_), peer = _packed(device, rows, length)
+
+    def ours(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return aa.attention(q, k, v, packing=aa.Packing.from_cu_seqlens(offsets), causal=True)
+
+    return Task(inputs, _compiled(ours), _compiled(peer))
+
+
+def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=False)
+
+
+def _packed(device: torch.device, rows: int, length: int) -> tuple[list[Tensor], Any, Callable[..., Tensor]]:
+    """q, k and v; offsets and longest lengths; and the peer: torch's packed operator, or on a CPU a call a sequence."""
     lengths = padding_mask(device, 4 * rows, length // 2).sum(1)
     offsets, sizes = F.pad(lengths.cumsum(0), (1, 0)).int(), lengths.tolist()
     arguments = offsets, offsets, max(sizes), max(sizes)
@@ -32,11 +53,7 @@ def flash_varlen(device: torch.device, rows: int, length: int) -> Task:
             return torch.ops.aten._flash_attention_forward(*qkv, *arguments, 0.0, True, False)[0]
         return torch.cat([one(*parts)[0] for parts in zip(*(x[None].split(sizes, 1) for x in qkv))])
 
-    return Task(
-        attention.qkv(device, sum(sizes)),
-        lambda q, k, v: flash_attn.flash_attn_varlen_func(q, k, v, *arguments, causal=True),
-        peer,
-    )
+    return attention.qkv(device, sum(sizes)), arguments, peer
 
 
 def flash_kvcache(device: torch.device, rows: int, length: int) -> Task:
