@@ -24,7 +24,7 @@ def flash_dense(device: torch.device, rows: int, length: int) -> Task:
 
 def flash_varlen(device: torch.device, rows: int, length: int) -> Task:
     inputs, arguments, peer = _packed(device, rows, length)
-    return Task(inputs, lambda *qkv: flash_attn.flash_attn_varlen_func(*qkv, *arguments, causal=True), peer)
+    return Task(inputs, lambda q, k, v: flash_attn.flash_attn_varlen_func(q, k, v, *arguments, causal=True), peer)
 
 
 def compiled(device: torch.device, rows: int, length: int) -> Task:
@@ -41,7 +41,9 @@ def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=False)
 
 
-def _packed(device: torch.device, rows: int, length: int) -> tuple[list[Tensor], Any, Callable[..., Tensor]]:
+def _packed(
+    device: torch.device, rows: int, length: int
+) -> tuple[list[Tensor], tuple[Tensor, Tensor, int, int], Callable[..., Tensor]]:
     """q, k and v; offsets and longest lengths; and the peer: torch's packed operator, or on a CPU a call a sequence."""
     lengths = padding_mask(device, 4 * rows, length // 2).sum(1)
     offsets, sizes = F.pad(lengths.cumsum(0), (1, 0)).int(), lengths.tolist()
