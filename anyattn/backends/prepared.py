@@ -19,7 +19,7 @@ class Prepared(Form):
     """For a placed call with one packing or none, which needs no formula. A signature has every tensor's layout."""
 
     def __init__(self, backend: Backend, call: Call) -> None:
-        super().__init__(autograd.serving(backend, call), call)
+        super().__init__(autograd.serving(backend, call).specialized(call), call)
         self.training, self.holds, self.replays = call.training, replay.holds(call), self.backend.replayable
         self.ranks = [getattr(x, "ndim", 0) for name in EXTRAS if (x := getattr(call, name)) is not None]
         self.noise = noise_size(call.q, call.k) if call.dropout > 0 else None

@@ -46,8 +46,6 @@ class Cpu(FusedBackend):
         return call.q.dtype != torch.bfloat16 and call.bias is None and call.right == 0 and rows in _CAUSAL_LENGTHS
 
     def specialized(self, call: Call) -> Backend:
-        if call.q.numel() == 0 or call.k.numel() == 0:
-            return reference
         if call.softcap is not None:
             return cut.backend if call.softcap <= products.LARGEST_CAP else reference
         return (_dense(call) if call.kv_packing is None else _packed(call)) or cut.backend
