@@ -148,7 +148,7 @@ class _Attention(torch.autograd.Function):
         out, lse, saved = form.forward(packings, tensors)
         # Tensors go through autograd alone, so that checkpointing and offloading can free them.
         saved, held = (None, saved) if type(saved) is list else (saved, ())
-        ctx.save_for_backward(out, lse, *(map(savable, tensors) if form.places else tensors), *held)
+        ctx.save_for_backward(out, lse, *tensors[:3], *map(savable, tensors[3:]), *held)
         ctx.kept = form, packings, saved, _edits(*packings)
         ctx.set_materialize_grads(False)
         return out, lse

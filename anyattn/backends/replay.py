@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from anyattn.backends.base import Backend
 from anyattn.core.block_mask import BlockMask
@@ -126,12 +127,10 @@ def _signature(values: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
     signed = []
     for x in values:
         kind = type(x)
-        if kind in SCALARS:
-            signed.append(x)
-        elif kind is Tensor or kind is torch.nn.Parameter:
+        if kind is Tensor or kind is Parameter:
             tensors.append(x)
             signed.append((x.shape, x.stride(), x.dtype, x.data_ptr() % 16))
-        elif kind is Neighborhood:
+        elif kind in SCALARS or kind is Neighborhood:
             signed.append(x)
         elif isinstance(x, (tuple, list)):
             signed.append((kind, _signature(x, tensors)))
