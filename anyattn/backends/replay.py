@@ -124,7 +124,7 @@ class _Foreign(Exception):
 
 
 def _signature(values: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
-    signed = []
+    signed: list[Any] = []
     for x in values:
         kind = type(x)
         if kind is Tensor or kind is Parameter:
