@@ -66,7 +66,8 @@ def _kept(call: Call, block: Block) -> Tensor:
     queries, keys, heads = dropout.split_noise(call.noise, call.q, call.k)
     rows = (torch.atleast_2d(queries)[block.queries] | 1)[:, None, :, None] * (heads | 1)[:, None, None]
     product = rows * (torch.atleast_2d(keys)[block.keys] | 1)[:, None, None, :]
-    return (product >= dropout.threshold(call.dropout)).to(call.lse_dtype) * dropout.kept_scale(call.dropout)
+    # On a CPU, making and converting bools takes five times as long.
+    return product.ge_(dropout.threshold(call.dropout)).to(call.lse_dtype).mul_(dropout.kept_scale(call.dropout))
 
 
 def score(call: Call, block: Block) -> Scored:
