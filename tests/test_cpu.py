@@ -52,6 +52,7 @@ def test_any_options_on_any_pieces(seed, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(pieces, "_WORTH_CROPPING", rng.choice([1, 2**30]))
     monkeypatch.setattr(cut, "_LONG", rng.choice([100, 2**30]))
+    monkeypatch.setattr(short, "_MOST_KEPT", rng.choice([0, 8]))
     monkeypatch.setattr(cut, "WORTH_CUTTING", rng.choice([1, 1, 2**30]))
     shrink_tiles(monkeypatch, rng.random() < 0.5)
     monkeypatch.setattr(torch, "get_num_threads", lambda threads=rng.choice([1, 2, 64]): threads)  # noqa: B008
@@ -138,11 +139,42 @@ def test_short_sequences(causal, kv_heads, dtype, monkeypatch):
     assert used and all(used)
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_short_sequences_with_a_soft_cap_or_a_learned_bias(seed, monkeypatch):
+    rng = random.Random(seed)
+    monkeypatch.setattr(short, "_PART_ELEMENTS", rng.choice([1, 8000, 2**30]))
+    monkeypatch.setattr(short, "_CACHED_BYTES", rng.choice([1, 2**30]))
+    heads, kv_heads = rng.choice([(1, 1), (4, 4), (4, 1), (6, 2)])
+    shape = {"heads": heads, "kv_heads": kv_heads, "size": 16, "value_size": rng.choice([16, 5])}
+    shape["dtype"] = rng.choice([torch.float64, torch.float32, torch.bfloat16])
+    options = {"causal": rng.random() < 0.5, "softcap": rng.choice([2.0, 50.0])}
+    if seed % 3 == 0:
+        tensors, lengths = inputs(CPU, (50,), **shape), [20, 0, 29, 1]
+        assert type(specialized(*tensors, packing=aa.Packing.from_lengths(lengths), **options)) is short.Short
+        check("cpu", *tensors, lengths=lengths, **options)
+        return
+    keys = 30 if options["causal"] else 17
+    bias = torch.randn([rng.choice([1, size, size]) for size in (5, heads, 30)] + [keys], dtype=shape["dtype"])
+    options |= {"bias": bias.requires_grad_(), "softcap": rng.choice([None, 2.0])}
+    tensors = inputs(CPU, (5, 30), (5, keys), **shape)
+    assert type(specialized(*tensors, **options)) is short.Short
+    check("cpu", *tensors, **options)
+
+
+@pytest.mark.parametrize("value", [-torch.inf, torch.finfo(torch.float32).min, -200.0, 200.0])
+@pytest.mark.parametrize("row", [0, 2])
+def test_a_learned_bias_that_takes_a_short_row_out_of_range(row, value, monkeypatch):
+    monkeypatch.setattr(short, "_PART_ELEMENTS", 1)
+    bias = torch.randn(3, 2, 20, 20)
+    bias[row, 1, 7] = value
+    agree(inputs(CPU, (3, 20), heads=2, size=8, dtype=torch.float32), ["bias"], bias=bias)
+
+
 @pytest.mark.parametrize("token", [5, 80])
 @pytest.mark.parametrize("shift", [0, 55, -55, 95, -95])
 def test_short_sequences_with_large_scores(shift, token, monkeypatch):
     """One query's scores all move by `shift`. Beyond float32's range of exp, another path serves."""
-    monkeypatch.setattr(short, "_SEQUENCE_WORK", 0)
+    monkeypatch.setattr(short, "_PART_WORK", 0)
     q, k, v = inputs(CPU, (100,), dtype=torch.float32)
     q[..., 0], k[..., 0], q[token, :, 0] = 0, 8, shift
     call = aa.core.describe.describe(q, k, v, packing=aa.Packing.from_lengths([60, 40]), causal=True)

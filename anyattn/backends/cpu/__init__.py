@@ -46,8 +46,8 @@ class Cpu(FusedBackend):
         return call.q.dtype != torch.bfloat16 and call.bias is None and call.right == 0 and rows in _CAUSAL_LENGTHS
 
     def specialized(self, call: Call) -> Backend:
-        if call.softcap is not None:
-            return cut.backend if call.softcap <= products.LARGEST_CAP else reference
+        if (call.softcap or 0) > products.LARGEST_CAP:
+            return reference
         return (_dense(call) if call.kv_packing is None else _packed(call)) or cut.backend
 
     def forward(self, call: Call) -> Attended:
@@ -58,9 +58,15 @@ class Cpu(FusedBackend):
 
 
 def _dense(call: Call) -> Backend | None:
+    (_, rows, heads, _), (_, keys, kv_heads, _) = call.q.shape, call.k.shape
+    if call.softcap is not None or call.bias_grad:  # the operator has neither
+        others = call.left, call.mask, call.block_mask, call.alibi_slopes
+        plain = all(x is None for x in others) and (call.right is None or (call.right == 0 and rows == keys))
+        if plain and short.takes(call, max(rows, keys), keys):
+            return short.Short(call, short.batch_parts(call), cut.backend)
+        return None
     if (piece := uncut(call, cut.backend.operator(call))) is None or cut.suits_onednn(call):
         return None
-    (_, rows, heads, _), (_, keys, kv_heads, _) = call.q.shape, call.k.shape
     if heads > kv_heads and keys > SHORT and not piece.causal and cut.work(call, rows * keys) >= _WORTH_FOLDING:
         return None
     if piece.mask is not None and piece.mask.amax(3).amin() == -math.inf:
@@ -79,8 +85,11 @@ def _packed(call: Call) -> Backend | None:
     lengths = [length for length in differences(packing.host_offsets) if length]
     if not lengths or not sum(lengths) == call.q.shape[0] == call.k.shape[0]:
         return None
-    other = cut.backend if _gains_from_pieces(call, lengths) else whole.Packed(call, lengths)
-    return short.Short(lengths, other) if short.serves(call, lengths) else other
+    capped = call.softcap is not None
+    other = cut.backend if capped or _gains_from_pieces(call, lengths) else whole.Packed(call, lengths)
+    if short.takes(call, max(lengths), sum(length * length for length in lengths) / sum(lengths)):
+        return short.Short(call, lengths, other) if short.beats_operator(call, lengths) or capped else other
+    return other
 
 
 def _gains_from_pieces(call: Call, lengths: list[int]) -> bool:

@@ -1,7 +1,10 @@
-"""Packed batches of short sequences, where the cost of each Python call counts and weights are small enough to keep."""
+"""Short sequences, where the cost of each Python call counts and the weights are small enough to keep.
+
+A call is taken in parts: a packed one sequence by sequence, and a dense one some batch rows at a time.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -13,81 +16,118 @@ from anyattn.backends.fused.pieces import band
 from anyattn.core.call import Attended, Call, Gradients
 
 _LONGEST = 512
-# In `work`: what the fused operator spends on a query of one head, and what a sequence's several calls cost here.
-_QUERY_WORK, _SEQUENCE_WORK = 2**13, 3 * 2**18
-_MOST_CAUSAL_KEYS = 192  # for an average query; beyond, strips skip enough of the square to win
-_MOST_WEIGHTS = 4  # kept for the backward, as a multiple of the size of q
+# In `work`: what the fused operator spends on a query of one head, and what a part's several calls cost here.
+_QUERY_WORK, _PART_WORK = 2**13, 3 * 2**18
+_MOST_KEYS = 192  # for an average query of a causal or dense call; beyond, strips and tiles win
+_MOST_KEPT = 4  # for the backward, as a multiple of the size of q
+_PART_ELEMENTS = 2**16  # of a dense call's q or scores, for each thread
 _CACHED_BYTES = 2**21
 _LEAST_MASS = 2.0**-90  # of a row; above it, the weights that underflow in float32 are too small to count
+_LOG2_E = math.log2(math.e)
 
 
-def serves(call: Call, lengths: list[int]) -> bool:
-    # The backward knows nothing of the LSE.
-    if call.sinks is not None or call.return_lse or call.stateless or max(lengths) > _LONGEST:
+def takes(call: Call, longest: int, keys: float) -> bool:
+    """For a call whose average query has this many keys. The backward knows nothing of the LSE."""
+    if call.sinks is not None or call.return_lse or call.stateless or longest > _LONGEST:
         return False
-    (total, heads, size), scores = call.q.shape, sum(length * length for length in lengths)
-    small = scores <= _MOST_WEIGHTS * size * total and (call.right is None or scores <= _MOST_CAUSAL_KEYS * total)
-    return small and work(call, scores) + _QUERY_WORK * total * heads >= _SEQUENCE_WORK * (len(lengths) + 2)
+    kept = keys if call.softcap is None else 2 * keys
+    unbounded = call.right is None and call.packing is not None
+    return kept <= _MOST_KEPT * call.q.shape[-1] and (unbounded or keys <= _MOST_KEYS)
+
+
+def beats_operator(call: Call, lengths: list[int]) -> bool:
+    saved = work(call, sum(length * length for length in lengths)) + _QUERY_WORK * call.q.shape[:2].numel()
+    return saved >= _PART_WORK * (len(lengths) + 2)
+
+
+def batch_parts(call: Call) -> list[int]:
+    batch, rows, heads, size = call.q.shape
+    step = max(1, _PART_ELEMENTS * torch.get_num_threads() // (heads * rows * max(call.k.shape[1], size)))
+    return [min(step, batch - first) for first in range(0, batch, step)]
 
 
 class Short(Backend):
     """No row has its largest score taken off, which costs a short row as much as exp. `other` serves if one must."""
 
-    def __init__(self, lengths: list[int], other: Backend) -> None:
-        self.lengths, self.other = lengths, other
+    def __init__(self, call: Call, sizes: list[int], other: Backend) -> None:
+        self.sizes, self.other, self.axis = sizes, other, 0 if call.packing is None else 1
+        self.hidden = None if call.right is None else band(-_LONGEST, 0, _LONGEST, call.lse_dtype)[0, 0]
+        # A copy reads memory faster than a product does. Several batch rows are copied anyway, to be folded.
+        uncached = call.q.nbytes >= _CACHED_BYTES and (call.packing is not None or max(sizes) == 1)
+        self.copies = uncached or call.q.dtype != call.lse_dtype
 
     def forward(self, call: Call) -> Attended:
-        heads, kv_heads, factor = call.q.shape[1], call.k.shape[1], call.scale * math.log2(math.e)
-        out = pages.huge(call.q.new_empty((*call.q.shape[:2], call.v.shape[2])))
-        unused = out.new_empty((), dtype=call.lse_dtype)
-        hidden = None if call.right is None else band(-_LONGEST, 0, _LONGEST, call.lse_dtype)[0, 0]
-        kept: list[Tensor] = []  # one tensor a sequence, which the allocator finds in pages that are mapped already
+        out = pages.huge(call.q.new_empty((*call.q.shape[:-1], call.v.shape[-1])))
+        cap, hidden, unused = call.softcap, self.hidden, out.new_empty((), dtype=call.lse_dtype)
+        factor = call.scale * (_LOG2_E if cap is None else 2 / cap)
+        kept: list[Tensor] = []  # small tensors, which the allocator finds in pages that are mapped already
         masses: list[Tensor] = []
-        for length, (q, k, v), own in zip(self.lengths, self._sequences(call, *call[:3]), self._split(out)):
-            weights = torch.baddbmm(unused, _folded(q, kv_heads), k.mT, beta=0, alpha=factor)
+        for (q, k, v), own, bias in zip(self._folded(call, *call[:3]), self._split(out), self._parts(call.bias)):
+            weights = sigmoid = torch.baddbmm(unused, q, k.mT, beta=0, alpha=factor)
+            if cap is not None:  # see `products.LARGEST_CAP`
+                weights = sigmoid.sigmoid_().sub(0.5).mul_(2 * cap * _LOG2_E)
+            scores = _by_head(weights, own)
+            if bias is not None:
+                scores.add_(bias, alpha=_LOG2_E)
             if hidden is not None:
-                _folded(weights, heads).add_(hidden[:length, :length])
-            mass = weights.exp2_().sum(2, keepdim=True)
-            if not masses and not _is_in_range(mass):  # a layer with large scores shows it at once
+                scores.add_(hidden[: own.shape[-2], : k.shape[1]])
+            masses.append(mass := scores.exp2_().sum(-1, keepdim=True))
+            if len(masses) == 1 < len(self.sizes) and not _is_in_range(mass):  # large scores show at once
                 return self.other.forward(call)
-            own.copy_(_folded(weights.div_(mass).bmm(v), heads))
-            masses.append(_folded(mass, heads))
+            scores.div_(mass)
+            own.copy_(_by_head(weights.bmm(v), own))
             if call.training:
-                kept.append(weights)
-        mass = torch.cat(masses, 1)
-        return Attended(out, mass.log_()[..., 0].T, kept or None) if _is_in_range(mass) else self.other.forward(call)
+                kept += [weights] if cap is None else [weights, sigmoid]
+        mass = masses[0] if len(masses) == 1 else torch.cat(masses, self.axis)
+        if not _is_in_range(mass):
+            return self.other.forward(call)
+        return Attended(out, mass.log_().squeeze(-1).mT, kept or None)
 
     def backward(self, call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
         if attended.saved is None:
             return self.other.backward(call, attended, grad_out, grad_lse)
-        dtype, heads, kv_heads = call.lse_dtype, call.q.shape[1], call.k.shape[1]
-        gradients = [pages.huge(x.new_empty(x.shape)) for x in call[:3]]
-        unused, sequences = grad_out.new_empty((), dtype=dtype), self._sequences(call, *call[:3], grad_out)
-        for weights, (q, k, v, grad), dq, dk, dv in zip(attended.saved, sequences, *map(self._split, gradients)):
-            q, grad = _folded(q, kv_heads), _folded(grad, kv_heads)
-            dv.copy_(weights.mT.bmm(grad))
-            grad = torch.baddbmm(unused, grad, v.mT, beta=0, alpha=call.scale)
+        dtype, kept, factor = call.lse_dtype, iter(attended.saved), call.scale * (1 if call.softcap is None else 4)
+        gradients, unused = [pages.huge(x.new_empty(x.shape)) for x in call[:3]], grad_out.new_empty((), dtype=dtype)
+        dbias = torch.zeros_like(call.bias, dtype=dtype) if call.bias is not None and call.bias_grad else None
+        parts = self._folded(call, *call[:3], grad_out), *map(self._split, gradients), self._parts(dbias)
+        for (q, k, v, grad), dq, dk, dv, own_dbias in zip(*parts):
+            weights = next(kept)
+            dv.copy_(_by_head(weights.mT.bmm(grad), dv))
+            grad = torch.baddbmm(unused, grad, v.mT, beta=0, alpha=factor)
             grad = torch._softmax_backward_data(grad, weights, -1, dtype)
-            dq.copy_(_folded(grad.bmm(k), heads))
-            dk.copy_(grad.mT.bmm(q))
-        return Gradients(*gradients)
+            if own_dbias is not None:
+                own_dbias.add_(_by_head(grad, dq).sum_to_size(own_dbias.shape), alpha=1 / factor)
+            if call.softcap is not None:
+                torch.ops.aten.sigmoid_backward.grad_input(grad, next(kept), grad_input=grad)
+            dq.copy_(_by_head(grad.bmm(k), dq))
+            dk.copy_(_by_head(grad.mT.bmm(q), dk))
+        dq, dk, dv = gradients
+        return Gradients(dq, dk, dv, None if dbias is None or call.bias is None else dbias.to(call.bias.dtype))
 
     def _split(self, x: Tensor) -> Sequence[Tensor]:
-        """Each sequence of `[T, H, D]`, as `[H, length, D]`."""
-        return x.transpose(0, 1).split_with_sizes(self.lengths, 1)
+        """Each part of `[..., tokens, H, D]`, as `[..., H, tokens, D]`."""
+        x = x.transpose(-3, -2)
+        return (x,) if len(self.sizes) == 1 else x.split_with_sizes(self.sizes, self.axis)
 
-    def _sequences(self, call: Call, *tensors: Tensor) -> Iterator[Sequence[Tensor]]:
-        """Each sequence of each tensor, copied when its turn comes. A copy reads memory faster than a product does."""
-        sequences, dtype = zip(*map(self._split, tensors)), call.lse_dtype
-        if call.q.dtype == dtype and call.q.nbytes < _CACHED_BYTES:
-            return sequences
-        return ([x.to(dtype, copy=True) for x in own] for own in sequences)
+    def _parts(self, bias: Tensor | None) -> Sequence[Tensor | None]:
+        return [bias] * len(self.sizes) if bias is None or len(bias) == 1 else bias.split_with_sizes(self.sizes)
+
+    def _folded(self, call: Call, *tensors: Tensor) -> Iterable[Sequence[Tensor]]:
+        """Each part of q, k and the others as `[batch rows * key heads, rows, D]`, made when its turn comes."""
+        parts: Iterable[Sequence[Tensor]] = zip(*map(self._split, tensors))
+        if self.copies:
+            dtype = call.lse_dtype
+            parts = ([x.to(dtype, copy=True) for x in own] for own in parts)
+        if call.packing is not None and call.q.shape[1] == call.k.shape[1]:
+            return parts
+        return ([x.reshape(own[1].shape[:-2].numel(), -1, x.shape[-1]) for x in own] for own in parts)
+
+
+def _by_head(x: Tensor, like: Tensor) -> Tensor:
+    """Undoes the folding."""
+    return x if like.dim() == 3 and x.shape[0] == like.shape[0] else x.view(*like.shape[:-1], -1)
 
 
 def _is_in_range(mass: Tensor) -> bool:
     least, most = mass.aminmax()
     return least.item() > _LEAST_MASS and most.item() < math.inf
-
-
-def _folded(x: Tensor, heads: int) -> Tensor:
-    return x if x.shape[0] == heads else x.reshape(heads, -1, x.shape[2])
