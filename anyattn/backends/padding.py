@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyattn.backends import host_rows
 from anyattn.backends.rows import gather, is_plain, kernels, runs_kernels
+from anyattn.core.offsets import host_mask_maps
 from anyattn.core.packing import Packing
 
 Packing._kernels = staticmethod(lambda name, values: kernels(name) if runs_kernels(values) else None)
@@ -37,8 +37,10 @@ def mask_maps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
     if runs_kernels(mask) and kernels("rows").suits(mask):
         indices, slots, offsets, listed, lengths = kernels("rows").mask_maps(mask)
         return indices, slots, offsets, max(listed), lengths
-    if is_plain(mask) and mask.is_cpu and not mask.is_floating_point():
-        return host_rows.mask_maps(mask)
+    if is_plain(mask) and mask.is_cpu and mask.numel() > 0 and not mask.is_floating_point():
+        indices, slots, offsets = host_mask_maps(mask)
+        lengths = offsets.diff()
+        return indices, slots, offsets, max(lengths.tolist()), lengths
     packing = Packing.from_mask(mask)
     return *packing.padded_maps(), packing.cu_seqlens, packing.max_length, packing.lengths
 

@@ -14,10 +14,8 @@ from torch.compiler import is_compiling
 
 from anyattn.backends import host_rows, triton
 from anyattn.backends.autograd import bare_apply, savable
+from anyattn.backends.host_rows import INDEXABLE
 from anyattn.core.modes import is_transformed
-
-# What every device's indexing operators take.
-INDEXABLE = frozenset((torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64, torch.bool))
 
 
 def gather(x: Tensor, axes: int, index: Tensor, inverse: Tensor | None) -> Tensor:

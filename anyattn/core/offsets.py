@@ -34,14 +34,22 @@ def places_of(ranks: Tensor, size: int, fill: int) -> Tensor:
     return places.new_full((size + 1,), fill).scatter(0, ranks.clamp(max=size) % (size + 1), places)[:size]
 
 
+def host_mask_maps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The two `Packing.padded_maps` and the offsets, of a CPU mask that is not empty."""
+    size, indices = mask.numel(), mask.bool().flatten().nonzero().squeeze(1)
+    slots = indices.new_full((size,), -1).scatter_(0, indices, torch.arange(indices.shape[0], device="cpu"))
+    row_starts = torch.arange(0, size + 1, mask.shape[1], device="cpu")
+    return indices, slots.view_as(mask), torch.searchsorted(indices, row_starts, out_int32=True)
+
+
 def check_offsets(offsets: Tensor, limit: int) -> None:
     floor = F.pad(offsets[:-1], (1, 0))
     valid = (offsets >= floor) & (offsets <= limit) & (offsets[:1] == 0)
     require(valid, f"cu_seqlens must start at 0, never fall, and end within {limit} tokens", offsets)
 
 
-def per_row(name: str, values: Integers, rank: int, like: Tensor) -> Tensor:
+def per_row(name: str, values: Integers, rank: int, offsets: Tensor) -> Tensor:
     values = as_integers(name, values, (rank,))
-    if values.shape[0] != like.shape[0]:
-        raise ValueError(f"{name} has {values.shape[0]} rows; lengths has {like.shape[0]}")
-    return narrowed(values).to(like.device)
+    if values.shape[0] != offsets.shape[0] - 1:
+        raise ValueError(f"{name} has {values.shape[0]} rows; lengths has {offsets.shape[0] - 1}")
+    return narrowed(values).to(offsets.device)

@@ -12,7 +12,16 @@ from torch import Tensor
 
 from anyattn.core.integers import MAX_TOKENS, Integers, as_int, as_integers, on_host, require
 from anyattn.core.modes import is_capturing, is_transformed
-from anyattn.core.offsets import check_offsets, differences, narrowed, per_row, places_of, ranks_of, running_offsets
+from anyattn.core.offsets import (
+    check_offsets,
+    differences,
+    host_mask_maps,
+    narrowed,
+    per_row,
+    places_of,
+    ranks_of,
+    running_offsets,
+)
 
 _Value = TypeVar("_Value")
 _LENGTHS_RULE = f"lengths must be from 0 to {MAX_TOKENS}"
@@ -83,6 +92,11 @@ class Packing:
             return packing
         if mask.is_floating_point():
             require(mask >= 0, "mask must be 1 at real tokens and 0 at padding, not an additive mask", mask)
+        if capacity is None and on_host(mask) and mask.numel() > 0:
+            indices, slots, offsets = host_mask_maps(mask)
+            packing = cls(_versioned(offsets))
+            packing._mask_maps, packing._cache["host_offsets"] = (indices, slots), packing._read_offsets()
+            return packing
         keep = mask.bool()
         packing = cls(_versioned(running_offsets(keep.sum(1, dtype=torch.int32), torch.int32)))
         if capacity is None:
@@ -91,14 +105,8 @@ class Packing:
             size = as_int("capacity", capacity)
             total = packing.cu_seqlens[-1]
             require(total <= size, "the number of tokens that mask keeps must not exceed capacity", total)
-        flat = keep.flatten()
-        if capacity is None and on_host(flat):
-            indices = flat.nonzero().view(-1)
-            slots = indices.new_full(flat.shape, -1).scatter_(0, indices, torch.arange(size, device="cpu"))
-        else:
-            slots = ranks_of(flat)
-            indices = places_of(slots, size, -1)
-        packing._mask_maps = indices, slots.view(keep.shape)
+        slots = ranks_of(keep.flatten())
+        packing._mask_maps = places_of(slots, size, -1), slots.view(keep.shape)
         return packing
 
     @classmethod
@@ -109,7 +117,7 @@ class Packing:
             listed = lengths.tolist()
             offsets = [0, *itertools.accumulate(listed)]
             if min(listed, default=0) >= 0 and offsets[-1] <= MAX_TOKENS:
-                return cls._from_host(offsets)
+                return cls._from_host(offsets, listed)
         if (kernels := cls._kernels("offsets", lengths)) and (found := kernels.of_lengths(lengths)):
             require(found[1], _LENGTHS_RULE, lengths)
             return cls(_versioned(found[0]))
@@ -141,12 +149,14 @@ class Packing:
             packing = cls(_versioned(offsets))
             packing._total = ids.numel()
             return packing
+        if max_sequences is None and _is_readable(ids) and 0 < ids.numel() <= MAX_TOKENS:
+            ends = ids.flatten().diff().ne_(1).nonzero().tolist()
+            listed = sorted({*range(0, ids.numel() + 1, ids.shape[-1]), *[end + 1 for (end,) in ends]})
+            return cls._from_host(listed, differences(listed))
         ids = torch.atleast_2d(ids)
         first = (ids.diff(dim=1, prepend=ids[:, :1]) != 1).flatten()
         if max_sequences is None:
             starts = first.nonzero().view(-1)
-            if _is_readable(starts) and ids.numel() <= MAX_TOKENS:
-                return cls._from_host([*starts.tolist(), ids.numel()])
         else:
             count, found = as_int("max_sequences", max_sequences), first.sum()
             require(found <= count, "the number of sequences in position_ids must not exceed max_sequences", found)
@@ -188,21 +198,21 @@ class Packing:
         at `[block_table[b, j // page size], j % page size]`.
         """
         packing = cls.from_lengths(lengths)
-        like = packing.cu_seqlens[1:]
-        packing.starts = torch.zeros_like(like) if starts is None else per_row("starts", starts, 1, like)
+        offsets = packing.cu_seqlens
+        packing.starts = offsets.new_zeros(packing.count) if starts is None else per_row("starts", starts, 1, offsets)
         if block_table is None:
             return packing
         table = as_integers("block_table", block_table, (2,))
         packing = packing if table.is_cpu else packing.to(table.device)
-        packing.block_table = per_row("block_table", table, 2, packing.cu_seqlens[1:])
+        packing.block_table = per_row("block_table", table, 2, packing.cu_seqlens)
         return packing
 
     @classmethod
-    def _from_host(cls, offsets: list[int]) -> "Packing":
+    def _from_host(cls, offsets: list[int], lengths: Iterable[int]) -> "Packing":
         """From valid offsets. A few numbers cost less in Python than in torch."""
         packing = cls(_versioned(torch.frombuffer(array("i", offsets), dtype=torch.int32).clone()))
-        packing._cache["host_offsets"] = offsets
-        return packing._learn_sizes()
+        packing._cache["host_offsets"], packing._total, packing._longest = offsets, offsets[-1], max(lengths, default=0)
+        return packing
 
     @property
     def device(self) -> torch.device:
@@ -358,6 +368,11 @@ class Packing:
             elif self.host_offsets[-1] > shape[0]:
                 raise ValueError(f"cu_seqlens ends at {self.host_offsets[-1]}, past the tensor's {shape[0]} tokens")
             return
+        if self.block_table is None and _is_readable(self.starts) and self._knows_offsets():
+            starts = self.starts.tolist()
+            last = max(map(operator.add, starts, differences(self.host_offsets)), default=0)
+            if min(starts, default=0) >= 0 and last <= shape[1]:
+                return
         table, ends = self.block_table, self.starts + self.lengths.long()
         capacity = shape[1] * (1 if table is None else table.shape[1])
         fits = (self.starts >= 0) & (ends <= capacity)

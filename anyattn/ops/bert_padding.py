@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from anyattn.backends.autograd import savable
+from anyattn.backends.host_rows import INDEXABLE
 from anyattn.backends.padding import check_rank, holds, mask_maps
-from anyattn.backends.rows import INDEXABLE, gather, is_plain
+from anyattn.backends.rows import gather, is_plain
 from anyattn.core.integers import as_int, as_integers, on_host, require
 from anyattn.core.memo import TensorMemo
 from anyattn.platforms.selection import platform_for
