@@ -216,6 +216,20 @@ def test_a_small_dense_call_is_one_call(seed, monkeypatch):
     check("cpu", q, k, v[..., : rng.choice([5, 8])], lse_grad=rng.random() < 0.5, **options)
 
 
+@pytest.mark.parametrize("garbage", [0.0, 3e38, torch.inf, torch.nan])
+@pytest.mark.parametrize("spoiled", ["k", "v"])
+@pytest.mark.parametrize("seed", range(6))
+def test_a_short_cache_is_one_call_whatever_its_free_places_hold(seed, spoiled, garbage):
+    rng = random.Random(seed)
+    lengths = [70, *rng.choices([1, 15, 16, 33, 69], k=2)]
+    rows, options = rng.choice([(1, {"causal": True}), (3, {}), (1, {"sinks": torch.randn(4)})])
+    options["kv_packing"] = aa.Packing.from_cache(lengths)
+    q, k, v = inputs(CPU, (3, rows), (3, 80), kv_heads=rng.choice([2, 4]), size=8, dtype=torch.float32)
+    {"k": k, "v": v}[spoiled][1, rng.randrange(lengths[1], 70), 1, 3] = garbage
+    assert type(specialized(q, k, v, **options)) is whole.Cached
+    agree([q, k, v], lse_grad=True, **options)
+
+
 @pytest.mark.parametrize("longest_whole", [1, 160])
 @pytest.mark.parametrize("shape", [(2, 9, 13), (117,), (120,)], ids=["dense", "packed", "with_spare_tokens"])
 def test_a_small_neighborhood_whole_or_in_cells(shape, longest_whole, monkeypatch):
@@ -274,3 +288,20 @@ def test_rows_from_main_memory_keep_every_bit(least, dtype, width, monkeypatch):
     x, index = torch.randint(256, (300, width * dtype.itemsize), dtype=torch.uint8), torch.arange(least, 300, 3)
     out = host_rows.gather_rows(x.view(dtype), 1, index, None)
     assert torch.equal(out.view(torch.uint8), x[index] * (index >= 0)[:, None])
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_rows_move_alike_as_elements_and_as_words(seed, monkeypatch):
+    rng = random.Random(seed)
+    monkeypatch.setattr(host_rows, "_CACHED_BYTES", rng.choice([1, 2**30]))
+    dtype = rng.choice([torch.bool, torch.bfloat16, torch.float32, torch.int64])
+    trailing, skipped = rng.choice([(), (1,), (3,), (8,), (2, 64), (5, 3)]), rng.choice([0, 1, 4])
+    x = torch.randint(2, (3, 7 + skipped, *trailing)).to(dtype)[:, skipped:]
+    x = x.transpose(0, -1).contiguous().transpose(0, -1) if rng.random() < 0.3 else x
+    mask = torch.rand(3, 7) < 0.6
+    packing = aa.Packing.from_mask(mask, capacity=rng.choice([None, 21]))
+    for elements in (1, 2**30):
+        monkeypatch.setattr(host_rows, "_WORTH_WORDS", elements)
+        tokens = aa.unpad(x, packing)
+        assert torch.equal(tokens[: mask.sum()], x[mask]) and not tokens[mask.sum() :].any()
+        assert torch.equal(aa.pad(tokens, packing), x * mask.view(3, 7, *[1] * len(trailing)))

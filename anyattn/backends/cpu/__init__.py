@@ -9,15 +9,16 @@ from torch.nn.attention import SDPBackend
 from anyattn.backends.base import FEATURES, LAYOUTS, Backend
 from anyattn.backends.cpu import cut, products, short, tiles, whole
 from anyattn.backends.fused.base import FusedBackend
-from anyattn.backends.fused.pieces import SHORT, shown_share, uncut
+from anyattn.backends.fused.pieces import SHORT, TRIANGLE, shown_share, uncut
 from anyattn.backends.reference import backend as reference
 from anyattn.core.call import Attended, Call, Gradients
 from anyattn.core.offsets import differences
+from anyattn.core.packing import Packing
 
 _SIZEABLE = 2**15  # scores in a batch row, below which our own host time outweighs any gain
 _SPARSE = 0.75  # the share of scores below which skipping the rest repays cutting a call into pieces
 _CAUSAL_LENGTHS = range(384, 1024)  # where strips beat the operator's own causal blocks of 512 keys
-_WORTH_FOLDING = 2**20  # the `work` from which grouped heads over many keys run faster as rows of their key head
+_WORTH_FOLDING, _PIECE_WORK = 2**20, 2**17  # in `cut.work`; the second is a piece's host time, for one query
 _MOST_JOINED = 2**25  # bytes of q; joining whole sequences' results holds them twice
 _MOST_ALIKE = 12  # sequences for each length; with more, pieces that gather them take fewer calls
 
@@ -48,7 +49,12 @@ class Cpu(FusedBackend):
     def specialized(self, call: Call) -> Backend:
         if (call.softcap or 0) > products.LARGEST_CAP:
             return reference
-        return (_dense(call) if call.kv_packing is None else _packed(call)) or cut.backend
+        if (keys := call.kv_packing) is None:
+            return _dense(call) or cut.backend
+        # Which path serves a deterministic sequence must not depend on its neighbours.
+        if call.deterministic or call.left is not None or call.alibi_slopes is not None or keys.groups is not None:
+            return cut.backend
+        return (_cached if call.packing is None else _packed)(call, keys) or cut.backend
 
     def forward(self, call: Call) -> Attended:
         return self.specialized(call).forward(call)
@@ -58,7 +64,7 @@ class Cpu(FusedBackend):
 
 
 def _dense(call: Call) -> Backend | None:
-    (_, rows, heads, _), (_, keys, kv_heads, _) = call.q.shape, call.k.shape
+    rows, keys = call.q.shape[1], call.k.shape[1]
     if call.softcap is not None or call.bias_grad:  # the operator has neither
         others = call.left, call.mask, call.block_mask, call.alibi_slopes
         plain = all(x is None for x in others) and (call.right is None or (call.right == 0 and rows == keys))
@@ -67,20 +73,40 @@ def _dense(call: Call) -> Backend | None:
         return None
     if (piece := uncut(call, cut.backend.operator(call))) is None or cut.suits_onednn(call):
         return None
-    if heads > kv_heads and keys > SHORT and not piece.causal and cut.work(call, rows * keys) >= _WORTH_FOLDING:
+    if not piece.causal and _gains_from_folding(call, keys):
         return None
     if piece.mask is not None and piece.mask.amax(3).amin() == -math.inf:
         return None
     return whole.Dense(call, cut.backend.working_dtype(call), piece.causal, piece.mask)
 
 
-def _packed(call: Call) -> Backend | None:
-    """For self-attention with no option but causal, over sequences that fill the token axis."""
-    packing = call.packing
-    if packing is None or packing is not call.kv_packing or packing.groups is not None or call.left is not None:
+def _cached(call: Call, cache: Packing) -> Backend | None:
+    sees_all = call.right is None or (call.q.shape[1] == 1 and not call.top_left)
+    if not sees_all or call.softcap is not None or cache.block_table is not None or cache.starts is None:
         return None
-    # Which path serves a sequence would depend on its neighbours.
-    if call.right or call.alibi_slopes is not None or call.deterministic:
+    lengths = list(differences(cache.host_offsets))
+    if (
+        min(lengths) == 0
+        or max(lengths) > TRIANGLE
+        or any(cache.starts.tolist())
+        or _gains_from_folding(call, max(lengths))
+    ):
+        return None
+    masked = max(lengths) * len(lengths) - sum(lengths)
+    small = cut.work(call, call.q.shape[1] * masked) < _PIECE_WORK * len(lengths) ** 2
+    return whole.Cached(call, lengths, cut.backend) if small else None
+
+
+def _gains_from_folding(call: Call, keys: int) -> bool:
+    """Whether grouped heads run faster as rows of their key head."""
+    return (
+        keys > SHORT and call.q.shape[2] > call.k.shape[2] and cut.work(call, call.q.shape[1] * keys) >= _WORTH_FOLDING
+    )
+
+
+def _packed(call: Call, packing: Packing) -> Backend | None:
+    """For self-attention with no option but causal, over sequences that fill the token axis."""
+    if packing is not call.packing or call.right:
         return None
     lengths = [length for length in differences(packing.host_offsets) if length]
     if not lengths or not sum(lengths) == call.q.shape[0] == call.k.shape[0]:

@@ -12,10 +12,9 @@ from torch import Tensor
 from anyattn.backends import pages
 from anyattn.backends.base import Backend
 from anyattn.backends.cpu.cut import work
-from anyattn.backends.fused.pieces import band
+from anyattn.backends.fused.pieces import TRIANGLE, triangle
 from anyattn.core.call import Attended, Call, Gradients
 
-_LONGEST = 512
 # In `work`: what the fused operator spends on a query of one head, and what a part's several calls cost here.
 _QUERY_WORK, _PART_WORK = 2**13, 3 * 2**18
 _MOST_KEYS = 192  # for an average query of a causal or dense call; beyond, strips and tiles win
@@ -28,7 +27,7 @@ _LOG2_E = math.log2(math.e)
 
 def takes(call: Call, longest: int, keys: float) -> bool:
     """For a call whose average query has this many keys. The backward knows nothing of the LSE."""
-    if call.sinks is not None or call.return_lse or call.stateless or longest > _LONGEST:
+    if call.sinks is not None or call.return_lse or call.stateless or longest > TRIANGLE:
         return False
     kept = keys if call.softcap is None else 2 * keys
     unbounded = call.right is None and call.packing is not None
@@ -51,7 +50,7 @@ class Short(Backend):
 
     def __init__(self, call: Call, sizes: list[int], other: Backend) -> None:
         self.sizes, self.other, self.axis = sizes, other, 0 if call.packing is None else 1
-        self.hidden = None if call.right is None else band(-_LONGEST, 0, _LONGEST, call.lse_dtype)[0, 0]
+        self.hidden = None if call.right is None else triangle(call.lse_dtype)
         # A copy reads memory faster than a product does. Several batch rows are copied anyway, to be folded.
         uncached = call.q.nbytes >= _CACHED_BYTES and (call.packing is not None or max(sizes) == 1)
         self.copies = uncached or call.q.dtype != call.lse_dtype

@@ -1,5 +1,6 @@
 """Calls that the fused operator takes uncut. Handling a small one as pieces would cost as much as its arithmetic."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from anyattn.backends.cpu import flash
 from anyattn.backends.fused.base import FusedBackend
+from anyattn.backends.fused.pieces import triangle
 from anyattn.core.call import Attended, Call, Gradients
 
 
@@ -66,6 +68,27 @@ class Packed(Dense):
 
     def _sequences(self, *tensors: Tensor) -> Iterable[Sequence[Tensor]]:
         return [tensors] if len(self.lengths) == 1 else zip(*[x.split_with_sizes(self.lengths, 2) for x in tensors])
+
+
+class Cached(Dense):
+    """One call for every row of a short padded cache, whose queries see all that it holds from its start.
+
+    A NaN past a row's end would survive the mask, so `other` serves if one comes out. It also serves the backward.
+    """
+
+    def __init__(self, call: Call, lengths: list[int], other: FusedBackend) -> None:
+        self.longest, self.other, mask = max(lengths), other, None
+        if min(lengths) < self.longest:
+            rows = torch.tensor([length - 1 for length in lengths], device="cpu")
+            mask = triangle(call.lse_dtype)[rows, None, None, : self.longest]
+        super().__init__(call, call.lse_dtype, False, mask)
+
+    def attend(self, call: Call) -> Attended:
+        attended = super().attend(call._replace(k=call.k[:, : self.longest], v=call.v[:, : self.longest]))
+        return attended if self.mask is None or math.isfinite(attended.out.sum()) else self.other.attend(call)
+
+    def differentiate(self, call: Call, attended: Attended, grad_out: Tensor) -> Gradients:
+        return self.other.differentiate(call, attended, grad_out)
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:

@@ -20,6 +20,7 @@ ALL = slice(None)
 EVERYTHING = (ALL, ALL)
 
 SHORT = 160  # a sequence up to this long gains nothing from being cut
+TRIANGLE = 512
 _GATHERED = 8192  # elements of q in a sequence that costs less to copy than to call the operator for
 _WORTH_CROPPING = 2**17  # scores in one batch row of a piece
 
@@ -99,6 +100,12 @@ def _whole(call: Call, q_length: int, k_length: int, operator: Operator) -> tupl
 def band(low: int, high: int, size: int, dtype: torch.dtype) -> Tensor:
     """The additive mask `[1, 1, size, size]` in which query `i` sees the keys from `i + low` to `i + high`."""
     return torch.ones((1, 1, size, size), dtype=dtype, device="cpu").triu_(low).tril_(high).log_()
+
+
+@functools.cache
+def triangle(dtype: torch.dtype) -> Tensor:
+    """The additive causal mask `[TRIANGLE, TRIANGLE]`."""
+    return band(-TRIANGLE, 0, TRIANGLE, dtype)[0, 0]
 
 
 @functools.lru_cache(32)

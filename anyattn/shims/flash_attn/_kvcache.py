@@ -95,7 +95,7 @@ def _step(
     if (cos is None) != (sin is None) or (cos is not None and k is None):
         raise ValueError("rotary_cos and rotary_sin must come together, and with new k and v")
     batch, table = q.shape[0], _table(block_table, cache_batch_idx, q)
-    if table is None:
+    if table is None and not k_cache.shape[0] == v_cache.shape[0] == batch:
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
     for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
         if new is not None and k is not None:
@@ -129,13 +129,14 @@ def _step(
     if k is not None and v is not None:
         if cos is not None and sin is not None:
             q_turned, k = (_turned(x, cos, sin, filled, interleaved, by_kernels) for x in turned)
-            q = q_turned.reshape(q.shape)
+            call = call._replace(q=q_turned.reshape(q.shape))
         if by_kernels:
             kernels("append").append(k_cache, v_cache, k, v, filled, packing.block_table)
         else:
             places = _places(filled, count, table, k_cache.shape[1])
             k_cache[places], v_cache[places] = k, v
-        call = call_of(q, k_cache, v_cache, (None, packing), 0.0, *options, return_lse=return_lse)
+        if call.k is not k_cache or call.v is not v_cache:  # autocast copied them before they were written
+            call = call._replace(k=k_cache.to(call.k.dtype), v=v_cache.to(call.v.dtype))
     out, lse = _attend_checked(call) if by_kernels else attend(call)
     return (out, to_flash_lse(lse)) if return_lse else out
 
@@ -173,7 +174,8 @@ def _per_row(name: str, values: Any, q: Tensor) -> Tensor:
     values = as_integers(name, values, (0, 1))
     if values.dim() and values.shape[0] != q.shape[0]:
         raise ValueError(f"{name} must have q's batch size {q.shape[0]}, got shape {tuple(values.shape)}")
-    return values.to(q.device).expand(q.shape[0]).contiguous()
+    values = values if values.device == q.device else values.to(q.device)
+    return (values if values.dim() else values.expand(q.shape[0])).contiguous()
 
 
 def _check_new(name: str, new: Tensor, shape: tuple[int, ...], cache: Tensor) -> None:
