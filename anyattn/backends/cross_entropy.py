@@ -92,7 +92,7 @@ def _chunks(logits: Tensor) -> Iterator[slice]:
     """A CPU wants them in cache, an accelerator wants few launches, and a compiler fuses the whole."""
     if torch.compiler.is_compiling():
         return iter([slice(None)])
-    step = max(1, (2**18 if logits.is_cpu else 2**26) // logits.shape[1])
+    step = max(1, (2**19 if logits.is_cpu else 2**26) // logits.shape[1])
     return (slice(first, first + step) for first in range(0, max(logits.shape[0], 1), step))
 
 

@@ -201,7 +201,7 @@ def _from_blocks(call: Call, dtype: torch.dtype) -> Iterator[Piece]:
             yield from _cropped(call, block, mask, dtype)
         else:
             additive = _additive(call, block, mask if block.visible is None else mask & block.visible, dtype)
-            yield Piece(block.queries, block.keys, mask=additive, seen=_seen(mask))
+            yield Piece(block.queries, block.keys, mask=additive, seen=_unless_all(_seen(mask)))
 
 
 def _is_worth_cropping(call: Call, mask: Tensor, rows: int, keys: int) -> bool:
@@ -210,6 +210,10 @@ def _is_worth_cropping(call: Call, mask: Tensor, rows: int, keys: int) -> bool:
 
 def _seen(mask: Tensor) -> Tensor:
     return mask.view(torch.uint8).amax(2).bool()  # many times faster than `any`
+
+
+def _unless_all(seen: Tensor) -> Tensor | None:
+    return None if seen.is_cpu and seen.all() else seen
 
 
 def shown_share(call: Call) -> float:
@@ -237,8 +241,7 @@ def _cropped(call: Call, block: Block, mask: Tensor, dtype: torch.dtype) -> Iter
         everything = bool(visible.view(torch.uint8).amin())
         additive = _additive(call, block._replace(sequences=batch), None if everything else visible, dtype, columns)
         keys = _within(span, columns) if isinstance(columns, slice) else columns + span.start
-        seen = seen[..., columns]
-        yield Piece((batch, block.queries[1]), (batch, keys), mask=additive, seen=None if seen.all() else seen)
+        yield Piece((batch, block.queries[1]), (batch, keys), mask=additive, seen=_unless_all(seen[..., columns]))
 
 
 def _additive(

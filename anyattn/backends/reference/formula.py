@@ -52,13 +52,19 @@ def given_mask(call: Call, block: Block) -> Tensor | None:
     mask = None if call.mask is None else broadcast_part(call.mask, block)
     if call.block_mask is not None:
         grid = call.block_mask.grid
-        rows, keys = (
-            torch.arange(span.start, span.stop, device=grid.device) // size
-            for span, size in zip((block.queries[1], block.keys[1]), call.block_mask.block_size)
-        )
-        grid = (grid if len(grid) == 1 else grid[block.sequences])[:, :, rows][..., keys]
+        grid = grid if len(grid) == 1 else grid[block.sequences]
+        (rows, keys), (height, width) = (block.queries[1], block.keys[1]), call.block_mask.block_size
+        top = rows.start // height
+        # Keys first: they are picked one by one, and rows are copied whole.
+        grid = grid[:, :, top : -(-rows.stop // height)][..., _blocks_of(keys, width, 0, grid.device)]
+        grid = grid.index_select(2, _blocks_of(rows, height, top, grid.device))
         mask = grid if mask is None else mask & grid
     return mask
+
+
+def _blocks_of(tokens: slice, size: int, first: int, device: torch.device) -> Tensor:
+    """Each token's block, counted from `first`."""
+    return torch.arange(tokens.start - first * size, tokens.stop - first * size, device=device) // size
 
 
 def _kept(call: Call, block: Block) -> Tensor:
