@@ -43,6 +43,8 @@ def shrink_tiles(monkeypatch, with_onednn):
     monkeypatch.setattr(onednn, "is_faster", lambda: with_onednn)
     for name, value in {"TILE_ROWS": 128, "_TILE_KEYS": 96, "_STEP": 16, "_WORTH_ONEDNN": 1}.items():
         monkeypatch.setattr(tiles, name, value)
+    for module, name in ((cpu, "_WORTH_CUTTING"), (cpu, "_WORTH_FOLDING"), (cut, "_WORTH_STRIPS"), (cut, "_NARROW")):
+        monkeypatch.setattr(module, name, 1)
     return shapes
 
 
@@ -50,11 +52,12 @@ def shrink_tiles(monkeypatch, with_onednn):
 def test_any_options_on_any_pieces(seed, monkeypatch):
     """With the thresholds shrunk, small calls are cropped, tiled and folded as large ones are."""
     rng = random.Random(seed)
+    shrink_tiles(monkeypatch, rng.random() < 0.5)
     monkeypatch.setattr(pieces, "_WORTH_CROPPING", rng.choice([1, 2**30]))
     monkeypatch.setattr(cut, "_LONG", rng.choice([100, 2**30]))
     monkeypatch.setattr(short, "_MOST_KEPT", rng.choice([0, 8]))
-    monkeypatch.setattr(cut, "WORTH_CUTTING", rng.choice([1, 1, 2**30]))
-    shrink_tiles(monkeypatch, rng.random() < 0.5)
+    monkeypatch.setattr(cut, "_WORTH_STRIPS", rng.choice([1, 1, 2**30]))
+    monkeypatch.setattr(cut, "_NARROW", rng.choice([1, 1, 32]))
     monkeypatch.setattr(torch, "get_num_threads", lambda threads=rng.choice([1, 2, 64]): threads)  # noqa: B008
     for _ in range(4):
         heads, kv_heads = rng.choice([(2, 2), (4, 1), (6, 2)])
@@ -197,6 +200,19 @@ def test_small_sequences_one_call_each(seed, monkeypatch):
     options = {"causal": rng.random() < 0.5} | rng.choice([{}, {"sinks": torch.randn(heads)}])
     assert type(specialized(q, k, v, packing=aa.Packing.from_lengths(lengths), **options)) is whole.Packed
     check("cpu", q, k, v[..., : rng.choice([5, 8])], lengths=lengths, lse_grad=rng.random() < 0.5, **options)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_small_sequences_with_keys_of_their_own_and_spare_tokens(seed):
+    rng = random.Random(seed)
+    lengths, kv_lengths = ([0, *rng.choices([1, 2, 17, 40], k=1 + seed % 4)] for _ in range(2))
+    totals = [(sum(own) + rng.choice([0, 3]),) for own in (lengths, kv_lengths)]
+    q, k, v = inputs(CPU, *totals, kv_heads=rng.choice([1, 4]), size=8, dtype=rng.choice([torch.float, torch.half]))
+    q[sum(lengths) :], k[sum(kv_lengths) :], v[sum(kv_lengths) :] = torch.nan, torch.nan, torch.nan
+    options = {"causal": rng.choice([False, "top_left"])} | rng.choice([{}, {"sinks": torch.randn(4)}])
+    options |= {"packing": aa.Packing.from_lengths(lengths), "kv_packing": aa.Packing.from_lengths(kv_lengths)}
+    assert type(specialized(q, k, v, **options)) is whole.Packed
+    agree([q, k, v], lse_grad=rng.random() < 0.5, **options)
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -19,7 +19,8 @@ _SIZEABLE = 2**15  # scores in a batch row, below which our own host time outwei
 _SPARSE = 0.75  # the share of scores below which skipping the rest repays cutting a call into pieces
 _CAUSAL_LENGTHS = range(384, 1024)  # where strips beat the operator's own causal blocks of 512 keys
 _WORTH_FOLDING, _PIECE_WORK = 2**20, 2**17  # in `cut.work`; the second is a piece's host time, for one query
-_MOST_JOINED = 2**25  # bytes of q; joining whole sequences' results holds them twice
+_WORTH_CUTTING = 2**23  # `cut.work` in an average causal sequence
+_MOST_JOINED = 2**25  # bytes of q or k; joining whole sequences' results holds them twice
 _MOST_ALIKE = 12  # sequences for each length; with more, pieces that gather them take fewer calls
 
 
@@ -54,7 +55,7 @@ class Cpu(FusedBackend):
         # Which path serves a deterministic sequence must not depend on its neighbours.
         if call.deterministic or call.left is not None or call.alibi_slopes is not None or keys.groups is not None:
             return cut.backend
-        return (_cached if call.packing is None else _packed)(call, keys) or cut.backend
+        return (_cached(call, keys) if call.packing is None else _packed(call, call.packing, keys)) or cut.backend
 
     def forward(self, call: Call) -> Attended:
         return self.specialized(call).forward(call)
@@ -73,7 +74,7 @@ def _dense(call: Call) -> Backend | None:
         return None
     if (piece := uncut(call, cut.backend.operator(call))) is None or cut.suits_onednn(call):
         return None
-    if not piece.causal and _gains_from_folding(call, keys):
+    if not piece.causal and _gains_from_folding(call, rows, keys):
         return None
     if piece.mask is not None and piece.mask.amax(3).amin() == -math.inf:
         return None
@@ -85,47 +86,46 @@ def _cached(call: Call, cache: Packing) -> Backend | None:
     if not sees_all or call.softcap is not None or cache.block_table is not None or cache.starts is None:
         return None
     lengths = list(differences(cache.host_offsets))
-    if (
-        min(lengths) == 0
-        or max(lengths) > TRIANGLE
-        or any(cache.starts.tolist())
-        or _gains_from_folding(call, max(lengths))
-    ):
+    rows, keys = call.q.shape[1], max(lengths)
+    if min(lengths) == 0 or keys > TRIANGLE or any(cache.starts.tolist()) or _gains_from_folding(call, rows, keys):
         return None
-    masked = max(lengths) * len(lengths) - sum(lengths)
-    small = cut.work(call, call.q.shape[1] * masked) < _PIECE_WORK * len(lengths) ** 2
+    masked = keys * len(lengths) - sum(lengths)
+    small = cut.work(call, rows * masked) < _PIECE_WORK * len(lengths) ** 2
     return whole.Cached(call, lengths, cut.backend) if small else None
 
 
-def _gains_from_folding(call: Call, keys: int) -> bool:
+def _gains_from_folding(call: Call, rows: int, keys: int) -> bool:
     """Whether grouped heads run faster as rows of their key head."""
-    return (
-        keys > SHORT and call.q.shape[2] > call.k.shape[2] and cut.work(call, call.q.shape[1] * keys) >= _WORTH_FOLDING
-    )
+    if keys <= SHORT or call.q.shape[-2] == call.k.shape[-2] or cut.is_narrow(call):
+        return False
+    return cut.work(call, rows * keys) >= _WORTH_FOLDING
 
 
-def _packed(call: Call, packing: Packing) -> Backend | None:
-    """For self-attention with no option but causal, over sequences that fill the token axis."""
-    if packing is not call.packing or call.right:
+def _packed(call: Call, packing: Packing, kv_packing: Packing) -> Backend | None:
+    if call.right or kv_packing.starts is not None:
         return None
-    lengths = [length for length in differences(packing.host_offsets) if length]
-    if not lengths or not sum(lengths) == call.q.shape[0] == call.k.shape[0]:
+    pairs = [pair for pair in zip(differences(packing.host_offsets), differences(kv_packing.host_offsets)) if any(pair)]
+    lengths, kv_lengths = [rows for rows, _ in pairs], [keys for _, keys in pairs]
+    square, capped = lengths == kv_lengths, call.softcap is not None
+    if not pairs or not all(map(all, pairs)) or not (square or call.right is None or call.top_left):
         return None
-    capped = call.softcap is not None
-    other = cut.backend if capped or _gains_from_pieces(call, lengths) else whole.Packed(call, lengths)
-    if short.takes(call, max(lengths), sum(length * length for length in lengths) / sum(lengths)):
-        return short.Short(call, lengths, other) if short.beats_operator(call, lengths) or capped else other
-    return other
+    other = cut.backend if capped or _gains_from_pieces(call, pairs) else whole.Packed(call, lengths, kv_lengths)
+    if not square or not sum(lengths) == call.q.shape[0] == call.k.shape[0]:
+        return other
+    takes = short.takes(call, max(lengths), sum(length * length for length in lengths) / sum(lengths))
+    return short.Short(call, lengths, other) if takes and (capped or short.beats_operator(call, lengths)) else other
 
 
-def _gains_from_pieces(call: Call, lengths: list[int]) -> bool:
-    longest, group = max(lengths), call.q.shape[1] // call.k.shape[1]
-    if len(lengths) > _MOST_ALIKE * len(set(lengths)) or call.q.nbytes > _MOST_JOINED:
+def _gains_from_pieces(call: Call, pairs: list[tuple[int, int]]) -> bool:
+    """`pairs` are each sequence's numbers of queries and keys."""
+    if len(pairs) > _MOST_ALIKE * len(set(pairs)) or max(call.q.nbytes, call.k.nbytes) > _MOST_JOINED:
         return True
+    (rows, keys), group = max(pairs, key=math.prod), call.q.shape[1] // call.k.shape[1]
     if call.right is None:
-        return call.q.dtype != torch.float64 and tiles.onednn_pays(group * longest, longest, call.q.shape[2], False)
-    scores = sum(length * length for length in lengths if length > SHORT)
-    return cut.work(call, scores) >= cut.WORTH_CUTTING * len(lengths)
+        onednn = call.q.dtype != torch.float64 and tiles.onednn_pays(group * rows, keys, call.q.shape[2], False)
+        return onednn or (rows < keys and _gains_from_folding(call, rows, keys))
+    scores = sum(rows * min(rows, keys) for rows, keys in pairs if rows > SHORT)
+    return cut.work(call, scores) >= _WORTH_CUTTING * len(pairs) and cut.repays_strips(call, rows)
 
 
 backend = Cpu()

@@ -13,7 +13,8 @@ from anyattn.core.call import Attended, Call, Gradients
 
 _BFLOAT16_KEYS = 512  # from here the processor's bfloat16 products beat widening to float32
 _LONG = 1536  # from this length the operator's own causal blocks waste less than strips do
-WORTH_CUTTING = 2**23  # `work` in a causal sequence
+_WORTH_STRIPS = 20_000  # elements of q in a causal sequence
+_NARROW = 32  # below this head size, copies and masks cost more than folding grouped heads gains
 
 
 class Cut(PiecewiseBackend):
@@ -24,10 +25,11 @@ class Cut(PiecewiseBackend):
         if self.working_dtype(call) == torch.float32 and tiles.onednn_pays(group * length, length, size, True):
             return True
         long = _LONG if torch.get_num_threads() == 1 else _LONG * 2 // 3  # threads share strips less well
-        return call.softcap is None and (not SHORT < length < long or work(call, length * length) < WORTH_CUTTING)
+        return call.softcap is None and (not SHORT < length < long or not repays_strips(call, length))
 
     def fewest_heads(self, call: Call) -> int:
-        return torch.get_num_threads()  # the operator's backward gives each thread whole heads
+        # The operator's backward gives each thread whole heads.
+        return call.q.shape[-2] if is_narrow(call) else torch.get_num_threads()
 
     def working_dtype(self, call: Call) -> torch.dtype:
         if call.q.dtype != torch.bfloat16 or call.kv_packing or call.neighborhood or call.softcap or call.bias_grad:
@@ -58,7 +60,7 @@ class Cut(PiecewiseBackend):
     def run_backward(self, call: Call, operands: Operands, attended: Attended, grad_out: Tensor) -> Gradients:
         if _needs_products(operands):
             return products.backward(operands, attended, grad_out)
-        (q, k, v, mask), out = _for_operator(operands), flash.readable(attended.out)
+        (q, k, v, mask), (out,) = _for_operator(operands), flash.readable(attended.out)
         return Gradients(
             *flash.backward(
                 grad_out, q, k, v, out, attended.lse, 0.0, operands.causal, attn_mask=mask, scale=operands.scale
@@ -69,6 +71,14 @@ class Cut(PiecewiseBackend):
 def work(call: Call, scores: int) -> int:
     """In multiplications, for this many scores in each head and batch row. A score's softmax costs as much as 16."""
     return scores * call.q.shape[:-3].numel() * call.q.shape[-2] * (call.q.shape[-1] + 16)
+
+
+def is_narrow(call: Call) -> bool:
+    return call.q.shape[-1] < _NARROW
+
+
+def repays_strips(call: Call, length: int) -> bool:
+    return call.q.shape[:-3].numel() * length * call.q.shape[-2] * call.q.shape[-1] >= _WORTH_STRIPS
 
 
 def suits_onednn(call: Call) -> bool:
@@ -84,9 +94,9 @@ def _needs_products(operands: Operands) -> bool:
 
 
 def _for_operator(operands: Operands) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    q, k, v = map(flash.readable, operands[:3])
-    times, mask = flash.repeats(len(q), q.shape[1], k.shape[1]), operands.mask
-    return q, flash.repeated(k, times), flash.repeated(v, times), None if mask is None else flash.readable(mask)
+    q, k, v, mask = flash.readable(*operands[:4])
+    times = flash.repeats(q.shape[0], q.shape[1], k.shape[1])
+    return q, flash.repeated(k, times), flash.repeated(v, times), mask
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """Torch's fused CPU operator, on `[batch, heads, tokens, size]`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,9 +11,9 @@ backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.d
 _TAKES_GROUPS = torch.__version__ >= "2.9"
 
 
-def readable(x: Tensor) -> Tensor:
+def readable(*tensors: Any) -> list[Any]:
     """The operator assumes, and does not check, that the last axis is contiguous."""
-    return x if x.stride(-1) == 1 else x.contiguous()
+    return [x if x is None or x.stride()[-1] == 1 else x.contiguous() for x in tensors]
 
 
 def repeats(batch: int, heads: int, kv_heads: int) -> int:

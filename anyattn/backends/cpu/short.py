@@ -36,7 +36,8 @@ def takes(call: Call, longest: int, keys: float) -> bool:
 
 def beats_operator(call: Call, lengths: list[int]) -> bool:
     saved = work(call, sum(length * length for length in lengths)) + _QUERY_WORK * call.q.shape[:2].numel()
-    return saved >= _PART_WORK * (len(lengths) + 2)
+    extras = (call.right is not None) + (call.q.shape[1] > call.k.shape[1])  # masking and folding add calls
+    return saved >= _PART_WORK * (len(lengths) * (1 + extras) + 3)
 
 
 def batch_parts(call: Call) -> list[int]:

@@ -1,7 +1,7 @@
 """Calls that the fused operator takes uncut. Handling a small one as pieces would cost as much as its arithmetic."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -35,7 +35,7 @@ class Dense(FusedBackend):
     def _by_head(self, *tensors: Tensor) -> list[Tensor]:
         """`[B, S, H, D]` tensors, of which the second and third are k and v, as the operator takes them."""
         dtype = self.dtype
-        turned = [flash.readable(x if dtype is None else x.to(dtype)).transpose(1, 2) for x in tensors]
+        turned = [(x if dtype is None else x.to(dtype)).transpose(1, 2) for x in flash.readable(*tensors)]
         if self.repeats > 1:
             turned[1:3] = [flash.repeated(x, self.repeats) for x in turned[1:3]]
         return turned
@@ -47,27 +47,46 @@ class Dense(FusedBackend):
 
 
 class Packed(Dense):
-    """One call for each sequence, of self-attention with no option but causal."""
+    """One call for each sequence, which has both queries and keys. There is no option but a top-left causal mask."""
 
-    def __init__(self, call: Call, lengths: list[int]) -> None:
+    def __init__(self, call: Call, lengths: list[int], kv_lengths: list[int]) -> None:
         super().__init__(call, call.lse_dtype, call.right == 0)
-        self.lengths = lengths
+        self.queries, self.keys = _Tokens(lengths, call.q), _Tokens(kv_lengths, call.k)
 
     def attend(self, call: Call) -> Attended:
-        causal, scale = self.causal, call.scale
-        sequences = self._sequences(*self._by_head(*[x.unsqueeze(0) for x in call[:3]]))
-        out, lse = map(_joined, zip(*[flash.forward(q, k, v, 0.0, causal, scale=scale) for q, k, v in sequences]))
-        return Attended(out if self.dtype is None else out.to(call.q.dtype), lse)
+        causal, scale, queries, keys = self.causal, call.scale, self.queries, self.keys
+        q, k, v = self._by_head(call.q.unsqueeze(0), call.k.unsqueeze(0), call.v.unsqueeze(0))
+        sequences = zip(queries.split(q), keys.split(k), keys.split(v))
+        outs, lses = zip(*[flash.forward(q, k, v, 0.0, causal, scale=scale) for q, k, v in sequences])
+        out = queries.joined(outs)
+        return Attended(out if self.dtype is None else out.to(call.q.dtype), queries.joined(lses, -math.inf))
 
     def differentiate(self, call: Call, attended: Attended, grad_out: Tensor) -> Gradients:
-        causal, scale = self.causal, call.scale
+        causal, scale, queries, keys = self.causal, call.scale, self.queries, self.keys
         q, k, v, out, grad = self._by_head(*[x.unsqueeze(0) for x in (*call[:3], attended.out, grad_out)])
-        sequences = self._sequences(grad, q, k, v, out, attended.lse.t().unsqueeze(0))
-        parts = zip(*[flash.backward(*own, 0.0, causal, scale=scale) for own in sequences])
-        return self._gradients(call, *map(_joined, parts))
+        grads, qs, outs, lses = map(queries.split, (grad, q, out, attended.lse.t().unsqueeze(0)))
+        sequences = zip(grads, qs, keys.split(k), keys.split(v), outs, lses)
+        dq, dk, dv = zip(*[flash.backward(*own, 0.0, causal, scale=scale) for own in sequences])
+        return self._gradients(call, queries.joined(dq), keys.joined(dk), keys.joined(dv))
 
-    def _sequences(self, *tensors: Tensor) -> Iterable[Sequence[Tensor]]:
-        return [tensors] if len(self.lengths) == 1 else zip(*[x.split_with_sizes(self.lengths, 2) for x in tensors])
+
+class _Tokens:
+    """A token axis: the sequences, then perhaps some tokens that are in none."""
+
+    def __init__(self, lengths: list[int], x: Tensor) -> None:
+        self.count, self.spare = len(lengths), x.shape[0] - sum(lengths)
+        self.sizes = [*lengths, self.spare] if self.spare else lengths
+
+    def split(self, x: Tensor) -> Sequence[Tensor]:
+        """`[1, H, T, ...]` -> `[1, H, length, ...]` each."""
+        return (x,) if len(self.sizes) == 1 else x.split_with_sizes(self.sizes, 2)[: self.count]
+
+    def joined(self, parts: Sequence[Tensor], outside: float = 0) -> Tensor:
+        """`[1, H, length, ...]` each -> `[T, H, ...]`."""
+        turned = [x.transpose(1, 2) for x in parts]
+        if self.spare:
+            turned.append(turned[0].new_full((1, self.spare, *turned[0].shape[2:]), outside))
+        return (turned[0] if len(turned) == 1 else torch.cat(turned, 1)).squeeze(0)
 
 
 class Cached(Dense):
@@ -89,9 +108,3 @@ class Cached(Dense):
 
     def differentiate(self, call: Call, attended: Attended, grad_out: Tensor) -> Gradients:
         return self.other.differentiate(call, attended, grad_out)
-
-
-def _joined(parts: Sequence[Tensor]) -> Tensor:
-    """`[1, H, length, ...]` each -> `[T, H, ...]`."""
-    turned = [x.transpose(1, 2) for x in parts]
-    return (turned[0] if len(turned) == 1 else torch.cat(turned, 1)).squeeze(0)
