@@ -136,6 +136,7 @@ def test_new_lengths_give_onednn_no_new_shapes(causal, monkeypatch):
 def test_short_sequences(causal, kv_heads, dtype, monkeypatch):
     used, backward = [], short.Short.backward
     monkeypatch.setattr(short.Short, "backward", lambda *given: used.append(given[2].saved) or backward(*given))
+    monkeypatch.setattr(short, "_PART_WORK", 0)
     monkeypatch.setattr(short, "_CACHED_BYTES", 1 if causal else 2**30)
     lengths = [33, 0, 1, 200, 33]
     check("cpu", *inputs(CPU, (267,), kv_heads=kv_heads, value_size=24, dtype=dtype), lengths=lengths, causal=causal)

@@ -45,7 +45,8 @@ class Cpu(FusedBackend):
             return False
         if call.mask is not None:
             return shown_share(call) < _SPARSE
-        return call.q.dtype != torch.bfloat16 and call.bias is None and call.right == 0 and rows in _CAUSAL_LENGTHS
+        strips = call.right == 0 and rows in _CAUSAL_LENGTHS and cut.repays_strips(call, rows)
+        return strips and call.q.dtype != torch.bfloat16 and call.bias is None
 
     def specialized(self, call: Call) -> Backend:
         if (call.softcap or 0) > products.LARGEST_CAP:
@@ -125,7 +126,7 @@ def _gains_from_pieces(call: Call, pairs: list[tuple[int, int]]) -> bool:
         onednn = call.q.dtype != torch.float64 and tiles.onednn_pays(group * rows, keys, call.q.shape[2], False)
         return onednn or (rows < keys and _gains_from_folding(call, rows, keys))
     scores = sum(rows * min(rows, keys) for rows, keys in pairs if rows > SHORT)
-    return cut.work(call, scores) >= _WORTH_CUTTING * len(pairs) and cut.repays_strips(call, rows)
+    return cut.work(call, scores) >= cut.shared(_WORTH_CUTTING) * len(pairs) and cut.repays_strips(call, rows)
 
 
 backend = Cpu()

@@ -78,7 +78,12 @@ def is_narrow(call: Call) -> bool:
 
 
 def repays_strips(call: Call, length: int) -> bool:
-    return call.q.shape[:-3].numel() * length * call.q.shape[-2] * call.q.shape[-1] >= _WORTH_STRIPS
+    return call.q.shape[:-3].numel() * length * call.q.shape[-2] * call.q.shape[-1] >= shared(_WORTH_STRIPS)
+
+
+def shared(least: int) -> int:
+    """A threshold for torch's threads. They shorten the arithmetic, and add to the cost of each call."""
+    return least * (2 * torch.get_num_threads() - 1)
 
 
 def suits_onednn(call: Call) -> bool:

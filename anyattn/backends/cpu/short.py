@@ -11,13 +11,13 @@ from torch import Tensor
 
 from anyattn.backends import pages
 from anyattn.backends.base import Backend
-from anyattn.backends.cpu.cut import work
+from anyattn.backends.cpu.cut import shared, work
 from anyattn.backends.fused.pieces import TRIANGLE, triangle
 from anyattn.core.call import Attended, Call, Gradients
 
 # In `work`: what the fused operator spends on a query of one head, and what a part's several calls cost here.
 _QUERY_WORK, _PART_WORK = 2**13, 3 * 2**18
-_MOST_KEYS = 192  # for an average query of a causal or dense call; beyond, strips and tiles win
+_MOST_KEYS, _MOST_PLAIN_KEYS = 192, 256  # for an average query; beyond, strips and tiles win
 _MOST_KEPT = 4  # for the backward, as a multiple of the size of q
 _PART_ELEMENTS = 2**16  # of a dense call's q or scores, for each thread
 _CACHED_BYTES = 2**21
@@ -30,14 +30,14 @@ def takes(call: Call, longest: int, keys: float) -> bool:
     if call.sinks is not None or call.return_lse or call.stateless or longest > TRIANGLE:
         return False
     kept = keys if call.softcap is None else 2 * keys
-    unbounded = call.right is None and call.packing is not None
-    return kept <= _MOST_KEPT * call.q.shape[-1] and (unbounded or keys <= _MOST_KEYS)
+    most = _MOST_PLAIN_KEYS if call.right is None and call.packing is not None else _MOST_KEYS
+    return kept <= _MOST_KEPT * call.q.shape[-1] and keys <= most
 
 
 def beats_operator(call: Call, lengths: list[int]) -> bool:
     saved = work(call, sum(length * length for length in lengths)) + _QUERY_WORK * call.q.shape[:2].numel()
     extras = (call.right is not None) + (call.q.shape[1] > call.k.shape[1])  # masking and folding add calls
-    return saved >= _PART_WORK * (len(lengths) * (1 + extras) + 3)
+    return saved >= shared(_PART_WORK) * (len(lengths) * (1 + extras) + 3)
 
 
 def batch_parts(call: Call) -> list[int]:
