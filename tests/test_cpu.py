@@ -247,6 +247,19 @@ def test_a_short_cache_is_one_call_whatever_its_free_places_hold(seed, spoiled, 
     agree([q, k, v], lse_grad=True, **options)
 
 
+def test_a_small_packed_output_can_be_edited_in_place():
+    q, k, v = (x.requires_grad_() for x in inputs(CPU, (9,), size=8, dtype=torch.float32))
+    out = aa.attention(q, k, v, packing=aa.Packing.from_lengths([4, 5]))
+    assert torch.equal(2 * out, out.mul_(2))
+
+
+@pytest.mark.filterwarnings("error")
+def test_dropout_under_vmap_drops_other_weights_for_each_sample():
+    x = inputs(CPU, (1, 9), size=8, dtype=torch.float32)[0].expand(2, -1, -1, -1, -1)
+    first, second = torch.vmap(lambda x: aa.attention(x, x, x, dropout=0.3), randomness="different")(x)
+    assert not torch.equal(first, second)
+
+
 @pytest.mark.parametrize("longest_whole", [1, 160])
 @pytest.mark.parametrize("shape", [(2, 9, 13), (117,), (120,)], ids=["dense", "packed", "with_spare_tokens"])
 def test_a_small_neighborhood_whole_or_in_cells(shape, longest_whole, monkeypatch):

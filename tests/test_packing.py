@@ -63,6 +63,19 @@ def test_every_constructor_agrees(seed):
             assert copy.max_length == max(lengths)
 
 
+@pytest.mark.parametrize("shape", [(1, 1), (5, 1), (1, 9), (4, 7), (0, 3), (3, 0)], ids=str)
+def test_host_constructors_agree_with_those_that_read_no_values(shape):
+    """Ids that rise through a row's end still start a sequence there."""
+    for _ in range(10):
+        mask = torch.rand(shape[::-1]).T < 0.6
+        read, blind = Packing.from_mask(mask), Packing.from_mask(mask, capacity=int(mask.sum()))
+        assert all(map(torch.equal, (read.cu_seqlens, *read.padded_maps()), (blind.cu_seqlens, *blind.padded_maps())))
+        ids = mask.flatten().cumsum(0).view(shape)
+        read = Packing.from_position_ids(ids)
+        blind = Packing.from_position_ids(ids, max_sequences=read.count)
+        assert read.host_offsets == blind.host_offsets and read.max_length == blind.max_length and read.lengths.all()
+
+
 def test_position_ids_start_a_sequence_at_each_row_and_each_jump():
     ids = torch.tensor([[0, 1, 5, 6], [7, 8, 8, 0]], dtype=torch.uint8)
     assert Packing.from_position_ids(ids).cu_seqlens.tolist() == [0, 2, 4, 6, 7, 8]

@@ -10,6 +10,7 @@ from anyattn.backends.exponential import exp_
 from anyattn.backends.reference.blocks import Block
 from anyattn.core import dropout
 from anyattn.core.call import Call
+from anyattn.core.modes import is_transformed
 
 
 class Scored(NamedTuple):
@@ -72,8 +73,13 @@ def _kept(call: Call, block: Block) -> Tensor:
     queries, keys, heads = dropout.split_noise(call.noise, call.q, call.k)
     rows = (torch.atleast_2d(queries)[block.queries] | 1)[:, None, :, None] * (heads | 1)[:, None, None]
     product = rows * (torch.atleast_2d(keys)[block.keys] | 1)[:, None, None, :]
-    # On a CPU, making and converting bools takes five times as long.
-    return product.ge_(dropout.threshold(call.dropout)).to(call.lse_dtype).mul_(dropout.kept_scale(call.dropout))
+    # On a CPU, making and converting bools takes five times as long. But vmap has no rule for `ge_`.
+    least = dropout.threshold(call.dropout)
+    return (
+        (product >= least if is_transformed() else product.ge_(least))
+        .to(call.lse_dtype)
+        .mul_(dropout.kept_scale(call.dropout))
+    )
 
 
 def score(call: Call, block: Block) -> Scored:
