@@ -28,6 +28,14 @@ def test_a_row_that_is_all_false_gives_zeros(backend):
     check(backend, *tensors, mask=mask)
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_results_can_be_edited_in_place(backend, packed):
+    tensors = [x.requires_grad_() for x in inputs(device_for(backend), (9,) if packed else (1, 9), heads=2, kv_heads=1)]
+    packing = aa.Packing.from_lengths([9]) if packed else None
+    for result in attend(backend, *tensors, packing=packing, return_lse=True):
+        assert not result.zero_().any()
+
+
 @pytest.mark.parametrize("whole_row", [False, True])
 def test_a_float32_mask_of_finfo_min_with_half_inputs(backend, whole_row):
     device = device_for(backend)

@@ -146,6 +146,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, form: Form, packings: Packings, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         out, lse, saved = form.forward(packings, tensors)
+        if out._is_view() or lse._is_view():  # autograd would not let the caller edit those in place
+            out, lse = out.detach(), lse.detach()
         # Tensors go through autograd alone, so that checkpointing and offloading can free them.
         saved, held = (None, saved) if type(saved) is list else (saved, ())
         ctx.save_for_backward(out, lse, *tensors[:3], *map(savable, tensors[3:]), *held)

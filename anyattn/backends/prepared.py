@@ -75,7 +75,7 @@ class HeadsFirst(Prepared):
 
     def _fresh_forward(self, packings: Packings, tensors: Sequence[Tensor]) -> Attended:
         out, lse, saved = super()._fresh_forward(packings, _turned(tensors, 3))
-        return Attended(out.transpose(1, 2).detach(), lse, saved)  # a view could not be edited in place
+        return Attended(out.transpose(1, 2), lse, saved)
 
     def _fresh_backward(
         self, packings: Packings, tensors: Sequence[Tensor], attended: Attended, *grads: Any

@@ -12,7 +12,6 @@ _aten = torch.ops.aten
 _guards: Any = torch._C._dynamo.guards
 _EMPTY = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided}
 _ZEROS = {_aten.zeros, _aten.zeros_like, _aten.new_zeros}
-_RESTRIDES = {_aten.transpose, _aten.detach}
 SCALARS = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format))
 
 
@@ -131,7 +130,7 @@ class _Recorder:
             raise _Unrepeatable
         # By the schema alone, `contiguous` would be a view.
         is_view = op.is_view and all(_storage(x) == _storage(arguments[0]) for x in made)
-        if kind in _RESTRIDES and is_view and not self._known(results):
+        if kind is _aten.transpose and is_view and not self._known(results):
             return self._add_view(results, arguments[0])
         given = [*map(self._expression, arguments), *(f"{key}={self._expression(x)}" for key, x in options.items())]
         names = ["_" if self._known(x) else self._define(x, arguments[0] if is_view else None) for x in made]

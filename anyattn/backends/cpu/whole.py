@@ -58,7 +58,7 @@ class Packed(Dense):
         q, k, v = self._by_head(call.q.unsqueeze(0), call.k.unsqueeze(0), call.v.unsqueeze(0))
         sequences = zip(queries.split(q), keys.split(k), keys.split(v))
         outs, lses = zip(*[flash.forward(q, k, v, 0.0, causal, scale=scale) for q, k, v in sequences])
-        out = queries.joined(outs).detach()  # a view could not be edited in place
+        out = queries.joined(outs)
         return Attended(out if self.dtype is None else out.to(call.q.dtype), queries.joined(lses, -math.inf))
 
     def differentiate(self, call: Call, attended: Attended, grad_out: Tensor) -> Gradients:
