@@ -1,4 +1,4 @@
-"""Finds uniform registers that Hopper code reads before anything has written them.
+"""Finds uniform registers that Hopper code reads before anything has written them, or that only another branch writes.
 
 ptxas 12.8 can build a matrix instruction's descriptor from such a register, which gives wrong results silently.
 """
@@ -49,4 +49,54 @@ def undefined_reads(listing):
             found.append(f"{address} {opcode} {text}".strip())
         if destination is not None:
             written |= {destination, destination + (".64" in opcode or "WIDE" in opcode)}
+    return found
+
+
+def _successors(instructions):
+    places = {address: place for place, (address, *_) in enumerate(instructions)}
+    for place, (_, guard, opcode, operands) in enumerate(instructions):
+        ends = opcode.startswith(("BRA", "BRX", "EXIT")) and not guard and not re.match(r"!?U?[PR]\d", operands[0])
+        following = [] if ends or opcode.startswith("BRX") else [place + 1]
+        if opcode.startswith("BRA"):
+            following.append(places.get(int(operands[-1].split()[-1], 16)))
+        yield [x for x in following if x is not None and x < len(instructions)]
+
+
+def _upper_words(before, guard, opcode, operands):
+    """The registers that hold a descriptor's upper word, which is a constant, after one more instruction."""
+    if (place := _destination(opcode, operands)) is None:
+        return before
+    register, sources = int(operands[place][2:]), operands[place + 1 :]
+    numbers = [int(x[2:]) for x in sources if re.fullmatch(r"UR\d+", x)]
+    if ".64" in opcode or "WIDE" in opcode:
+        written, upper = {register, register + 1}, {register + 1} if any(x + 1 in before for x in numbers) else set()
+    else:
+        moved = opcode.startswith(("UMOV", "UIADD3.X", "ULOP3", "USEL"))
+        constant = any(re.fullmatch(r"-?0x[0-9a-f]{8}", x) for x in sources)
+        is_upper = opcode.startswith("R2UR") or (moved and (constant or not before.isdisjoint(numbers)))
+        written, upper = {register}, {register} if is_upper else set()
+    return before - written | upper
+
+
+def stray_descriptors(listing):
+    """The products whose descriptor is not built on every path to them."""
+    instructions = [
+        (int(address, 16), guard, opcode, [x.strip() for x in text.split(",")])
+        for address, guard, opcode, text in re.findall(r"/\*([0-9a-f]{4,5})\*/\s+(@\S+ )?(\S+) ?(.*?);", listing)
+    ]
+    successors, known = list(_successors(instructions)), {}
+    for entry in range(len(instructions)):  # a partition is entered through a table
+        pending = [] if entry in known else [(entry, frozenset())]
+        while pending:
+            place, arriving = pending.pop()
+            if place not in known or not known[place] <= arriving:
+                known[place] = known.get(place, arriving) & arriving
+                after = _upper_words(known[place], *instructions[place][1:])
+                pending += [(following, after) for following in successors[place]]
+    found = []
+    for place, (address, _, opcode, operands) in enumerate(instructions):
+        if opcode.startswith("HGMMA"):
+            first = int(re.search(r"gdesc\[UR(\d+)", ",".join(operands))[1])
+            if not {first + 3, first + (1 if "gdesc" in operands[1] else 3)} <= known[place]:
+                found.append(f"{address:x} {opcode} {', '.join(operands)}")
     return found
