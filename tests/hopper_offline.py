@@ -16,20 +16,22 @@ from anyattn.core.dropout import draw_noise
 from anyattn.kernels import hopper, launch
 from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER
 from tests.offline import Driver, meta
-from tests.sass import listing_of, undefined_reads
+from tests.sass import listing_of, stray_descriptors, undefined_reads
 
 SHARED_BYTES, RESERVED_BYTES = 228 * 1024, 1024  # of a processor, and of each program on it
 MOST_SPILLED_BYTES = 256
-OFFSETS = meta(4, dtype=torch.int32)
+OFFSETS, BIAS = meta(4, dtype=torch.int32), meta(1, 8, 512, 512).requires_grad_()
+WIDE = {"packing": aa.Packing(OFFSETS), "softcap": 30.0, "sinks": meta(8)}
 # (tokens, head size, value size, dtype, options)
 CASES = [
     ((2, 4096), 64, 64, torch.float16, {}),
-    ((2, 512), 64, 64, torch.bfloat16, {"mask": meta(2, 1, 1, 512, dtype=torch.bool), "dropout": 0.1}),
+    ((2, 512), 64, 64, torch.bfloat16, {"mask": meta(2, 1, 1, 512, dtype=torch.bool), "dropout": 0.1, "bias": BIAS}),
+    ((2, 200), 64, 64, torch.float16, {"causal": False}),  # the most branches in a step
     ((999,), 64, 64, torch.bfloat16, {"packing": aa.Packing(OFFSETS), "window": (127, 0), "sinks": meta(8)}),
     ((1, 2304), 128, 128, torch.bfloat16, {"causal": False}),  # the last wave is cut
     ((2, 512), 128, 128, torch.bfloat16, {"mask": meta(2, 1, 512, 512, dtype=torch.bool), "softcap": 30.0}),
     ((999,), 128, 128, torch.bfloat16, {"packing": aa.Packing(OFFSETS, meta(3, 3, dtype=torch.int32))}),
-    ((999,), 256, 256, torch.bfloat16, {"packing": aa.Packing(OFFSETS), "softcap": 30.0, "sinks": meta(8)}),
+    ((999,), 256, 256, torch.bfloat16, WIDE),
 ]
 
 
@@ -39,9 +41,14 @@ def faults(kernel):
     if (kernel.metadata.shared + RESERVED_BYTES) * programs > SHARED_BYTES:
         yield f"needs {kernel.metadata.shared} bytes of shared memory"
     yield from (f"reads an undefined register at {read}" for read in undefined_reads(listing))
-    shared_out = re.findall(r"%[\w#]+", " ".join(re.findall(r"warp_specialize[\w.]*\(.*?\)", kernel.asm["ttgir"])))
+    yield from (f"has no descriptor on some path to {product}" for product in stray_descriptors(listing))
+    specialized = re.search(r"warp_specialize.*?partition0", kernel.asm["ttgir"], re.DOTALL)[0]
+    used = set(re.findall(r"%[\w#]+", specialized))  # given to the other partitions, or named by the first
+    used |= {
+        whole for part, whole in re.findall(r"(%\w+) = ttg.memdesc_index (%\w+)", kernel.asm["ttgir"]) if part in used
+    }
     for barrier in re.findall(r"(%\w+) = ttg.local_alloc : \(\) -> !ttg.memdesc<\d+x1xi64", kernel.asm["ttgir"]):
-        if barrier not in shared_out:
+        if barrier not in used:
             yield f"never uses the barrier {barrier}, whose state would turn up in another buffer"
     numbers = re.findall(r"^\s*(?:bar|barrier)\.sync\s+(\d+)", kernel.asm["ptx"], re.MULTILINE)
     if max(map(int, numbers)) >= FIRST_FREE_BARRIER.value:

@@ -21,7 +21,7 @@ self_check = pytest.importorskip("anyattn.kernels.hopper.self_check")
 
 
 @pytest.fixture(autouse=True)
-def _kernels(monkeypatch):
+def _kernels(monkeypatch, poisoned):
     if DEVICE.type == "cuda":
         device_for("hopper")
         return
@@ -42,22 +42,9 @@ def _kernels(monkeypatch):
     monkeypatch.setattr(harness, "attend", attend)
 
 
-@pytest.fixture(autouse=True)
-def _unwritten_memory_is_nan():
-    empty = torch.Tensor.new_empty
-
-    def poisoned(self, *arguments, **options):
-        made = empty(self, *arguments, **options)
-        return made.fill_(torch.nan if made.is_floating_point() else 99)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.Tensor, "new_empty", poisoned)
-        yield
-
-
 def run(tensors, grad, **options):
     leaves = [x.detach().requires_grad_() for x in tensors]
-    out = harness.attend("hopper", *leaves, **options)
+    out = harness.attend("hopper", *leaves[:3], **dict(zip(["bias"], leaves[3:])), **options)
     return out.detach(), *torch.autograd.grad(out, leaves, grad)
 
 
@@ -191,17 +178,17 @@ def test_hidden_keys_reach_nothing(size):
 
 
 def matches_the_reference(tensors, lse_grad=False, **options):
-    """Both draw the same dropout noise."""
+    """Both draw the same dropout noise. A fourth tensor is a bias."""
 
     def seeded(attend):
-        def attend_seeded(*x):
+        def attend_seeded(q, k, v, bias=None):
             torch.manual_seed(1)
-            return attend(*x, return_lse=True, **options)
+            return attend(q, k, v, bias=bias, return_lse=True, **options)
 
         return attend_seeded
 
     ours, theirs = functools.partial(harness.attend, "hopper"), functools.partial(aa.attention, backend="reference")
-    compare(seeded(ours), seeded(theirs), tensors, lse_grad=lse_grad)
+    compare(seeded(ours), seeded(theirs), tensors, ["dq", "dk", "dv", "bias"], lse_grad)
 
 
 @pytest.mark.parametrize("seed", range(14))
@@ -247,6 +234,72 @@ def test_many_queries_of_few_keys_are_shared_out(keys, heads, causal):
     check("hopper", *inputs(DEVICE, (2, 1100), (2, keys), heads=heads, kv_heads=1), causal=causal)
 
 
+@pytest.fixture
+def bias_gradients(monkeypatch):
+    """Spies on the crews' last pass, since the plain kernels take any bias that they leave."""
+    monkeypatch.setattr(launchers.crews.biases, "gradient", spy := mock.Mock(wraps=launchers.crews.biases.gradient))
+    return spy
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_learned_biases(bias_gradients, seed):
+    draw = random.Random(seed)
+    batch, queries, keys = (9, 40, 70) if seed == 1 else (2, draw.choice([40, 130]), draw.choice([64, 136, 301]))
+    tensors = inputs(DEVICE, (batch, queries), (batch, keys), heads=2, kv_heads=draw.choice([1, 2]), size=40)
+    bias = torch.randn(queries, keys, 1 + (seed != 4)).to(tensors[0]).permute(2, 0, 1)[None]  # as T5 has it
+    options = random_band(draw) if seed % 2 else {}
+    if seed % 3 == 0:
+        options["mask"] = torch.arange(keys, device=DEVICE) < torch.randint(keys, (batch, 1, 1, 1), device=DEVICE)
+    if seed == 2:
+        options |= {"sinks": torch.randn(2, device=DEVICE)}
+    check("hopper", *tensors, bias=bias.requires_grad_(), lse_grad=seed == 4, deterministic=seed == 5, **options)
+    assert bias_gradients.called
+
+
+def test_a_learned_bias_with_padding_and_dropout(bias_gradients):
+    tensors = [*inputs(DEVICE, (2, 140), heads=2), torch.randn(1, 2, 140, 140).to(DEVICE, harness.HALF)]
+    mask = torch.arange(140, device=DEVICE) < torch.tensor([140, 50], device=DEVICE).view(2, 1, 1, 1)
+    matches_the_reference(tensors, mask=mask, dropout=0.2)
+    assert bias_gradients.called
+
+
+@pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo(harness.HALF).min])
+def test_a_learned_bias_that_hides_keys_and_whole_rows(bias_gradients, hidden):
+    bias = torch.randn(1, 2, 70, 200).to(DEVICE, harness.HALF)
+    bias[..., :64], bias[:, 0, 5], bias[:, 1, 69] = hidden, hidden, hidden
+    check("hopper", *inputs(DEVICE, (2, 70), (2, 200), heads=2, kv_heads=1), bias=bias.requires_grad_(), causal=True)
+    assert bias_gradients.called
+
+
+@pytest.mark.gpu
+def test_a_learned_bias_in_float16(bias_gradients):
+    bias = torch.randn(1, 4, 200, 200, device=DEVICE, dtype=torch.float16, requires_grad=True)
+    check("hopper", *inputs(DEVICE, (20, 200), dtype=torch.float16), bias=bias)
+    assert bias_gradients.called
+
+
+@pytest.mark.parametrize("shape, dtype", [((2, 2, 70, 90), None), ((1, 2, 1, 90), None), ((70, 90), torch.float32)])
+def test_other_learned_biases_run_on_the_plain_kernels(bias_gradients, shape, dtype):
+    bias = torch.randn(shape).to(DEVICE, dtype or harness.HALF).requires_grad_()
+    check("hopper", *inputs(DEVICE, (2, 70), (2, 90), heads=2), bias=bias)
+    assert not bias_gradients.called
+
+
+@pytest.mark.parametrize("heads", [1, 4])
+def test_a_causal_mask_with_left_padding(heads):
+    """Whole tiles with no keys, runs of full cells, and cells whose corner is hidden."""
+    key = torch.arange(528, device=DEVICE)
+    mask = (key <= key[:, None]) & (key >= torch.tensor([0, 290], device=DEVICE).view(2, 1, 1, 1))
+    tensors = inputs(DEVICE, (2, 528), heads=heads, kv_heads=1, size=96)
+    check("hopper", *tensors, mask=mask, lse_grad=True, **{"sinks": torch.randn(4, device=DEVICE)} if heads > 1 else {})
+
+
+def test_a_mask_inside_a_window():
+    mask = torch.ones(200, 1104, dtype=torch.bool, device=DEVICE)
+    mask[:, 700] = False
+    check("hopper", *inputs(DEVICE, (1, 200), (1, 1104), heads=1, kv_heads=1, size=128), mask=mask, window=(700, 0))
+
+
 def test_deterministic_gradients_do_not_depend_on_timing():
     tensors = inputs(DEVICE, (1, 70), (1, 640), heads=2, kv_heads=1, size=128)
     runs = [run(tensors, tensors[0], deterministic=True) for _ in range(3)]
@@ -289,6 +342,8 @@ def test_a_new_triton_release_is_checked_once(monkeypatch, faults, reason):
         ("packed", 256),
         ("short", 64),
         ("padded", 64),
+        ("biased", 64),
+        ("dense", 256),
     ],
 )
 def test_a_thousand_repeats(kind, size):
@@ -297,7 +352,7 @@ def test_a_thousand_repeats(kind, size):
     if kind == "short":
         lengths = [1, 63, 700, 0, 129, 200, 256, 40] * 8
     packed = kind in ("packed", "window", "short")
-    dense = (40, 330) if kind == "padded" else (5, 1100)
+    dense = (40, 330) if kind in ("padded", "biased") else (5, 1100)
     tensors = inputs(DEVICE, (sum(lengths),) if packed else dense, heads=16, kv_heads=8, size=size)
     options = {"packing": aa.Packing.from_lengths(lengths), "causal": kind != "short"} if packed else {}
     if kind == "padded":
@@ -307,12 +362,15 @@ def test_a_thousand_repeats(kind, size):
     if kind == "masked":
         options["mask"] = torch.ones(1100, 1100, dtype=torch.bool, device=DEVICE).tril()
         options["mask"][:, :300] = False
+    if kind == "biased":
+        tensors.append(torch.randn(1, 16, 330, 330).to(tensors[0]))
     grad = torch.randn_like(tensors[0])
     first = torch.cat([x.flatten() for x in run(tensors, grad, deterministic=True, **options)])
     changed = torch.zeros((), dtype=torch.int64, device=DEVICE)
+    slack = 0.1 if kind == "biased" or (kind, size) == ("packed", 256) else 1e-4  # unordered, these round more often
     for repeat in range(1000):
         again = torch.cat([x.flatten() for x in run(tensors, grad, deterministic=repeat % 2 == 0, **options)])
-        changed += (~((again - first).abs() <= (first.abs() / 64 + 1e-4) * (repeat % 2))).sum()
+        changed += (~((again - first).abs() <= (first.abs() / 64 + slack) * (repeat % 2))).sum()
     assert changed.item() == 0
 
 
@@ -357,6 +415,8 @@ def test_narrow_models_are_left_to_plain_triton():
         (512, {}, "up to 256"),
         (128, {"scale": -1.0}, "positive"),
         (256, {"mask": torch.empty(8, 8, dtype=torch.bool, device="meta")}, "with a mask"),
+        (64, {"bias": torch.empty(8, 8, device="meta")}, "only with its gradient"),
+        (128, {"bias": torch.empty(8, 8, device="meta", requires_grad=True)}, "with a bias"),
     ],
 )
 def test_refusals_say_why(monkeypatch, size, options, reason):

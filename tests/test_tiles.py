@@ -17,7 +17,7 @@ def test_tiles_cover_each_sequence_longest_first(seed, known):
     from anyattn.kernels.tiles import tile_list
 
     lengths = [rng.choice([0, 1, 64, 65, rng.randint(0, 2500)]) for _ in range(rng.choice([1, 20, 300]))]
-    spare, fold, short = rng.choice([0, 130]), rng.choice([1, 3]), rng.choice([0, 64])
+    spare, fold, short = rng.choice([0, 130]), rng.choice([1, 3]), rng.choice([0, 64, 192])
     packing = aa.Packing.from_lengths(lengths).to(device)
     packing = packing if known else aa.Packing(packing.cu_seqlens)
     call = describe(*inputs(device, (sum(lengths) + spare,), heads=1, kv_heads=1, size=1), packing=packing)
@@ -27,10 +27,15 @@ def test_tiles_cover_each_sequence_longest_first(seed, known):
     runs = [(starts[index], lengths[index]) for index in order if lengths[index] > short] + [(starts[-1], spare)]
     expected = {
         "q": [[start, length, place] for start, length in runs for place in range(-(-length * fold // 64))],
-        "whole": [[starts[index], lengths[index], 0] for index in order if 0 < lengths[index] <= short],
+        "whole": [
+            [starts[index], lengths[index], place]
+            for index in order
+            if lengths[index] <= short
+            for place in range(-(-lengths[index] // 64))
+        ],
     }
     for axis, rows in expected.items():
-        table, size = tile_list(call, axis, 64, fold, short)
+        table, size = tile_list(call, axis, 64, fold if axis == "q" else 1, short)
         assert size == len(table) > len(rows)
         assert table[: len(rows), [0, 1, 5]].tolist() == rows
         assert torch.count_nonzero(table[len(rows) :]) == 0

@@ -22,6 +22,7 @@ _MAX_MASKED_LENGTH = 2**21
 _FEW_QUERIES = 128  # in a sequence
 _FEW_ROWS = 2**14  # about one tile for each processor
 _MAX_DROPOUT_HEAD_SIZE = 64
+_MAX_BIASED_HEAD_SIZE, _MAX_BIASED_KEYS = 64, 512
 _NARROW_MODEL = 512  # heads times head size
 
 
@@ -48,6 +49,11 @@ def _limits(traits: Traits) -> Iterator[str]:
         yield "the scale must be positive"
     if traits.dropout and size > _MAX_DROPOUT_HEAD_SIZE:
         yield f"with dropout, head size {size} is above {_MAX_DROPOUT_HEAD_SIZE}"
+    if traits.bias and not traits.bias_grad:
+        yield "a bias is served only with its gradient"
+    elif traits.bias and (size > _MAX_BIASED_HEAD_SIZE or traits.k_length > _MAX_BIASED_KEYS):
+        most = f"{_MAX_BIASED_HEAD_SIZE} and {_MAX_BIASED_KEYS}"
+        yield f"with a bias, head size {size} and up to {traits.k_length} keys are not within {most}"
     if traits.mask or traits.block_mask:
         if size > _MAX_MASKED_HEAD_SIZE:
             yield f"with a mask, head size {size} is above {_MAX_MASKED_HEAD_SIZE}"
@@ -75,7 +81,7 @@ class Hopper(Backend):
     replayable = True
     capabilities = (
         *("dense", "packed", "groups", "training", "causal", "window"),
-        *("mask", "block_mask", "softcap", "sinks", "dropout", "lse_grad"),
+        *("mask", "bias", "bias_grad", "block_mask", "softcap", "sinks", "dropout", "lse_grad"),
     )
 
     def unavailable(self) -> str | None:

@@ -51,7 +51,7 @@ class Work(NamedTuple):
 def tile_list(call: Call, axis: str, block: int, fold: int = 1, short: int = 0) -> Tiles:
     """Tiles of `block` rows along `axis`, longest sequence first; a token is `fold` rows.
 
-    `axis` is "q", "k", or "whole": one tile for each sequence of 1 to `short` keys and few queries. The other two
+    `axis` is "q", "k", or "whole": the keys of each sequence of 1 to `short` keys and few queries. The other two
     leave those sequences out. Tokens past the last offset form a sequence with no keys, and one with no queries.
     """
     packing, keys = call.packing, call.kv_packing
@@ -65,7 +65,7 @@ def tile_list(call: Call, axis: str, block: int, fold: int = 1, short: int = 0) 
         if packing is keys and (lengths := keys.sorted_lengths()) is not None:
             size = _exact_size(lengths, axis, block, fold, short, q_total if axis == "q" else k_total)
         elif axis == "whole":
-            size = count
+            size = min(count * cdiv(short, block), count + k_total // block)
         elif (packing is None) if axis == "q" else cache:
             size = count * cdiv((q_total if axis == "q" else k_total) * fold, block) + 1
         else:
@@ -93,7 +93,7 @@ def tile_list(call: Call, axis: str, block: int, fold: int = 1, short: int = 0) 
 def _exact_size(lengths: list[int], axis: str, block: int, fold: int, short: int, total: int) -> int:
     """For self-attention. On many short sequences, a mere bound would start more idle programs than busy ones."""
     if axis == "whole":
-        return bisect(lengths, short) - bisect(lengths, 0)
+        return sum([bisect(lengths, short) - bisect(lengths, before) for before in range(0, short, block)])
     tiles = sum([(length * fold + block - 1) // block for length in lengths[bisect(lengths, short) :]])
     return tiles + cdiv((total - sum(lengths)) * fold, block)
 
@@ -133,8 +133,7 @@ def _measure(
         q_len = tl.where(axis == 1, tl.load(offsets.groups + 3 * at + 2, real, 0), q_len)
         cost = tl.where(axis == 1, q_len, k_len)  # so a prompt precedes its responses
     is_short = (k_len > 0) & (k_len <= short) & (q_len > 0) & (q_len <= tl.maximum(short, _SHORT_QUERIES))
-    tiles = tl.where(is_short, 0, tl.cdiv(tl.where(axis == 0, q_len, k_len) * fold, block))
-    tiles = tl.where(axis == 2, is_short.to(tl.int32), tiles)
+    tiles = tl.where(is_short == (axis == 2), tl.cdiv(tl.where(axis == 0, q_len, k_len) * fold, block), 0)
     return q_start, q_len, k_start, k_len, tiles, cost
 
 
@@ -218,3 +217,13 @@ def work(
         place, head = local % count, local // count
     first = (count - 1 - place if REVERSE else place) * BLOCK
     return Work(q_start, q_len, k_start, k_len, sequence, prompt_start, prompt_len, first, head)
+
+
+@triton.jit
+def part_of(count: tl.tensor, part: tl.tensor, parts: tl.tensor) -> tl.tuple:
+    """The first of `count` steps that are in one of several parts, and the end of those."""
+    first, end = part * 0, part * 0 + count
+    if parts > 1:
+        size, longer = count // parts, count % parts
+        first, end = part * size + tl.minimum(part, longer), (part + 1) * size + tl.minimum(part + 1, longer)
+    return first, end

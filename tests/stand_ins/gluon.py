@@ -34,8 +34,8 @@ class Value(np.ndarray):
         assert np.all(other != 0), "division by zero"
         return np.fmod(self, other)
 
-    def to(self, dtype):
-        return self.astype(dtype)
+    def to(self, dtype, bitcast=False):
+        return self.view(dtype) if bitcast else self.astype(dtype)
 
     def permute(self, *order):
         return self.transpose(*order)
@@ -49,10 +49,10 @@ def value(x):
 
 
 class Pointer:
-    __array_ufunc__ = None
+    __array_ufunc__, type = None, _NO_LAYOUT
 
     def __init__(self, memory, at):
-        self.memory, self.at = memory, at
+        self.memory, self.at, self.dtype = memory, at, types.SimpleNamespace(element_ty=memory.dtype)
 
     @classmethod
     def to_tensor(cls, x):
@@ -122,7 +122,7 @@ def _allocate(dtype, shape, layout):
 
 class Descriptor:
     def __init__(self, given):
-        self.given, self.base = given, Pointer.to_tensor(given.base)
+        self.given, self.base, self.shape = given, Pointer.to_tensor(given.base), given.shape
         self.block_shape, self.dtype, self.layout = given.block_shape, self.base.memory.dtype, None
         self.block_type = types.SimpleNamespace(nbytes=int(np.prod(given.block_shape)) * self.dtype.itemsize)
 
@@ -286,9 +286,10 @@ class Machine:
             )
 
         language = types.SimpleNamespace(
-            **{name: getattr(np, name) for name in ("int32", "int64", "uint32", "float32")},
+            **{name: getattr(np, name) for name in ("int16", "int32", "int64", "uint32", "float32")},
             **{name: lifted(getattr(np, name)) for name in ("where", "minimum", "exp2")},
             **dict.fromkeys(("BlockedLayout", "SliceLayout", "DotOperandLayout", "num_warps"), nothing),
+            join=lambda a, b: value(np.stack((a, b), -1)),
             int1=np.bool_,
             shared_memory_descriptor=Buffer,
             maximum=lifted(np.fmax),
@@ -332,13 +333,16 @@ class Machine:
             "copy_in": self._copy_in,
             "copy_out": functools.partial(self._copy_out, Pointer.store),
             "add_out": functools.partial(self._copy_out, Pointer.add),
+            "add_vectors": Pointer.add,
+            "publish": lambda pointers, words: self._later(lambda: pointers.store(words.astype(np.int32))),
+            "collect": lambda pointers: (self._until(lambda: pointers.load().all()), pointers.load())[1],
+            "discard": lambda lines: (Pointer(lines.memory, lines.at[:, None]) + np.arange(32)).store(np.nan),
             "view": Buffer.view,
             "arrive_at": self._arrive_at,
             "meet_at": self._meet_at,
             "if_kept": lambda x, rows, columns, least: value(np.where(rows * columns >= least, x, np.float32(0))),
             "tanh": np.tanh,
             "log2": np.log2,
-            "wait_written": lambda: self._store_wait(0),
             "observe": self._observe,
             "count_when_written": lambda counter: (self._store_wait(0), counter.add(1)),
         }

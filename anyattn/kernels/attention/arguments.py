@@ -198,6 +198,13 @@ def scores(x: Tensor, block: tuple[int, int] = (1, 1)) -> Scores:
     return Scores(x, batch, head, row, key, rows, keys, batch != 0, head != 0, key == 1, 16 if aligned else 1)
 
 
+def dropping(call: Call, noise: Tensor) -> Dropout:
+    queries, keys, heads = dropout.split_noise(noise, call.q, call.k)
+    strides = (x.stride(0) if x.dim() == 2 else 0 for x in (queries, keys))
+    odds = dropout.threshold(call.dropout), dropout.kept_scale(call.dropout)
+    return Dropout._make((queries, keys, heads, *strides, *odds))
+
+
 def features(call: Call) -> Features:
     """All but the parts that come with cell lists."""
     given: dict[str, Any] = {}
@@ -212,10 +219,7 @@ def features(call: Call) -> Features:
     if call.noise is not None:
         # Odd, and with room behind it, so that the kernels read whole blocks of it.
         odd = call.noise.new_empty(len(call.noise) + 256)[:-256]
-        queries, keys, heads = dropout.split_noise(torch.bitwise_or(call.noise, 1, out=odd), call.q, call.k)
-        strides = (x.stride(0) if x.dim() == 2 else 0 for x in (queries, keys))
-        odds = dropout.threshold(call.dropout), dropout.kept_scale(call.dropout)
-        given["dropout"] = Dropout._make((queries, keys, heads, *strides, *odds))
+        given["dropout"] = dropping(call, torch.bitwise_or(call.noise, 1, out=odd))
     if (packing := call.kv_packing) is not None:
         if packing.block_table is not None:
             given["pages"] = Pages(packing.block_table, packing.block_table.stride(0), call.k.shape[1])

@@ -145,9 +145,8 @@ def all_gradients(
         nearest = memory.Tokens(
             readers.batch, readers.start, tl.minimum(readers.offset, tile.q_len - 1 - row), readers.exists
         )
-        level = tl.where(
-            readers.exists, scores.in_units(tl.load(memory.stats_at(lse, nearest, head)), features), INFINITY
-        )
+        level = scores.level(tl.load(memory.stats_at(lse, nearest, head)), scores.unit(features))
+        level = tl.where(readers.exists, level, INFINITY)
         if KEY_ROWS:
             products = memory.inner(keys, queries, spec.PRECISION)
             grad_weights = memory.inner(values, upstream, spec.PRECISION)

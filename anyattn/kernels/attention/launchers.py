@@ -140,7 +140,7 @@ class _KeyGradients:
         self.targets = [job.rows(x[0] if self.shares > 1 else x) for x in self.parts]
 
     def results(self) -> list[Tensor]:
-        return [add_up(x, self.dtype) for x in self.parts] if self.shares > 1 else self.parts
+        return add_up(self.parts, self.dtype) if self.shares > 1 else self.parts
 
 
 def backward(
@@ -225,10 +225,10 @@ def backward(
             **step.constants,
         )
     grad_bias = _bias_gradient(job, upstream, kept) if call.bias_grad else None
-    return Gradients._make((grad_q, *grad_keys.results(), grad_bias, sum_sinks(call, sink_parts)))
+    return Gradients._make((grad_q, *grad_keys.results(), grad_bias, _sum_sinks(call, sink_parts)))
 
 
-def sum_sinks(call: Call, parts: Tensor | None) -> Tensor | None:
+def _sum_sinks(call: Call, parts: Tensor | None) -> Tensor | None:
     """The sinks' gradient, from each query's part of it."""
     if call.sinks is None or parts is None:
         return None

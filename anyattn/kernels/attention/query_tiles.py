@@ -113,7 +113,7 @@ def query_gradient(
     needed = walk.if_visiting(tokens, tile, lists, spec)
     queries, upstream = memory.load(q, needed, head, True), memory.load(grad_out, needed, head, True)
     natural = tl.load(memory.stats_at(lse, tokens, head), tokens.exists, -INFINITY)
-    level = scores.in_units(natural, features)
+    level = scores.level(natural, scores.unit(features))
     delta = memory.row_products(memory.load(out, needed, head, True), upstream)
     delta = tl.where(tile.k_len + tile.prompt_len > 0, delta, 0.0)  # a token outside every sequence may hold NaN
     if grad_lse is not None:

@@ -251,6 +251,6 @@ def kept_scale(features: Features) -> tl.tensor:
 
 
 @triton.jit
-def in_units(lse: tl.tensor, features: Features) -> tl.tensor:
-    """A saved LSE in the kernel's units. A row with no key gets +inf, which makes its weights 0."""
-    return tl.where(lse == -INFINITY, INFINITY, lse * unit(features))
+def level(lse: tl.tensor, unit: tl.tensor) -> tl.tensor:
+    """A saved LSE in a kernel's units. A row with no key gets +inf, which makes its weights 0."""
+    return tl.where(lse == -INFINITY, INFINITY, lse * unit)

@@ -27,14 +27,32 @@ def join(q: Tensor, outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def add_up(parts: Tensor, dtype: torch.dtype) -> Tensor:
-    total = parts.new_empty(parts.shape[1:], dtype=dtype)
-    launch(_add_up, parts.device, (cdiv(total.numel(), 512),), parts, total, len(parts), total.numel())
-    return total
+def add_up(parts: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """The keys' and the values' gradients, each summed over its first axis."""
+    k, v = totals = [x.new_empty(x.shape[1:], dtype=dtype) for x in parts]
+    grid = cdiv(max(k.numel(), v.numel()), 512), 2
+    launch(_add_up, k.device, grid, *parts, k, v, len(parts[0]), k.numel(), v.numel())
+    return totals
 
 
 @triton.jit
-def _add_up(parts: tl.tensor, out: tl.tensor, shares: tl.tensor, size: tl.int64) -> None:
+def _add_up(
+    k_parts: tl.tensor,
+    v_parts: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    shares: tl.tensor,
+    k_size: tl.int64,
+    v_size: tl.int64,
+) -> None:
+    if tl.program_id(1) == 0:
+        _add_block(k_parts, k, shares, k_size)
+    else:
+        _add_block(v_parts, v, shares, v_size)
+
+
+@triton.jit
+def _add_block(parts: tl.tensor, out: tl.tensor, shares: tl.tensor, size: tl.tensor) -> None:
     at, total = tl.program_id(0).to(tl.int64) * 512 + tl.arange(0, 512), tl.zeros([512], tl.float32)
     for share in tl.range(shares, loop_unroll_factor=4):
         total += tl.load(parts + share * size + at, at < size, 0.0)

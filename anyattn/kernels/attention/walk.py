@@ -11,7 +11,7 @@ import triton.language as tl
 from anyattn.kernels.attention.arguments import Features, Lists, Rows, Scalars, Spec
 from anyattn.kernels.attention.memory import Tokens, locate, stream
 from anyattn.kernels.attention.scores import Pairs
-from anyattn.kernels.tiles import Work
+from anyattn.kernels.tiles import Work, part_of
 
 CLEAR, EDGE, ALL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
@@ -68,8 +68,7 @@ def visit(walk: Walk, step: tl.tensor, BLOCK: tl.constexpr, spec: Spec, LOOP: tl
 @triton.jit
 def share(count: tl.tensor) -> tl.tuple:
     """This program's part of `count` steps, which the grid's second axis shares out."""
-    size = tl.cdiv(count, tl.num_programs(1))
-    return tl.program_id(1) * size, tl.minimum((tl.program_id(1) + 1) * size, count)
+    return part_of(count, tl.program_id(1), tl.num_programs(1))
 
 
 @triton.jit

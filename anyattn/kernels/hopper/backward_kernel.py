@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from anyattn.kernels.hopper import backward_loader, copies, pipeline, products, schedule, sums, weights
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Cells, Scales, Sizes, Spec, Split, Strided
-from anyattn.kernels.hopper.backward_loader import CUES, EDGE, ENDED, ENDINGS, ENDS, KEY, Shared
+from anyattn.kernels.hopper.backward_loader import CUES, EDGE, ENDED, ENDINGS, ENDS, IDLE, KEY, Shared
 from anyattn.kernels.hopper.copies import SWIZZLED
 from anyattn.kernels.hopper.pipeline import Ring, paired, release, signal, stage, wait
 from anyattn.kernels.hopper.sums import Outbox
@@ -65,11 +65,15 @@ def _step(
     running: gl.tuple = ()
     for chunk in gl.static_range(CHUNKS):
         q, grad_out = paired(shared.q, n, 0).slice(chunk * ROWS, ROWS), paired(shared.q, n, 1).slice(chunk * ROWS, ROWS)
+        statistics = stage(shared.statistics, n)
+        if CHUNKS == 1:  # behind the products, these would wait for both to have read their operands
+            state, low, high, word = pipeline.read_note(shared.cues, c)
+            level = statistics.slice(0, ROWS).load(weights.COLUMNS)[None, :]
         scores = products.start(k.slice(HALF * ROWS, ROWS), q.permute((1, 0)))
         grad_weights = products.start(v.slice(HALF * ROWS, ROWS), grad_out.permute((1, 0)))
-        state, low, high, word = pipeline.read_note(shared.cues, c)
-        statistics = stage(shared.statistics, n)
-        level = statistics.slice(chunk * ROWS, ROWS).load(weights.COLUMNS)[None, :]
+        if CHUNKS > 1:
+            state, low, high, word = pipeline.read_note(shared.cues, c)
+            level = statistics.slice(chunk * ROWS, ROWS).load(weights.COLUMNS)[None, :]
         words = (
             None if cells is None or not MASK else products.load_bits(cells.bits, word, 2 * chunk, HALF * ROWS, 1, ROWS)
         )
@@ -108,6 +112,22 @@ def _step(
 
 
 @gluon.jit
+def _idle_step(counts: _Counts, behind: gl.tensor, scales: Scales, shared: Shared, box: Outbox) -> gl.tuple:
+    """`_step` of the second warpgroup, when no query sees its keys."""
+    t, n, m, c = counts
+    k, state = pipeline.resident(shared.k.buffers, t, n), pipeline.read_note(shared.cues, c)[0]
+    wait(shared.q.full, n)
+    release(shared.q, n)
+    wait(shared.grad_scores_full, n - 1)
+    grad_q = _start_queries(k, shared, n - 1, 1)
+    stage(shared.grad_scores, n).slice(ROWS, ROWS).store(products.zeros(ROWS).to(k.dtype))
+    sums.fill(box, m - 1, behind, warpgroup_mma_wait(0, deps=[grad_q]), scales.gradient, k.dtype)
+    sums.dispatch(box)
+    signal(shared.grad_scores_full, n)
+    return state & 3, _state(shared, c + 1)
+
+
+@gluon.jit
 def _write_keys(
     grads: gl.tuple,
     totals: gl.tuple,
@@ -141,7 +161,8 @@ def _multiply(
     D: gl.constexpr = shared.k.buffers.shape[2]
     # Steps that need no mask get a loop of their own where that has measured faster.
     SPLIT: gl.constexpr = D == ROWS
-    SORTED_BY: gl.constexpr = ENDS + EDGE if SPLIT else ENDS
+    IDLES: gl.constexpr = HALF == 1 and not SPLIT
+    SORTED_BY: gl.constexpr = ENDS + EDGE if SPLIT else ENDS + IDLE if IDLES else ENDS
     t, n, m, c = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     state = _state(shared, c)
     while state != sums.STOP + ENDS:
@@ -171,6 +192,10 @@ def _multiply(
                             False,
                             edge,
                         )
+                if IDLES:
+                    while state & IDLE != 0:
+                        n, m, c = n + 1, m + 1, c + 1
+                        behind, state = _idle_step(_Counts(t, n, m, c), behind, scales, shared, box)
             release(shared.v, t)
             wait(shared.grad_scores_full, n)
             grad_q = _start_queries(pipeline.resident(shared.k.buffers, t, n), shared, n, HALF)
@@ -203,6 +228,7 @@ def differentiate(
     statistics: tma.tensor_descriptor,
     grad_k: Strided,
     grad_v: Strided,
+    spent: gl.tensor,
     table: gl.tensor,
     offsets: gl.tensor,
     counters: gl.tensor,
@@ -247,8 +273,8 @@ def differentiate(
                 backward_loader.load,
                 (q, k, v, grad_out, statistics, table, offsets, counters, cells, sizes, split, shared, sends, spec),
             ),
-            (sums.write, (grad_q, slots, counters + 1, sends, upper, gl.constexpr(0), WIDE)),
-            (sums.write, (grad_q, slots, counters + 1, sends, lower, gl.constexpr(1), WIDE)),
+            (sums.write, (grad_q, slots, spent, counters + 1, sends, upper, gl.constexpr(0), WIDE)),
+            (sums.write, (grad_q, slots, spent, counters + 1, sends, lower, gl.constexpr(1), WIDE)),
         ],
         [4, 1, 1, 1],
         [232, 40, 40, 40],

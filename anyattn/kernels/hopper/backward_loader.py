@@ -2,7 +2,8 @@
 
 A step is one block of one head's queries against a tile of keys. `t` counts a program's tiles that have steps, `n` its
 steps, `m` its sends, and `c` its cues, which are the notes for the warpgroups. A cue starts with a state: its send's
-action, plus `ENDS` unless it is a step's, plus `EDGE` if the step masks, plus `KEY` times the keys in the tile.
+action, plus `ENDS` unless it is a step's, plus `EDGE` if the step masks, plus `IDLE` if no query sees the second
+warpgroup's keys, plus `KEY` times the keys in the tile.
 
 A step's cue goes on (low, high, word): the tile's first key is seen by the block's queries `low` to `high`, and `word`
 finds the mask's bits, or is negative. The cue that ends a tile goes on (sequence, token, head).
@@ -19,9 +20,9 @@ from anyattn.kernels.hopper.arguments import ROWS, TILE, Cells, Sizes, Spec, Spl
 from anyattn.kernels.hopper.copies import Place, feed_keys
 from anyattn.kernels.hopper.pipeline import Queue, Ring, post, stage
 from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER, copy_in
-from anyattn.kernels.tiles import Work
+from anyattn.kernels.tiles import Work, part_of
 
-ENDS, EDGE, KEY = gl.constexpr(8), gl.constexpr(16), gl.constexpr(32)
+ENDS, EDGE, IDLE, KEY = gl.constexpr(8), gl.constexpr(16), gl.constexpr(32), gl.constexpr(64)
 # At most four steps' cues and two tiles' last ones are in use, so only the latter are handed back.
 CUES, ENDINGS, ENDED = gl.constexpr(8), gl.constexpr(2), gl.constexpr(FIRST_FREE_BARRIER.value)
 
@@ -95,10 +96,13 @@ def _entries(cells: Cells, sizes: Sizes, tile: Work) -> gl.tensor:
 
 @gluon.jit
 def _visit(cells: Cells, sizes: Sizes, tile: Work, readers: Readers, block: gl.tensor, spec: Spec) -> gl.tuple:
-    """A block's first query, this tile's rank among those that add to it, whether it is last, their count, `word`."""
+    """A block's first query, this tile's rank among those that add to it, whether it is last, their count, `word`.
+
+    The last result is whether the mask hides the tile's second half from the block.
+    """
     M: gl.constexpr = spec.BLOCK
     if cells is None:
-        row, word = block * M, gl.to_tensor(-1)
+        row, word, hidden = block * M, gl.to_tensor(-1), gl.to_tensor(False)
         first, count = schedule.key_blocks(row, M, readers.length, tile.k_len, readers.shift, sizes, TILE)
         rank = tile.first // TILE - first
         last = (rank == count - 1) & readers.final
@@ -110,7 +114,8 @@ def _visit(cells: Cells, sizes: Sizes, tile: Work, readers: Readers, block: gl.t
         rank, last, count = entry >> masks.RANK & masks.INDEX, entry & masks.IS_LAST != 0, block * 0
         cell = masks.stored_cell(cells, tile.sequence, entry & masks.INDEX, tile.first // TILE)
         word = gl.where(entry & masks.IS_PARTIAL != 0, (2 * cell + 1) * TILE * 4 + row % TILE // 32, -1)
-    return row, rank, last, count, word
+        hidden = (entry & masks.IS_LOWER != 0) & (row % TILE + M <= ROWS)
+    return row, rank, last, count, word, hidden
 
 
 @gluon.jit
@@ -162,10 +167,10 @@ def load(
                 if cells is not None:
                     first = 0
                     total = gl.load(_entries(cells, sizes, tile)) * (TILE // M)
-                before, count = schedule.share(total, part, parts)
-                top, block, member = first + total - 1 - before, n * 0, n * 0
+                before, end = part_of(total, part, parts)
+                top, count, block, member = first + total - 1 - before, end - before, n * 0, n * 0
                 for _ in range(count * heads):
-                    row, rank, last, senders, word = _visit(cells, sizes, tile, readers, top - block, spec)
+                    row, rank, last, senders, word, hidden = _visit(cells, sizes, tile, readers, top - block, spec)
                     if cells is None or row < readers.length:
                         head, gap = first_head + member, tile.first - readers.shift - row
                         slot = schedule.query_slot(table, sizes, readers.sequence, readers.start, row, head, M)
@@ -177,7 +182,9 @@ def load(
                             role = sums.in_ring(role, reused, line // split.ring, senders)
                         low, high = gap - sizes.right, gap + sizes.left
                         edge = (low + TILE - 1 > 0) | (high < M - 1) | (present < TILE * KEY) | (word >= 0)
-                        _cue(shared, c, (role[0] + gl.where(edge, EDGE, 0) + present, low, high, word))
+                        idle = hidden | (low + ROWS >= M) | (present <= ROWS * KEY)
+                        state = role[0] + gl.where(edge, EDGE, 0) + gl.where(idle, IDLE, 0) + present
+                        _cue(shared, c, (state, low, high, word))
                         post(sends, m, role + at)
                         _feed_queries(q, grad_out, statistics, shared, n, at, slot)
                         if n == first_step:

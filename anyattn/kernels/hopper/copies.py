@@ -12,7 +12,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from anyattn.kernels.attention import descriptors, memory
 from anyattn.kernels.hopper import masks, products
 from anyattn.kernels.hopper.arguments import TILE, Cells, Sizes, Strided
-from anyattn.kernels.hopper.pipeline import LANES, PLAIN, Ring, reclaim, stage
+from anyattn.kernels.hopper.pipeline import LANES, PLAIN, Ring, nought, reclaim, stage
 from anyattn.kernels.hopper.primitives import add_out, copy_in, copy_out, sync_warps, view
 
 FAR = memory.FAR
@@ -78,19 +78,29 @@ def _coordinates(blocks: tma.tensor_descriptor, at: Place, column: gl.tensor) ->
 
 @gluon.jit
 def load(
-    blocks: tma.tensor_descriptor, at: Place, barrier: gl.shared_memory_descriptor, buffer: gl.shared_memory_descriptor
+    blocks: tma.tensor_descriptor,
+    at: Place,
+    barrier: gl.shared_memory_descriptor,
+    buffer: gl.shared_memory_descriptor,
+    column: gl.tensor = 0,
 ) -> None:
     """The barrier must expect the bytes."""
-    copy_in(blocks, _coordinates(blocks, at, 0), barrier, view(buffer, blocks.dtype, blocks.block_shape, blocks.layout))
+    copy_in(
+        blocks, _coordinates(blocks, at, column), barrier, view(buffer, blocks.dtype, blocks.block_shape, blocks.layout)
+    )
 
 
 @gluon.jit
 def fetch(
-    blocks: tma.tensor_descriptor, at: Place, barrier: gl.shared_memory_descriptor, buffer: gl.shared_memory_descriptor
+    blocks: tma.tensor_descriptor,
+    at: Place,
+    barrier: gl.shared_memory_descriptor,
+    buffer: gl.shared_memory_descriptor,
+    column: gl.tensor = 0,
 ) -> None:
     """Arrives once on the barrier."""
     mbarrier.expect(barrier, blocks.block_type.nbytes)
-    load(blocks, at, barrier, buffer)
+    load(blocks, at, barrier, buffer, column)
 
 
 @gluon.jit
@@ -120,11 +130,24 @@ def store_now(
     sync_warps()
     spare.store(piece.to(spare.dtype))
     sync_warps()
-    zero = (at.token >> 31) * 8  # what does not seem to change is computed ahead of the main loop, and spills
+    zero = nought(at.token, 0) * 8
     row = zero + gl.arange(0, piece.shape[0], gl.SliceLayout(1, LINES))[:, None]
     column = zero + COLUMN + gl.arange(0, piece.shape[1], gl.SliceLayout(0, LINES))[None, :]
     offset = row * (x.token_stride.to(gl.int32) // 8 * 8) + column
     gl.store(_start(x, at) + offset, spare.load(LINES), (row < rows) & (column < x.size.to(gl.int32) // 8 * 8))
+
+
+@gluon.jit
+def clear(x: Strided, at: Place, rows: gl.tensor) -> None:
+    """A single warp zeroes so many rows, of up to 128 elements."""
+    LINES: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [1, 1], [1, 0])
+    row, column = (
+        gl.arange(0, 8, gl.SliceLayout(1, LINES))[:, None],
+        gl.arange(0, 128, gl.SliceLayout(0, LINES))[None, :],
+    )
+    for first in range(0, rows, 8):
+        lines = _start(x, Place(at.outer, at.token + first, at.head)) + row * (x.token_stride.to(gl.int32) // 8 * 8)
+        gl.store(lines + column, 0.0, (row < rows - first) & (column < x.size.to(gl.int32) // 8 * 8))
 
 
 @gluon.jit

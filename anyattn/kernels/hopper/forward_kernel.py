@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from anyattn.kernels.attention.scores import INFINITY
 from anyattn.kernels.hopper import copies, forward_loader, pipeline, products, softmax
-from anyattn.kernels.hopper.arguments import ROWS, TILE, Cells, Scales, Sizes, Spec
+from anyattn.kernels.hopper.arguments import ROWS, TILE, Cells, Scales, Sizes, Spec, Strided
 from anyattn.kernels.hopper.copies import FAR, SWIZZLED, Place
 from anyattn.kernels.hopper.forward_loader import Shared
 from anyattn.kernels.hopper.last_wave import Cut
@@ -102,6 +102,7 @@ def _normalizer(
     at: Place,
     top: gl.tensor,
     mass: gl.tensor,
+    scales: Scales,
     spec: Spec,
     HALF: gl.constexpr,
     PACKED: gl.constexpr,
@@ -109,7 +110,7 @@ def _normalizer(
     """Stores the rows' LSE, and gives what their totals are multiplied by."""
     row = products.row_index(spec.BLOCK)
     token, head = at.token + row // spec.FOLD, at.head + row % spec.FOLD
-    factor, natural = softmax.finish(top, mass, sinks, head)
+    factor, natural = softmax.finish(top, mass, sinks, head, scales)
     if PACKED:
         gl.store(lse + head * sizes.q_len + (token - FAR + at.outer), natural, token < FAR)
     elif cut is not None and at.outer < 0:
@@ -154,7 +155,7 @@ def _multiply(
     wait(shared.q.full, t)
     tile, q = pipeline.read_note(shared.tile_notes, t), paired(shared.q, t, HALF)
     x, clear = _masked_scores(_start_scores(q, shared, n), cells, scales, shared, n, spec, HALF, 0)
-    x, top, mass = softmax.weigh(x, softmax.LOWEST, scales)
+    x, top, mass = softmax.weigh(x, softmax.begin(spec.BLOCK)[0], scales)
     weights = products.operand(x, out.dtype, D)
     while tile[0] > 0:
         at, total = Place(tile[1], tile[2] + HALF * (ROWS // spec.FOLD), tile[3]), products.zeros(D)
@@ -176,9 +177,9 @@ def _multiply(
         wait(shared.q.full, t + 1)
         tile, q = pipeline.read_note(shared.tile_notes, t + 1), paired(shared.q, t + 1, HALF)
         scores, values = _start_scores(q, shared, n + 1), _start_values(weights, shared, n, total)
-        factor = _normalizer(lse, sinks, cut, sizes, at, top, mass, spec, HALF, len(out.block_shape) == 5)
+        factor = _normalizer(lse, sinks, cut, sizes, at, top, mass, scales, spec, HALF, len(out.block_shape) == 5)
         x, clear = _masked_scores(scores, cells, scales, shared, n + 1, spec, HALF, 1)
-        x, top, mass = softmax.weigh(x, softmax.LOWEST, scales)
+        x, top, mass = softmax.weigh(x, softmax.begin(spec.BLOCK)[0], scales)
         settle(mass)
         total, _ = warpgroup_mma_wait(0, deps=[values, weights])
         release(shared.v, n)
@@ -204,11 +205,13 @@ def attend(
     table: gl.tensor,
     counter: gl.tensor,
     cells: Cells,
+    out_rows: Strided,
     cut: Cut,
     sizes: Sizes,
     scales: Scales,
     spec: Spec,
 ) -> None:
+    """With `cells`, `out_rows` is `out`."""
     LAST: gl.constexpr = len(k.block_shape) - 1
     D: gl.constexpr = k.block_shape[LAST]
     Q_STAGES: gl.constexpr = 256 // D
@@ -233,7 +236,7 @@ def attend(
             (_multiply, (out, lse, sinks, cells, cut, sizes, scales, shared, upper, spec, gl.constexpr(0))),
             (_multiply, (out, lse, sinks, cells, cut, sizes, scales, shared, lower, spec, gl.constexpr(1))),
             (forward_loader.load, (q, k, v, cells, sizes, shared, plans, spec)),
-            (forward_loader.plan, (table, counter, cells, cut, sizes, plans, spec)),
+            (forward_loader.plan, ((out_rows, lse, sinks), table, counter, cells, cut, sizes, plans, spec)),
         ],
         [4, 1, 1],
         [232, 40, 40],

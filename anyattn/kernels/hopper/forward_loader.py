@@ -13,12 +13,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from anyattn.kernels.attention.scores import INFINITY
 from anyattn.kernels.hopper import copies, masks, pipeline, schedule
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Cells, Sizes, Spec
 from anyattn.kernels.hopper.copies import Place
 from anyattn.kernels.hopper.last_wave import Cut
-from anyattn.kernels.hopper.pipeline import Queue, Ring, paired, reclaim, signal, stage, wait, wait_empty
-from anyattn.kernels.tiles import Work
+from anyattn.kernels.hopper.pipeline import LANES, Queue, Ring, paired, reclaim, signal, stage, wait, wait_empty
+from anyattn.kernels.tiles import Work, part_of
 
 _NOTICE = gl.constexpr(3)  # blocks before a tile's end at which the next is drawn: late for balance, but in time
 
@@ -38,7 +39,31 @@ def _entries(cells: Cells, sizes: Sizes, tile: Work, spec: Spec) -> gl.tensor:
 
 
 @gluon.jit
-def plan(table: gl.tensor, counter: gl.tensor, cells: Cells, cut: Cut, sizes: Sizes, plans: Queue, spec: Spec) -> None:
+def _write_empty(results: gl.tuple, sizes: Sizes, tile: Work, spec: Spec) -> None:
+    """A dense tile that a mask leaves no keys would keep the warpgroups as long as a block and a half."""
+    out, lse, sinks = results
+    first, lead, row = tile.first // spec.FOLD, tile.head * spec.FOLD, gl.arange(0, TILE, LANES)
+    token, head, natural = first + row // spec.FOLD, lead + row % spec.FOLD, -INFINITY
+    if sinks is not None:
+        natural = gl.load(sinks + head).to(gl.float32)
+    gl.store(
+        lse + (tile.sequence * sizes.heads + head).to(gl.int64) * sizes.q_len + token, natural, token < sizes.q_len
+    )
+    for member in range(spec.FOLD):
+        copies.clear(out, Place(tile.sequence, first, lead + member), gl.minimum(tile.q_len - first, TILE // spec.FOLD))
+
+
+@gluon.jit
+def plan(
+    results: gl.tuple,
+    table: gl.tensor,
+    counter: gl.tensor,
+    cells: Cells,
+    cut: Cut,
+    sizes: Sizes,
+    plans: Queue,
+    spec: Spec,
+) -> None:
     """A plan is a tile, its key head, the first and the number of its own blocks and of its prompt's, and its slot."""
     TOKENS: gl.constexpr = TILE // spec.FOLD
     sizes = schedule.narrowed(sizes)
@@ -57,12 +82,18 @@ def plan(table: gl.tensor, counter: gl.tensor, cells: Cells, cut: Cut, sizes: Si
         if cells is not None:
             own = own[0], gl.load(_entries(cells, sizes, tile, spec), working, 0)
         if cut is not None and slot >= 0:
-            own = schedule.share(own[1], slot % parts, parts)
+            begin, end = part_of(own[1], slot % parts, parts)
+            own = begin, end - begin
         prompt = t * 0, t * 0
         if spec.PROMPTS:
             prompt = schedule.key_blocks(token, TOKENS, tile.q_len, tile.prompt_len, tile.prompt_len, sizes, spec.BLOCK)
-        pipeline.post(plans, t, tile + (tile.head * spec.FOLD // sizes.group,) + own + prompt + (slot,))  # noqa: RUF005
-        t, short = t + 1, own[1] + prompt[1] <= _NOTICE
+        if cells is not None and working & (own[1] == 0):
+            _write_empty(results, sizes, tile, spec)
+        else:
+            kv_head = tile.head * spec.FOLD // sizes.group
+            pipeline.post(plans, t, tile + (kv_head,) + own + prompt + (slot,))  # noqa: RUF005
+            t += 1
+        short = own[1] + prompt[1] <= _NOTICE
         if not early:
             if not short:
                 wait_empty(plans.empty, t)
@@ -113,7 +144,11 @@ def load(
             start, length, shift = tile.k_start, tile.k_len, schedule.diagonal(tile.q_len, tile.k_len, sizes)
             block, word = first + own - 1 - step, gl.to_tensor(-1)
             if cells is not None:
-                entry = gl.load(_entries(cells, sizes, tile, spec) + (own - step), own > 0, 0)
+                entries, ahead = _entries(cells, sizes, tile, spec) + (own - step), 1 + gl.arange(0, 32, LANES)
+                entry, later = (
+                    gl.load(entries, own > 0, 0),
+                    gl.load(entries + -ahead, ahead < own - step, masks.IS_PARTIAL),
+                )
                 block = entry & masks.INDEX
                 cell = masks.stored_cell(cells, tile.sequence, token // TILE, block)
                 word = gl.where(entry & masks.IS_PARTIAL != 0, (cell * 2 * TILE + token % TILE) * 4, -1)
@@ -128,6 +163,10 @@ def load(
                 within = -(left + TILE // spec.FOLD - 1) // spec.BLOCK  # the window's edge is this many blocks on
                 run = gl.minimum(gl.where(step < own, own - 1 - step, blocks), blocks - 1 - step)
                 clear = gl.where(diagonal + sizes.right >= -1, gl.maximum(gl.minimum(run, within), 0), 0)
+            else:
+                seen = token + shift - (later & masks.INDEX) * spec.BLOCK
+                edge = (seen + sizes.right < spec.BLOCK - 1) | (seen - sizes.left + TILE // spec.FOLD - 1 > 0)
+                clear = gl.min(gl.where(edge | (later & masks.IS_PARTIAL != 0), ahead - 1, 32), 0)
             reclaim(shared.k, n)
             pipeline.write_note(shared.block_notes, n, (diagonal + sizes.right, left, length - 1 - key, word, clear))
             copies.fetch(k, at, stage(shared.k.full, n), stage(shared.k.buffers, n))

@@ -35,13 +35,18 @@ def padded_sizes(size: int, value_size: int) -> tuple[int, int]:
     return (64, 64) if larger <= 64 else (128, 128) if larger <= 128 else (256, 128 if value_size <= 128 else 256)
 
 
+def _needs_plain(call: Call) -> bool:
+    """Whether it has options that the kernels with two warpgroups lack."""
+    return not masks.can_scan(call) or call.dropout > 0 or call.bias is not None
+
+
 def forward(call: Call) -> Attended:
     sizes = plans.measure(call)
     if crews.suits_forward(call, sizes):
         return crews.forward(call, sizes)
     size, value_size = padded_sizes(call.q.shape[-1], call.v.shape[-1])
     # Blocks of 128 keys are mostly waste in a narrow window, which at head size 64 outweighs their speed.
-    if not masks.can_scan(call) or call.dropout > 0 or (size == 64 and plans.is_narrow(sizes)):
+    if _needs_plain(call) or (size == 64 and plans.is_narrow(sizes)):
         return plain.forward(call)
     q, k, v = map(with_aligned_rows, call[:3])
     block, cells = 128 if size < 256 else 64, masks.scan(call, sizes, call.training)
@@ -60,7 +65,7 @@ def forward(call: Call) -> Attended:
         *(blocks_of(q, _ROWS // fold, size, fold), blocks_of(k, block, size), blocks_of(v, block, value_size)),
         *(blocks_of(out, _ROWS // fold, min(value_size, 128), fold), lse),
         *(None if call.sinks is None else call.sinks.contiguous(), tiles.table, lse.new_zeros(1, dtype=torch.int32)),
-        *(cells, cut, sizes, plans.scales(call)),
+        *(cells, cells and strided(out), cut, sizes, plans.scales(call)),
         spec=Spec(block, fold, call.softcap is not None, call.has_prompts),
     )
     if cut:
@@ -96,7 +101,7 @@ class _Backward(NamedTuple):
 
     def inputs(self, queries: int, keys: int) -> tuple[Any, ...]:
         """Descriptors of q, k, v and the output's gradient, for blocks of so many tokens."""
-        q, k, v = map(with_aligned_rows, self.call[:3])
+        q, k, v = self.call[:3]
         size, value_size = padded_sizes(q.shape[-1], v.shape[-1])
         blocks = (q, queries, size), (k, keys, size), (v, keys, value_size), (self.grad_out, queries, value_size)
         return tuple(blocks_of(*block) for block in blocks)
@@ -107,10 +112,11 @@ def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor 
     if crews.suits_backward(call, sizes, grad_lse):
         return crews.backward(call, sizes, attended, grad_out, grad_lse)
     size = padded_sizes(call.q.shape[-1], call.v.shape[-1])[0]
-    if not masks.can_scan(call) or call.dropout > 0 or (size == 256 and call.has_prompts):
+    if _needs_plain(call) or (size == 256 and call.has_prompts):
         return plain.backward(call, attended, grad_out, grad_lse)
     grads = [empty_output(x, x.shape[-1]) for x in (call.q, call.k, call.v)]
-    job = _Backward(call, attended, with_aligned_rows(grad_out), grad_lse, grads)
+    q, k, v = map(with_aligned_rows, call[:3])
+    job = _Backward(call._replace(q=q, k=k, v=v), attended, with_aligned_rows(grad_out), grad_lse, grads)
     grad_sinks = _three_passes(job, sizes) if size == 256 else _one_pass(job, sizes, size)
     return Gradients(grads[0], grads[1], grads[2], None, grad_sinks)
 
@@ -135,6 +141,7 @@ def _one_pass(job: _Backward, sizes: Sizes, size: int) -> Tensor | None:
         (min(split.intact + (sizes.tickets - split.intact) * split.parts, processors),),
         *(*job.inputs(block, _TILE), blocks_of(job.grads[0], _ROWS, _ROWS)),
         *(floats_of(slots, list(sums.BOX)), floats_of(levels, [2 * block]), *map(strided, job.grads[1:])),
+        None if call.packing is None and cells is None else slots,
         *(tiles.table, offsets, counters, cells, sizes, split, plans.scales(call)),
         spec=Spec(block, 1, call.softcap is not None, offsets is not None),
     )

@@ -14,10 +14,11 @@ from anyattn.kernels.hopper import schedule
 from anyattn.kernels.hopper.arguments import TILE, Cells, Sizes
 from anyattn.kernels.launch import cdiv, launch
 
-# An entry is the cell's index, its rank among its queries' cells from bit `RANK`, and two flags.
+# An entry is the cell's index, its rank among its queries' cells from bit `RANK`, and three flags.
 RANK, INDEX = tl.constexpr(14), tl.constexpr(2**14 - 1)
-IS_LAST, IS_PARTIAL = tl.constexpr(2**28), tl.constexpr(2**29)
+IS_LAST, IS_PARTIAL, IS_LOWER = tl.constexpr(2**28), tl.constexpr(2**29), tl.constexpr(2**30)
 _EMPTY, _FULL, _PARTIAL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # a block mask's grid has the first two
+_LOWER = tl.constexpr(3)  # partial, and the first half of its queries see none of the second half of its keys
 _HARMLESS = tl.constexpr(1024.0)  # below this, a hidden value cannot overflow before its zero weight meets it
 _RUN = tl.constexpr(128)
 
@@ -59,7 +60,10 @@ def _read_mask(given: Any, sizes: Sizes) -> tuple[Scores, Scores, Tensor]:
     states = given.new_empty((batch, 1, *stored), dtype=torch.int8)
     live = states.new_zeros((batch, 1, stored[1], tile))
     bits = states.new_empty((states.numel(), 2, tile, 4), dtype=torch.int32)
-    launch(_classify, given.device, (states.numel(),), mask, states, live, bits, sizes, *stored, num_warps=8)
+    words, results = mask.ALIGN == 16 and given.data_ptr() % 16 == 0, (states, live, bits)
+    launch(
+        _classify, given.device, (states.numel(),), mask, *results, sizes, *stored, WORDS=words, num_warps=8, maxnreg=64
+    )
     return scores(states, (tile, tile)), scores(live), bits
 
 
@@ -95,6 +99,25 @@ def spoiled_keys(cells: Cells, sizes: Sizes, batch: tl.tensor, kv_head: tl.tenso
 
 
 @triton.jit
+def _glance(mask: Scores, corner: tl.tensor) -> tl.tensor:
+    """The state of a whole cell with aligned rows, read four elements at a time."""
+    lines = (corner + tl.arange(0, TILE)[:, None] * mask.row_stride) // 16 * 4
+    words = tl.load(mask.data.to(tl.pointer_type(tl.int32)) + lines + tl.arange(0, TILE // 4)[None, :])
+    uniform = tl.sum(tl.where(words == 0, 1, tl.where(words == 0x01010101, -1, 0)))
+    return tl.where(uniform == words.numel, _EMPTY, tl.where(-uniform == words.numel, _FULL, _PARTIAL))
+
+
+@triton.jit
+def _strip(mask: Scores, corner: tl.tensor, height: tl.tensor, width: tl.tensor, strip: tl.tensor) -> tl.tensor:
+    """32 rows of a cell. All of it would take the registers that let several programs share a processor."""
+    row, key = strip * 32 + tl.arange(0, 32)[:, None], tl.arange(0, TILE)[None, :]
+    at = memory.aligned(corner + row * mask.row_stride, mask.ALIGN) + (
+        key if mask.CONTIGUOUS else key * mask.key_stride
+    )
+    return tl.load(mask.data + at, (row < height) & (key < memory.aligned(width, mask.ALIGN)), 0) != 0
+
+
+@triton.jit
 def _classify(
     mask: Scores,
     states: tl.tensor,
@@ -103,31 +126,35 @@ def _classify(
     sizes: Sizes,
     q_cells: tl.tensor,
     k_cells: tl.tensor,
+    WORDS: tl.constexpr,
 ) -> None:
     cell, index = tl.program_id(0), tl.arange(0, TILE)
     batch, row, key = cell // k_cells // q_cells, cell // k_cells % q_cells * TILE, cell % k_cells * TILE
-    start = batch * mask.batch_stride + (row + index[:, None]) * mask.row_stride
-    keys = key + index[None, :] if mask.CONTIGUOUS else (key + index[None, :]) * mask.key_stride
-    inside, height, width = tl.full([TILE, TILE], 1, tl.int1), TILE, TILE
-    if mask.ROWS > 0:
-        height = tl.minimum(sizes.q_len.to(tl.int32) - row, TILE)
-        inside &= index[:, None] < height
-    if mask.KEYS > 0:
-        width = tl.minimum(sizes.k_len.to(tl.int32) - key, TILE) // mask.ALIGN * mask.ALIGN
-        inside &= index[None, :] < width
-    visible = tl.load(mask.data + start // mask.ALIGN * mask.ALIGN + keys, inside, 0) != 0
-    count = tl.sum(tl.sum(visible.to(tl.int32), 1), 0)
-    tl.store(states + cell, tl.where(count == 0, _EMPTY, tl.where(count == height * width, _FULL, _PARTIAL)))
-    seen = live + (batch * k_cells + cell % k_cells).to(tl.int64) * TILE + index
-    if count == height * width:
-        tl.store(seen, 1)
-    elif count > 0:
-        words = bits + cell.to(tl.int64) * (8 * TILE) + 4 * index[:, None] + tl.arange(0, 4)[None, :]
-        by_query = tl.sum(tl.where(visible, 1 << (index[None, :] % 32), 0).reshape(TILE, 4, 32), 2)
-        by_key = tl.sum(tl.where(visible, 1 << (index[:, None] % 32), 0).reshape(4, 32, TILE), 1)
-        tl.store(words, by_query)
-        tl.store(words + 4 * TILE, by_key.T)
-        tl.store(seen, 1, tl.max((by_key != 0).to(tl.int32), 0) != 0)
+    corner = batch * mask.batch_stride + row * mask.row_stride + key * mask.key_stride
+    height = tl.minimum(sizes.q_len.to(tl.int32) - row, TILE) if mask.ROWS > 0 else cell * 0 + TILE
+    width = tl.minimum(sizes.k_len.to(tl.int32) - key, TILE) if mask.KEYS > 0 else cell * 0 + TILE
+    if WORDS and height * width == TILE * TILE:
+        state = _glance(mask, corner)
+    else:
+        counts = tl.zeros([32], tl.int32)
+        for strip in range(TILE // 32):
+            counts += tl.sum(_strip(mask, corner, height, width, strip).to(tl.int32), 1)
+        count = tl.sum(counts)
+        state = tl.where(count == 0, _EMPTY, tl.where(count == height * width, _FULL, _PARTIAL))
+    seen = tl.where(state == _FULL, 1, index * 0)
+    if state == _PARTIAL:
+        words, line = bits + cell.to(tl.int64) * (8 * TILE), tl.arange(0, 32)[:, None]
+        for part in range(TILE // 32):
+            visible = _strip(mask, corner, height, width, part)
+            by_query = tl.sum(tl.where(visible, 1 << (index[None, :] % 32), 0).reshape(32, 4, 32), 2)
+            by_key = tl.sum(tl.where(visible, 1 << line, 0), 0)
+            tl.store(words + 4 * (32 * part + line) + tl.arange(0, 4)[None, :], by_query)
+            tl.store(words + 4 * (TILE + index) + part, by_key)
+            seen |= by_key
+            if part == 1:
+                state = tl.where(tl.max(((seen != 0) & (index >= TILE // 2)).to(tl.int32), 0) == 0, _LOWER, state)
+    tl.store(states + cell, state)
+    tl.store(live + (batch * k_cells + cell % k_cells).to(tl.int64) * TILE + index, 1, seen != 0)
 
 
 @triton.jit
@@ -150,7 +177,7 @@ def _list_by_query(states: Scores, cells: Cells, sizes: Sizes, plane: tl.tensor,
         key = first + tl.arange(0, _RUN)
         in_band = (key >= low) & (key < low + count)
         state = tl.load(row + key // max(states.KEYS // TILE, 1) * states.key_stride, in_band, 0).to(tl.int8)
-        partial = tl.where(state == _PARTIAL, IS_PARTIAL, 0)
+        partial = tl.where(state >= _PARTIAL, IS_PARTIAL, 0) + tl.where(state == _LOWER, IS_LOWER, 0)
         listed, rank = _append(entries, listed, state != _EMPTY, key + partial)
         entry = tl.where(state != _EMPTY, cell + (rank << RANK) + partial, -1)
         tl.store(key_list(cells, sizes, plane, key) + 1 + cell, entry, key < k_cells)

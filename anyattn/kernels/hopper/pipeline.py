@@ -54,8 +54,18 @@ def stage(stages: gl.shared_memory_descriptor, n: gl.tensor) -> gl.shared_memory
 
 @gluon.jit
 def resident(stages: gl.shared_memory_descriptor, t: gl.tensor, n: gl.tensor) -> gl.shared_memory_descriptor:
-    """`stage`, at an address that seems to depend on `n`, which changes in a loop: hoisted addresses spill."""
-    return stages.index((t & (stages.shape[0] - 1)) + (n >> 31))
+    """`stage`, at an address that seems to depend on `n`, which changes in a loop."""
+    return stages.index((t & (stages.shape[0] - 1)) + nought(n, 0))
+
+
+@gluon.jit
+def nought(n: gl.tensor, WHICH: gl.constexpr) -> gl.tensor:
+    """0, as a number that seems to depend on a count and to differ for each `WHICH`.
+
+    Added to an index, it keeps an address from being computed ahead of a loop, where it would spill, or ahead of a
+    branch: ptxas 12.8 builds the descriptors that two branches share in only one of them.
+    """
+    return (n + WHICH) >> 31
 
 
 @gluon.jit

@@ -10,6 +10,7 @@ _TILE = TILE.value
 _SHARED_BYTES = 2**23  # of the streamed tensors, that programs read at one time
 _CAUSAL_WAVES, _CAUSAL_UNITS = 4, 24  # that advance together; short sequences end evenly, and would only miss L2
 _NEIGHBOR_STEPS = 1.5  # by which a tile should trail the one before it: more misses L2, and less waits for its sums
+_MASKED_TRAIL = 4  # times as many under a mask, which is likely to leave tiles a fraction of their steps
 _LONGEST_WALK = 1024  # steps; the heads of a longer tile are spread over programs
 _RING_WAVES = 4  # of tickets, after which slots are used again
 _NARROW_BAND = 512  # keys; a tile's queries are then few, and are walked head by head to keep their sums in L2
@@ -77,6 +78,7 @@ def one_pass(
     heads, tickets = sizes.group // spread, whole * spread
     triangular = call.right is not None and call.left is None
     together = int(_NEIGHBOR_STEPS * processors * block * (2 if triangular else 1) / heads)
+    together *= 1 if call.mask is None else _MASKED_TRAIL
     abreast, per_unit = max(together // max(min(length, width), _TILE), 1), cdiv(sizes.k_len, _TILE)
     unmasked = packing is None and call.mask is None and call.block_mask is None
     # The last tiles are cut into parts, or the processors that do not get one would idle.

@@ -91,14 +91,8 @@ def observe(counter: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def wait_written() -> None:
-    """Until this thread's copies have reached global memory, where `store_wait` only waits for their reads."""
-    gl.inline_asm_elementwise("cp.async.bulk.wait_group 0;", "=r,~{memory}", [], gl.int32, False, 1)
-
-
-@gluon.jit
 def count_when_written(counter: gl.tensor) -> None:
-    """Adds one as soon as this warp's copies have reached global memory."""
+    """Adds one as soon as this warp's copies have reached global memory, where `store_wait` only waits for reads."""
     code: gl.constexpr = """{
         .reg .pred leader;
         cp.async.bulk.wait_group 0;
@@ -107,3 +101,39 @@ def count_when_written(counter: gl.tensor) -> None:
         @leader red.release.gpu.global.add.s32 [$1], 1;
     }"""
     gl.inline_asm_elementwise(code, "=r,l,~{memory}", [counter], gl.int32, False, 1)
+
+
+@gluon.jit
+def add_vectors(pointers: gl.tensor, x: gl.tensor) -> None:
+    """Adds to global memory, and waits for nothing. Each thread holds runs of 8 half-precision elements."""
+    KIND: gl.constexpr = "bf16x2" if x.dtype == gl.bfloat16 else "f16x2"
+    code: gl.constexpr = "red.global.add.noftz.v4." + KIND + " [$4], {$12, $13, $14, $15};"
+    constraints: gl.constexpr = "=r,=r,=r,=r,l,l,l,l,l,l,l,l,r,r,r,r"
+    gl.inline_asm_elementwise(code, constraints, [pointers.to(gl.int64), x], gl.int16, False, 8)
+
+
+@gluon.jit
+def publish(pointers: gl.tensor, words: gl.tensor) -> None:
+    """Words that are not 0, to memory that was, for other programs to `collect`. Each stands alone, so no fence."""
+    gl.inline_asm_elementwise(
+        "st.relaxed.gpu.global.b32 [$1], $2;", "=r,l,r", [pointers.to(gl.int64), words], gl.int32, False, 1
+    )
+
+
+@gluon.jit
+def collect(pointers: gl.tensor) -> gl.tensor:
+    code: gl.constexpr = """{
+        .reg .pred missing;
+        again:
+        ld.relaxed.gpu.global.b32 $0, [$1];
+        setp.eq.b32 missing, $0, 0;
+        vote.sync.any.pred missing, missing, 0xffffffff;
+        @missing bra.uni again;
+    }"""
+    return gl.inline_asm_elementwise(code, "=&r,l", [pointers], gl.int32, False, 1)
+
+
+@gluon.jit
+def discard(lines: gl.tensor) -> None:
+    """These 128 bytes will not be read again, so L2 need not write them back."""
+    gl.inline_asm_elementwise("discard.global.L2 [$1], 128;", "=r,l", [lines], gl.int32, False, 1)

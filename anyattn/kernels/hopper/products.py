@@ -40,6 +40,28 @@ def halves(x: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
+def widened(x: gl.tensor) -> gl.tensor:
+    """Half as many columns as rows are repeated to make a square; no data moves."""
+    if x.shape[1] < ROWS:
+        square = gl.convert_layout(gl.join(x, x).permute(0, 2, 1).reshape(ROWS, ROWS), layout(ROWS), True)
+    else:
+        square = x
+    return square
+
+
+@gluon.jit
+def by_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """A number for each row, from one product's layout to another's; no data moves."""
+    return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def by_column(buffer: gl.shared_memory_descriptor, COLUMNS: gl.constexpr) -> gl.tensor:
+    """The first numbers in a buffer, one for each column of a product."""
+    return buffer.slice(0, COLUMNS).load(gl.SliceLayout(0, layout(COLUMNS)))[None, :]
+
+
+@gluon.jit
 def row_index(COLUMNS: gl.constexpr) -> gl.tensor:
     return gl.arange(0, ROWS, gl.SliceLayout(1, layout(COLUMNS)))
 

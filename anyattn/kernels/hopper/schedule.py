@@ -95,13 +95,3 @@ def query_slot(
     """The backward's slot for a block of queries. Each sequence starts on a slot of its own."""
     skipped = sequence * tl.cdiv(sizes.q_len, BLOCK) if table is None else sequence + start // BLOCK
     return head * sizes.head_slots + skipped + row // BLOCK
-
-
-@triton.jit
-def share(total: tl.tensor, part: tl.tensor, parts: tl.tensor) -> tl.tuple:
-    """How many of `total` come before a part, and how many are in it."""
-    before, count = total * 0, total
-    if parts > 1:
-        before = total * part // parts
-        count = total * (part + 1) // parts - before
-    return before, count

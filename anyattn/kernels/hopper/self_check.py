@@ -47,6 +47,8 @@ def _example(traits: Traits, padding: bool) -> tuple[Call, torch.Tensor]:
     options["softcap"], options["sinks"] = 5.0 if traits.softcap else None, draw(traits.heads) if traits.sinks else None
     q, grad_out = (draw(*tokens, traits.heads, size) for size in (traits.head_size, traits.value_size))
     k, v = (draw(*tokens, traits.kv_heads, size) for size in (traits.head_size, traits.value_size))
+    if traits.bias:
+        options["bias"], options["bias_grad"] = draw(1, traits.heads, tokens[-1], tokens[-1]), traits.bias_grad
     if traits.dropout:
         with torch.random.fork_rng([traits.device] if traits.device.type == "cuda" else []):
             options["dropout"], options["noise"] = 0.25, draw_noise(q, k)
@@ -57,8 +59,8 @@ def _errors(traits: Traits, padding: bool) -> list[float]:
     (call, grad_out), results = _example(traits, padding), []
     for attend, differentiate in ((forward, backward), (plain.forward, plain.backward)):
         attended = attend(call)
-        gradients = differentiate(call, attended, grad_out, None)[:3] if traits.training else ()
-        results.append([x.float() for x in (attended.out, *gradients)])
+        gradients = differentiate(call, attended, grad_out, None)[:4] if traits.training else ()
+        results.append([x.float() for x in (attended.out, *gradients) if x is not None])
     return [((ours - theirs).norm() / theirs.norm()).item() for ours, theirs in zip(*results)]
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from anyattn.kernels.attention import memory
+from anyattn.kernels.attention import memory, scores
 from anyattn.kernels.attention.arguments import Rows, Stats
 from anyattn.kernels.attention.scores import INFINITY, LOG2E
 from anyattn.kernels.hopper import masks, schedule
@@ -41,7 +41,7 @@ def prepare(
         senders = tl.load(masks.query_list(cells, sizes, masks.plane(cells, block.sequence, head), row // TILE))
     tokens = memory.Tokens(block.sequence, block.q_start + row, offset, offset < block.q_len - row)
     natural = tl.load(memory.stats_at(lse, tokens, head), tokens.exists, -INFINITY)
-    level = tl.where(natural == -INFINITY, INFINITY, natural * LOG2E)
+    level = scores.level(natural, LOG2E)
     delta = tl.zeros([M], tl.float32)
     if grad_lse is not None:
         delta -= tl.load(memory.stats_at(grad_lse, tokens, head), tokens.exists, 0.0)

@@ -103,13 +103,17 @@ def _read_back(slots: tma.tensor_descriptor, slot: gl.tensor, box: Outbox) -> No
 def write(
     grad_q: tma.tensor_descriptor,
     slots: tma.tensor_descriptor,
+    spent: gl.tensor,
     counters: gl.tensor,
     sends: Queue,
     box: Outbox,
     HALF: gl.constexpr,
     SIDE_BY_SIDE: gl.constexpr,
 ) -> None:
-    """The two warpgroups' pieces of the queries' gradient are one below the other, or `SIDE_BY_SIDE`."""
+    """The two warpgroups' pieces of the queries' gradient are one below the other, or `SIDE_BY_SIDE`.
+
+    `spent` is the slots' memory, unless they are used again.
+    """
     m, uncounted, action = gl.to_tensor(0), gl.to_tensor(-1), gl.to_tensor(START)
     while action != STOP:
         wait(sends.full, m)
@@ -141,4 +145,6 @@ def write(
             elif head >= 0:
                 at = Place(outer, token if SIDE_BY_SIDE else token + HALF * ROWS, head)
                 copies.store(grad_q, at, HALF * ROWS if SIDE_BY_SIDE else 0, _narrow(box, grad_q.dtype))
+            if spent is not None and action == FINISH:
+                primitives.discard(spent + slot.to(gl.int64) * (ROWS * ROWS) + 32 * gl.arange(0, 128, pipeline.LANES))
         m, uncounted = m + 1, gl.where(counted != 0, slot, -1)

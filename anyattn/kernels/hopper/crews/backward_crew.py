@@ -1,8 +1,7 @@
 """What the warps of a backward crew share.
 
-A round is 64 or 128 keys, and each of its steps is a block of one head's queries. A ticket is all the rounds of a short
-sequence's key head, so that its crew waits for no other. Under a narrow window it is one tile of 128 keys of a sequence
-of any length, and the few tiles that meet a block of queries take turns to add to its gradient.
+A ticket is a tile of 128 keys, and the few tiles that meet a block of queries take turns to add to its gradient. A tile
+is one round, or two if a mask hides its first half. Each step of a round is a block of one head's queries.
 
 `r` counts a crew's rounds, `t` its blocks of keys, and `n` its steps.
 """
@@ -20,47 +19,48 @@ from anyattn.kernels.hopper.crews.keys import Keys
 from anyattn.kernels.hopper.pipeline import PLAIN, Queue, Ring, wait
 from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER
 
-SLOTS = gl.constexpr(16)  # the most steps in a round, if its ticket has several rounds
 STEPPED, WARPGROUP_AND_WRITER = gl.constexpr(FIRST_FREE_BARRIER.value), gl.constexpr(128 + 32)
+# A step's flags: another tile has the next turn; the round has another step; it has `holes`; the step meets only its
+# first block of keys, or only its second; at most half of the queries exist.
+AWAITED, MORE, HOLES, FIRST_ONLY, SECOND_ONLY, FEW = (gl.constexpr(1 << bit) for bit in range(6))
 _STAGES = gl.constexpr(2)
+_NOTES = gl.constexpr(4)  # one is written before its stage is free, and the writer may be a step behind
 
 
 class Round(NamedTuple):
-    present: Any  # these four are a `Block`
+    present: Any  # keys whose gradients it writes; 0 once the work has run out
     sequence: Any
     token: Any
     head: Any
-    width: Any
-    steps: Any
-    holes: Any  # the mask hides some of its keys
+    blocks: Any  # of keys that its steps meet
+    holes: Any  # some keys in those blocks are hidden, or past the end
     share: Any  # of the queries; -1 for tokens outside every sequence
 
 
 class Step(NamedTuple):
-    present: Any  # likewise
+    present: Any  # these four are a `Block`
     sequence: Any
     token: Any
     head: Any
-    slot: Any  # of the block's delta between rounds or, under a window, of its counter
-    fresh: Any  # this crew has not met the block before
+    slot: Any  # of the block's counter and deltas
     turn: Any  # 0 for the first to give the block a gradient
+    flags: Any
     gap: Any  # the round's first key is on the diagonal of this row
 
 
 class Crew(NamedTuple):
     rounds: Queue
     keys: Keys
-    finished: Any  # a stage of keys holds their gradients
     queries: Ring  # a stage is two buffers: queries, then the output's gradient
-    outs: Any  # these travel with the queries
+    outs: Any  # these travel with the queries, on their first turn
     steps: Any
     posted: Any  # a step's note is written
     levels: Any
     deltas: Any
     noise: Any
-    measured: Any  # those three are written
-    kept_deltas: Any
-    grad_scores: Any  # one for each half of a round; the second then takes the queries' gradient
+    gains: Any  # with a bias
+    measured: Any  # those four are written
+    grad_scores: Any  # one for each block of keys; the second then takes the queries' gradient
     sent: Any  # that has left it
 
 
@@ -70,16 +70,15 @@ def allocate(DTYPE: gl.constexpr) -> Crew:
     return Crew(
         pipeline.queue(4, 8, 1),
         keys.allocate(DTYPE, _STAGES),
-        pipeline.barriers(_STAGES, 1),
         Ring(queries, pipeline.barriers(_STAGES, 1), pipeline.barriers(_STAGES, 1)),
         gl.allocate_shared_memory(DTYPE, [_STAGES, ROWS, ROWS], SWIZZLED),
-        pipeline.new_notes(_STAGES, 8),
-        pipeline.barriers(_STAGES, 1),
+        pipeline.new_notes(_NOTES, 8),
+        pipeline.barriers(_NOTES, 1),
         gl.allocate_shared_memory(gl.float32, [_STAGES, ROWS], PLAIN),
         gl.allocate_shared_memory(gl.float32, [_STAGES, ROWS], PLAIN),
         gl.allocate_shared_memory(gl.int32, [_STAGES, ROWS], PLAIN),
+        gl.allocate_shared_memory(gl.float32, [_STAGES, ROWS], PLAIN),
         pipeline.barriers(_STAGES, 1),
-        gl.allocate_shared_memory(gl.float32, [SLOTS, ROWS], PLAIN),
         gl.allocate_shared_memory(DTYPE, [2, ROWS, ROWS], SWIZZLED),
         pipeline.barriers(1, 1),
     )
@@ -88,7 +87,7 @@ def allocate(DTYPE: gl.constexpr) -> Crew:
 @gluon.jit
 def next_round(crew: Crew, r: gl.tensor) -> Round:
     wait(crew.rounds.full, r)
-    return Round(*pipeline.read_note(crew.rounds.notes, r))
+    return Round(*pipeline.read_note(crew.rounds.notes, r)[:7])
 
 
 @gluon.jit

@@ -4,20 +4,30 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from anyattn.kernels.attention.arguments import UNBOUNDED, Dropout, Scores
+from anyattn.kernels.attention.arguments import UNBOUNDED, Dropout
 from anyattn.kernels.hopper import copies, pipeline, schedule
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Sizes
 from anyattn.kernels.hopper.crews import keys
-from anyattn.kernels.hopper.crews.backward_crew import Crew, Round, Step
+from anyattn.kernels.hopper.crews.backward_crew import (
+    AWAITED,
+    FEW,
+    FIRST_ONLY,
+    HOLES,
+    MORE,
+    SECOND_ONLY,
+    Crew,
+    Round,
+    Step,
+)
+from anyattn.kernels.hopper.crews.keys import Padding
 from anyattn.kernels.hopper.pipeline import paired, reclaim, stage
-from anyattn.kernels.tiles import Work, work
+from anyattn.kernels.tiles import Work, part_of
 
 _ALL = gl.constexpr(UNBOUNDED)
 
 
 @gluon.jit
 def _announce(crew: Crew, n: gl.tensor, fields: gl.tuple) -> None:
-    reclaim(crew.queries, n)
     pipeline.write_note(crew.steps, n, fields)
     mbarrier.arrive(stage(crew.posted, n))
 
@@ -27,7 +37,8 @@ def _feed_queries(blocks: gl.tuple, crew: Crew, n: gl.tensor, step: Step) -> Non
     q, _, _, grad_out, out = blocks
     at, full = keys.place(q, step, 0, 0), stage(crew.queries.full, n)
     _announce(crew, n, step)
-    if step.fresh != 0:
+    reclaim(crew.queries, n)
+    if step.turn == 0:
         mbarrier.expect(full, 3 * q.block_type.nbytes)
         copies.load(out, at, full, stage(crew.outs, n))
     else:
@@ -49,41 +60,26 @@ def _blocks(tile: Work, sizes: Sizes, key: gl.tensor, end: gl.tensor, low: gl.te
 
 
 @gluon.jit
-def _tile(table: gl.tensor, sizes: Sizes, ticket: gl.tensor, WINDOW: gl.constexpr) -> Work:
-    if WINDOW:
-        tile = schedule.draw(table, sizes, ticket, 1, False)[0]
-    else:
-        index, head = gl.minimum(ticket, sizes.tickets - 1) // sizes.units, ticket % sizes.units
-        row, zero = work(table, sizes.q_len, sizes.k_len, 1, index, 1, 1, False, _ALL), ticket * 0
-        k_len = gl.where(ticket < sizes.tickets, row.k_len, 0)
-        tile = Work(row.q_start, row.q_len, row.k_start, k_len, row.sequence, zero, zero, zero, head)
-    return tile
-
-
-@gluon.jit
 def _step(
     table: gl.tensor,
     sizes: Sizes,
     tile: Work,
     key: gl.tensor,
     block: gl.tensor,
-    begin: gl.tensor,
     member: gl.tensor,
     low: gl.tensor,
     high: gl.tensor,
-    WINDOW: gl.constexpr,
+    flags: gl.tensor,
 ) -> Step:
-    """The round from `key` meets a block of queries of one member of the group; the ticket starts at `begin`."""
+    """The round from `key` meets a block of queries of one member of the group."""
     row, head = block * ROWS, tile.head * sizes.group + member
     diagonal = row + schedule.diagonal(tile.q_len, tile.k_len, sizes)
-    earliest = gl.minimum(gl.maximum(diagonal - sizes.left, low), high)
-    if WINDOW:
-        slot = schedule.query_slot(table, sizes, tile.sequence, tile.q_start, row, head, ROWS)
-        fresh, turn = 1, key // TILE - earliest // TILE
-    else:
-        slot, turn = (block - begin) * sizes.group + member, (earliest < key).to(gl.int32)
-        fresh = 1 - turn
-    return Step(tile.q_len - row, tile.sequence, tile.q_start + row, head, slot, fresh, turn, key - diagonal)
+    slot = schedule.query_slot(table, sizes, tile.sequence, tile.q_start, row, head, ROWS)
+    turn = key // TILE - gl.minimum(gl.maximum(diagonal - sizes.left, low), high) // TILE
+    flags |= gl.where(tile.first + TILE <= gl.minimum(diagonal + ROWS - 1 + sizes.right, high), AWAITED, 0)
+    flags |= gl.where(key >= diagonal + sizes.right, FIRST_ONLY, 0) | gl.where(tile.q_len - row <= ROWS // 2, FEW, 0)
+    flags |= gl.where(key + ROWS <= diagonal - sizes.left, SECOND_ONLY, 0)
+    return Step(tile.q_len - row, tile.sequence, tile.q_start + row, head, slot, turn, flags, key - diagonal)
 
 
 @gluon.jit
@@ -91,13 +87,13 @@ def load(
     blocks: gl.tuple,
     table: gl.tensor,
     counter: gl.tensor,
-    mask: Scores,
+    padding: Padding,
     noise: Dropout,
     sizes: Sizes,
     shares: gl.tensor,
     crew: Crew,
-    WINDOW: gl.constexpr,
 ) -> None:
+    """The last queries go first, so that under a window a tile is first done with those that the next waits for."""
     sizes = schedule.narrowed(sizes)
     r, t, n, working = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(True)
     while working:
@@ -105,43 +101,38 @@ def load(
         ticket, share = pipeline.collect_ticket(pipeline.request_ticket(counter, True)), n * 0
         if shares is not None:
             ticket, share = ticket // shares, ticket % shares
-        tile = _tile(table, sizes, ticket, WINDOW)
+        tile = schedule.draw(table, sizes, ticket, 1, False)[0]
         begin, finish = share, gl.cdiv(tile.q_len, ROWS)
         if shares is not None:
-            begin, finish = finish * share // shares, finish * (share + 1) // shares
-        low, high = keys.live_range(mask, tile)
+            begin, finish = part_of(finish, share, shares)
+        low, high = keys.live_range(padding, tile)
         key, working = tile.first, tile.k_len > 0
-        while key < (gl.minimum(tile.first + TILE, tile.k_len) if WINDOW else tile.k_len):
-            whole = (key + ROWS > low) & (key + ROWS <= high)
-            end = key + gl.where(whole & (key == tile.first) if WINDOW else whole, TILE, ROWS)
-            first, met = _blocks(tile, sizes, key, end, low, high)
-            first = gl.maximum(first, begin)
-            count = gl.maximum(gl.minimum(met, finish) - first, 0)
-            tags = keys.read_tags(mask, noise, tile, key), keys.read_tags(mask, noise, tile, key + ROWS)
-            holes = 0 if mask is None else keys.has_holes(gl.where(end - key > ROWS, tags[1], 1) & tags[0]) * count
-            where, steps = (tile.k_len - key, tile.sequence, tile.k_start + key, tile.head), count * sizes.group
-            pipeline.post(crew.rounds, r, Round(*where, end - key, steps, holes, gl.where(tile.q_len > 0, share, -1)))
-            # Rounds go back and forth, to start on what is still in L2. Under a window all go back, so that a tile
-            # is first done with the blocks that the next one waits for.
-            back = gl.to_tensor(True) if WINDOW else key & TILE != 0
-            taken, heads = n * 0, n * 0
+        while key < gl.minimum(tile.first + TILE, tile.k_len):
+            end = gl.where(key + ROWS == low // ROWS * ROWS, key + ROWS, tile.first + TILE)
+            halves = gl.where((end - key > ROWS) & (key + ROWS <= high), 2, 1)
+            first, met = _blocks(tile, sizes, key, key + halves * ROWS, low, high)
+            top = gl.minimum(met, finish) - 1
+            count = gl.maximum(top + 1 - gl.maximum(first, begin), 0)
+            steps = count * sizes.group
+            tags = [keys.read_tags(padding, noise, tile, at, count > 0) for at in (key, key + ROWS)]
+            holes = (key + halves * ROWS > tile.k_len).to(gl.int32)
+            if padding is not None:
+                holes = keys.has_holes(gl.where(halves > 1, tags[1], 1) & tags[0])
+            where = gl.minimum(end, tile.k_len) - key, tile.sequence, tile.k_start + key, tile.head
+            owner = gl.where(tile.q_len > 0, share, -1)
+            pipeline.post(crew.rounds, r, Round(*where, gl.where(count > 0, halves, 0), holes, owner))
+            taken, member, shared = n * 0, n * 0, holes * HOLES + gl.where(halves == 1, FIRST_ONLY, 0)
             for done in range(steps):
-                block = first + gl.where(back, count - 1 - taken, taken)
-                member = gl.where(back, sizes.group - 1 - heads, heads)
-                _feed_queries(blocks, crew, n, _step(table, sizes, tile, key, block, begin, member, low, high, WINDOW))
+                flags = shared + gl.where(done + 1 < steps, MORE, 0)
+                _feed_queries(blocks, crew, n, _step(table, sizes, tile, key, top - taken, member, low, high, flags))
                 if done == 0:
                     for half in gl.static_range(2):
-                        if key + half * ROWS < end:
+                        if half < halves:
                             reclaim(crew.keys.ring, t)
                             keys.feed(blocks[1:3], crew.keys, t, tile, tile.head, key + half * ROWS, tags[half])
                             t += 1
-                taken, heads = pipeline.advance(taken, heads, count)
+                taken, member = pipeline.advance(taken, member, count)
                 n += 1
-            if steps == 0:  # their gradients, which are zeros, still need the room
-                for _ in range((end - key) // ROWS):
-                    reclaim(crew.keys.ring, t)
-                    mbarrier.arrive(stage(crew.keys.ring.full, t))
-                    t += 1
             key, r = end, r + 1
     pipeline.post(crew.rounds, r, (0,))
     _announce(crew, n, (0,))

@@ -1,30 +1,21 @@
-"""A backward crew's warps that measure each block of queries, and the one that writes the gradients."""
+"""A backward crew's warps that measure each block of queries, and the one that writes its gradient."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from anyattn.kernels.attention import scores
 from anyattn.kernels.attention.arguments import Dropout, Stats
 from anyattn.kernels.attention.scores import INFINITY, LOG2E
 from anyattn.kernels.hopper import copies, primitives
 from anyattn.kernels.hopper.arguments import ROWS
-from anyattn.kernels.hopper.copies import Place
 from anyattn.kernels.hopper.crews import keys
-from anyattn.kernels.hopper.crews.backward_crew import (
-    SLOTS,
-    STEPPED,
-    WARPGROUP_AND_WRITER,
-    Crew,
-    Step,
-    next_round,
-    next_step,
-)
-from anyattn.kernels.hopper.pipeline import PLAIN, paired, release, signal, stage, wait
-from anyattn.kernels.hopper.primitives import sync_warps, view
+from anyattn.kernels.hopper.crews.backward_crew import AWAITED, STEPPED, WARPGROUP_AND_WRITER, Crew, Step, next_step
+from anyattn.kernels.hopper.crews.biases import Learned
+from anyattn.kernels.hopper.pipeline import paired, signal, stage, wait
 
-_ROW_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [2], [0]))
-_LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [2, 1], [1, 0]))
-_UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+_WHOLE_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [32, 1], [2, 1], [1, 0]))  # a thread each, so sums need no shuffle
+_ROW_EACH = gl.constexpr(gl.SliceLayout(1, _WHOLE_ROWS.value))
 
 
 @gluon.jit
@@ -34,86 +25,83 @@ def _rows_of(x: Stats, step: Step) -> gl.tensor:
 
 
 @gluon.jit
-def _by_line(block: gl.shared_memory_descriptor, half: gl.tensor) -> gl.tensor:
-    """Rows in the order of memory, which is the same for all blocks and needs no address but the first."""
-    return view(block, block.dtype, [2, ROWS // 2, ROWS], _UNSWIZZLED).index(half).load(_LINES).to(gl.float32)
+def _delta(grad_lse: Stats, deltas: gl.tensor, crew: Crew, step: Step, n: gl.tensor) -> gl.tensor:
+    """Waits for the stage. The first turn computes it, and leaves the later ones its bits' complement, never 0."""
+    row = gl.arange(0, ROWS, _ROW_EACH)
+    if step.turn == 0:
+        wait(crew.queries.full, n)
+        out, grad_out = stage(crew.outs, n).load(_WHOLE_ROWS), paired(crew.queries, n, 1).load(_WHOLE_ROWS)
+        delta = gl.sum(out.to(gl.float32) * grad_out.to(gl.float32), 1)
+        if grad_lse is not None:
+            delta -= gl.load(_rows_of(grad_lse, step), row < step.present, 0.0)
+        if step.flags & AWAITED != 0:
+            primitives.publish(deltas + step.slot * ROWS + row, gl.maximum(~delta.to(gl.uint32, bitcast=True), 1))
+    else:
+        delta = (~primitives.collect(deltas + step.slot * ROWS + row)).to(gl.float32, bitcast=True)
+        wait(crew.queries.full, n)
+    return delta
 
 
 @gluon.jit
-def measure(lse: Stats, grad_lse: Stats, sinks: gl.tensor, sink_parts: Stats, noise: Dropout, crew: Crew) -> None:
-    """Each query's base-2 LSE, `delta = out . grad_out`, dropout noise, and part of the sinks' gradient."""
+def measure(
+    lse: Stats,
+    grad_lse: Stats,
+    deltas: gl.tensor,
+    sinks: gl.tensor,
+    sink_parts: gl.tensor,
+    learned: Learned,
+    noise: Dropout,
+    crew: Crew,
+) -> None:
+    """Each query's LSE, `delta = out . grad_out` and dropout noise, and each warp's part of the sinks' gradient.
+
+    The LSE is in base 2, except with a bias.
+    """
     n = gl.to_tensor(0)
     step = next_step(crew, n)
     while step.present > 0:
-        exists, kept = gl.arange(0, ROWS, _ROW_EACH) < step.present, crew.kept_deltas.index(step.slot & (SLOTS - 1))
+        exists = gl.arange(0, ROWS, _ROW_EACH) < step.present
         natural = gl.load(_rows_of(lse, step), exists, -INFINITY)
         if noise is not None:
             drawn = gl.load(_rows_of(Stats(noise.queries, noise.q_batch_stride, 0), step), exists, 0)
-            stage(crew.noise, n).store(drawn * gl.load(noise.heads + step.head))
-        level = gl.where(natural == -INFINITY, INFINITY, natural * LOG2E)
-        stage(crew.levels, n).store(level)
-        if step.fresh != 0:
-            wait(crew.queries.full, n)
-            for half in range(gl.where(step.present > ROWS // 2, 2, 1)):
-                pairs = _by_line(stage(crew.outs, n), half) * _by_line(paired(crew.queries, n, 1), half)
-                view(kept, gl.float32, [2, ROWS // 2], PLAIN).index(half).store(gl.sum(pairs, 1))
-            sync_warps()
-        delta = gl.where(exists, kept.load(_ROW_EACH), 0.0)
-        if grad_lse is not None:
-            delta -= gl.load(_rows_of(grad_lse, step), exists, 0.0)
+            drawn = (drawn | 1) * (gl.load(noise.heads + step.head) | 1)
+        if learned is not None:
+            gain = gl.load(_rows_of(learned.gains, step), exists, 0.0)
+        delta = _delta(grad_lse, deltas, crew, step, n)
+        if noise is not None:
+            stage(crew.noise, n).store(drawn)
+        if learned is not None:
+            stage(crew.gains, n).store(gain)
+        stage(crew.levels, n).store(scores.level(natural, LOG2E if learned is None else 1.0))
         stage(crew.deltas, n).store(delta if noise is None else delta / noise.scale)
         signal(crew.measured, n)
         if sinks is not None and step.turn == 0:
-            weight = gl.exp2(gl.load(sinks + step.head).to(gl.float32) * LOG2E - level)
-            gl.store(_rows_of(sink_parts, step), -weight * delta, exists)
+            weight = gl.exp2((gl.load(sinks + step.head).to(gl.float32) - scores.level(natural, 1.0)) * LOG2E)
+            parts = gl.sum((-weight * delta).reshape(2, ROWS // 2), 1)
+            gl.store(sink_parts + 2 * step.slot + gl.arange(0, 2, parts.type.layout), parts)
         n += 1
         step = next_step(crew, n)
 
 
 @gluon.jit
-def _write_queries(grad_q: tma.tensor_descriptor, counters: gl.tensor, crew: Crew, n: gl.tensor) -> None:
+def write(grad_q: tma.tensor_descriptor, counters: gl.tensor, crew: Crew) -> None:
     """Later turns add in the gradient's own precision; there are at most four."""
-    step, piece = next_step(crew, n), crew.grad_scores.index(1)
-    primitives.meet_at(gl.to_tensor(STEPPED), gl.to_tensor(WARPGROUP_AND_WRITER))
-    release(crew.queries, n)
-    if step.turn == 0:
-        copies.store(grad_q, keys.place(grad_q, step, 0, 0), 0, piece)
-    else:
-        if counters is None:
-            primitives.wait_written()
-        else:
+    n, piece = gl.to_tensor(0), crew.grad_scores.index(1)
+    step = next_step(crew, n)
+    while step.present > 0:
+        count = n * 0
+        if step.turn > 0:
             count = primitives.observe(counters + step.slot)
+        primitives.meet_at(gl.to_tensor(STEPPED), gl.to_tensor(WARPGROUP_AND_WRITER))
+        if step.turn == 0:
+            copies.store(grad_q, keys.place(grad_q, step, 0, 0), 0, piece)
+        else:
             while count < step.turn:
                 count = primitives.observe(counters + step.slot)
-        copies.add(grad_q, keys.place(grad_q, step, 0, 0), piece)
-    tma.store_wait(0)
-    signal(crew.sent, n)
-    if counters is not None:
-        primitives.count_when_written(counters + step.slot)
-
-
-@gluon.jit
-def write(grads: gl.tuple, counters: gl.tensor, group: gl.tensor, crew: Crew) -> None:
-    """Sends the gradients out, and hands their buffers back. There are `counters` under a window."""
-    r, t, n = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
-    note = next_round(crew, r)
-    while note.present > 0:
-        for _ in range(note.steps):
-            _write_queries(grads[0], counters, crew, n)
-            n += 1
-        for half in range(note.width // ROWS):
-            wait(crew.finished, t)
-            if isinstance(grads[1], tma.tensor_descriptor):
-                at = keys.place(grads[1], note, half * ROWS, 0)
-                for which in gl.static_range(2):
-                    copies.store(grads[1 + which], at, 0, paired(crew.keys.ring, t, which))
-                if counters is not None and note.share < 0:
-                    for member in range(group):  # no step meets these tokens' queries, so they get the keys' zeros
-                        queries = Place(at.outer, at.token, at.head * group + member)
-                        copies.store(grads[0], queries, 0, paired(crew.keys.ring, t, 0))
-                tma.store_wait(0)
-            release(crew.keys.ring, t)
-            t += 1
-        signal(crew.rounds.empty, r)
-        r += 1
-        note = next_round(crew, r)
+            copies.add(grad_q, keys.place(grad_q, step, 0, 0), piece)
+        tma.store_wait(0)
+        signal(crew.sent, n)
+        if step.flags & AWAITED != 0:
+            primitives.count_when_written(counters + step.slot)
+        n += 1
+        step = next_step(crew, n)

@@ -12,12 +12,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     tma,
 )
 
-from anyattn.kernels.attention.arguments import Dropout, Scores
+from anyattn.kernels.attention.arguments import Dropout
 from anyattn.kernels.hopper import copies, pipeline, schedule
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Sizes
 from anyattn.kernels.hopper.copies import SWIZZLED
 from anyattn.kernels.hopper.crews import keys
-from anyattn.kernels.hopper.crews.keys import Keys, Spec
+from anyattn.kernels.hopper.crews.keys import Keys, Padding, Spec
 from anyattn.kernels.hopper.pipeline import Queue, Ring, reclaim, release, signal, stage, wait
 from anyattn.kernels.tiles import Work
 
@@ -31,6 +31,7 @@ class Tile(NamedTuple):
     head: Any
     halves: Any
     blocks: Any
+    key: Any  # the first block's first
 
 
 class Crew(NamedTuple):
@@ -38,7 +39,7 @@ class Crew(NamedTuple):
     halves: Ring  # each holds queries, and then their output
     finished: Any  # it holds the output
     keys: Keys
-    block_notes: Any  # (left, right, last, holes): the first query's band, the last key, and whether any is hidden
+    block_notes: Any  # (left, right, last, holes): the first query's band, the last live key, and whether any is hidden
 
 
 @gluon.jit
@@ -57,7 +58,7 @@ def allocate(DTYPE: gl.constexpr) -> Crew:
 @gluon.jit
 def next_tile(crew: Crew, r: gl.tensor) -> Tile:
     wait(crew.tiles.full, r)
-    return Tile(*pipeline.read_note(crew.tiles.notes, r)[:6])
+    return Tile(*pipeline.read_note(crew.tiles.notes, r)[:7])
 
 
 @gluon.jit
@@ -80,7 +81,7 @@ def load(
     blocks: gl.tuple,
     table: gl.tensor,
     counter: gl.tensor,
-    mask: Scores,
+    padding: Padding,
     noise: Dropout,
     sizes: Sizes,
     crew: Crew,
@@ -93,21 +94,21 @@ def load(
         token, shift = tile.first // spec.FOLD, schedule.diagonal(tile.q_len, tile.k_len, sizes)
         halves = gl.where((spec.FOLD > 1) | (tile.q_len - token > ROWS), 2, 1)
         first, count = schedule.key_blocks(token, TILE // spec.FOLD, tile.q_len, tile.k_len, shift, sizes, ROWS)
-        if mask is not None:
-            low, high = keys.live_range(mask, tile)
+        low, high = keys.live_range(padding, tile)
+        if padding is not None:
             end, first = gl.minimum(first + count, high // ROWS + 1), gl.maximum(first, low // ROWS)
             count = gl.maximum(end - first, 0)
         head = tile.head * spec.FOLD
         where = tile.q_len - token, tile.sequence, tile.q_start + token, head
-        pipeline.post(crew.tiles, r, Tile(*where, halves, count))
+        pipeline.post(crew.tiles, r, Tile(*where, halves, count, first * ROWS))
         _feed_half(blocks[0], crew, u, tile, 0, spec)
         for step in range(gl.maximum(count, 1)):
             if step < count:
                 key = (first + step) * ROWS
-                tags = keys.read_tags(mask, noise, tile, key)
-                diagonal, holes = token + shift - key, 0 if mask is None else keys.has_holes(tags)
+                tags = keys.read_tags(padding, noise, tile, key, True)
+                diagonal, holes = token + shift - key, 0 if padding is None else keys.has_holes(tags)
                 reclaim(crew.keys.ring, t)
-                note = diagonal - sizes.left, diagonal + sizes.right, tile.k_len - 1 - key, holes
+                note = diagonal - sizes.left, diagonal + sizes.right, high - key, holes
                 pipeline.write_note(crew.block_notes, t, note)
                 keys.feed(blocks[1:], crew.keys, t, tile, head // sizes.group, key, tags)
                 t += 1

@@ -2,27 +2,42 @@
 
 from typing import Any, NamedTuple
 
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from anyattn.kernels.attention.arguments import Dropout, Scores
+from anyattn.core.call import Call
+from anyattn.kernels.attention.arguments import Dropout, scores
 from anyattn.kernels.hopper import copies, pipeline
 from anyattn.kernels.hopper.arguments import ROWS
 from anyattn.kernels.hopper.copies import SWIZZLED, Place
 from anyattn.kernels.hopper.pipeline import LANES, PLAIN, Ring, paired, stage
 from anyattn.kernels.hopper.primitives import sync_warps
+from anyattn.kernels.launch import launch
 from anyattn.kernels.tiles import Work
 
 _LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-_SCAN = gl.constexpr(256)
+MOST_MASKED = tl.constexpr(2048)  # keys
 
 
 class Spec(NamedTuple):
     LEFT: bool  # the band is bounded on this side
     RIGHT: bool
     SOFTCAP: bool
+    NARROW: bool  # a last block that is at most half full has code of its own
     FOLD: int  # query heads that share a forward tile
+
+
+class Padding(NamedTuple):
+    """A mask that hides the same keys from every query and head."""
+
+    mask: Tensor
+    batch_stride: int
+    ranges: Tensor  # int32 [B, 2]: the first and the last key that it shows; both 0 if there is none
 
 
 class Keys(NamedTuple):
@@ -52,34 +67,45 @@ def allocate(DTYPE: gl.constexpr, STAGES: gl.constexpr) -> Keys:
     return Keys(ring, gl.allocate_shared_memory(gl.int32, [STAGES, ROWS], PLAIN))
 
 
-@gluon.jit
-def _is_live(mask: Scores, tile: Work, key: gl.tensor) -> gl.tensor:
-    live = key < tile.k_len
-    if mask is not None:
-        live = gl.load(mask.data + tile.sequence * mask.batch_stride + key, live, 0) != 0
-    return live
+def start(call: Call, counters: int) -> tuple[Tensor, Padding | None]:
+    """That many zeros, and the call's mask with its ranges, from one launch."""
+    if call.mask is None:
+        return call.q.new_zeros(counters, dtype=torch.int32), None
+    mask, zeros = scores(call.mask), call.q.new_empty(counters, dtype=torch.int32)
+    padding = Padding(call.mask, mask.batch_stride, zeros.new_empty((len(call.q), 2)))
+    launch(_find_ranges, zeros.device, (len(call.q),), padding, call.k.shape[1], zeros, counters)
+    return zeros, padding
+
+
+@triton.jit
+def _find_ranges(padding: Padding, length: tl.tensor, zeros: tl.tensor, count: tl.tensor) -> None:
+    sequence, index = tl.program_id(0), tl.arange(0, MOST_MASKED)
+    live = tl.load(padding.mask + sequence * padding.batch_stride + index, index < length, 0) != 0
+    for first in range(sequence * MOST_MASKED, count, tl.num_programs(0) * MOST_MASKED):
+        tl.store(zeros + first + index, 0, first + index < count)
+    high = tl.max(tl.where(live, index, 0), 0)
+    tl.store(padding.ranges + 2 * sequence, tl.min(tl.where(live, index, high), 0))
+    tl.store(padding.ranges + 2 * sequence + 1, high)
 
 
 @gluon.jit
-def live_range(mask: Scores, tile: Work) -> gl.tuple:
-    """The first and the last key that the mask shows. If there is none, both are 0."""
-    low, high = tile.k_len * 0, tile.k_len - 1
-    if mask is not None:
-        low, high = high, low
-        for first in range(0, tile.k_len, _SCAN):
-            key = first + gl.arange(0, _SCAN, LANES)
-            live = _is_live(mask, tile, key)
-            low, high = gl.minimum(low, gl.min(gl.where(live, key, low), 0)), gl.max(gl.where(live, key, high), 0)
-        low = gl.minimum(low, high)
+def live_range(padding: Padding, tile: Work) -> gl.tuple:
+    if padding is None:
+        low, high = tile.k_len * 0, tile.k_len - 1
+    else:
+        low, high = gl.load(padding.ranges + 2 * tile.sequence), gl.load(padding.ranges + 2 * tile.sequence + 1)
     return low, high
 
 
 @gluon.jit
-def read_tags(mask: Scores, noise: Dropout, tile: Work, first: gl.tensor) -> gl.tensor:
+def read_tags(padding: Padding, noise: Dropout, tile: Work, first: gl.tensor, wanted: gl.tensor) -> gl.tensor:
     key, tag = first + gl.arange(0, ROWS, LANES), 1
+    live = (key < tile.k_len) & wanted
     if noise is not None:
-        tag = gl.load(noise.keys + tile.sequence * noise.k_batch_stride + tile.k_start + key, key < tile.k_len, 0)
-    return gl.where(_is_live(mask, tile, key), tag, 0)
+        tag = gl.load(noise.keys + tile.sequence * noise.k_batch_stride + tile.k_start + key, live, 0) | 1
+    if padding is not None:
+        live = gl.load(padding.mask + tile.sequence * padding.batch_stride + key, live, 0) != 0
+    return gl.where(live, tag, 0)
 
 
 @gluon.jit

@@ -1,0 +1,169 @@
+"""One step of a backward crew. Scores are `[keys, queries]`, so that they feed the keys' products from registers."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+
+from anyattn.kernels.attention.arguments import Dropout
+from anyattn.kernels.attention.scores import INFINITY, LOG2E
+from anyattn.kernels.hopper import pipeline, products, schedule
+from anyattn.kernels.hopper.arguments import ROWS, Scales, Sizes
+from anyattn.kernels.hopper.copies import Place
+from anyattn.kernels.hopper.crews import biases
+from anyattn.kernels.hopper.crews.backward_crew import HOLES, MORE, STEPPED, WARPGROUP_AND_WRITER, Crew, Step, next_step
+from anyattn.kernels.hopper.crews.keys import Spec
+from anyattn.kernels.hopper.pipeline import nought, paired, release, stage, wait
+from anyattn.kernels.hopper.primitives import arrive_at, if_kept, sync_warps, tanh
+
+
+class Cursor(NamedTuple):
+    t: Any  # of the first block of keys that the step meets
+    n: Any
+    taken: Any
+    gap: Any  # that block's first key is on the diagonal of this row
+    flags: Any
+
+
+@gluon.jit
+def with_dropout(factor: gl.tensor, noise: Dropout) -> gl.tensor:
+    return factor if noise is None else factor * noise.scale
+
+
+@gluon.jit
+def _square(sizes: Sizes, step: Step, HALF: gl.constexpr) -> gl.tuple:
+    """The queries of a dense call's step, and the first key of one of its blocks."""
+    shift = schedule.diagonal(sizes.q_len.to(gl.int32), sizes.k_len.to(gl.int32), sizes)
+    return Place(step.sequence, step.token, step.head), step.gap + step.token + shift + HALF * ROWS
+
+
+@gluon.jit
+def request_bias(bias: gl.tuple, sizes: Sizes, step: Step, HALF: gl.constexpr) -> None:
+    biases.request(bias[0], bias[1], *_square(sizes, step, HALF))
+
+
+@gluon.jit
+def _by_query(stages: gl.shared_memory_descriptor, n: gl.tensor, QUERIES: gl.constexpr) -> gl.tensor:
+    return products.by_column(stage(stages, n), QUERIES)
+
+
+@gluon.jit
+def _masked(
+    x: gl.tensor, tags: gl.tensor, gap: gl.tensor, holes: gl.tensor, noise: Dropout, sizes: Sizes, spec: Spec
+) -> gl.tensor:
+    ALWAYS: gl.constexpr = noise is not None and not spec.SOFTCAP  # with a second branch, ptxas runs out of registers
+    if spec.LEFT or spec.RIGHT:
+        low, high = gap - sizes.right.to(gl.int32), gap + sizes.left.to(gl.int32)
+        if holes | (low + ROWS - 1 > 0):
+            first = gl.where(tags != 0, low + products.row_index(ROWS), ROWS)
+            x = gl.where(products.between(first, None, ROWS), x, -INFINITY)
+        if spec.LEFT and (ALWAYS or high < ROWS - 1):
+            x = gl.where(products.between(None, high + products.row_index(ROWS), ROWS), x, -INFINITY)
+    else:
+        x = gl.where((tags != 0)[:, None], x, -INFINITY)
+    return x
+
+
+@gluon.jit
+def _through_softmax(
+    weights: gl.tensor, running: gl.tensor, tags: gl.tensor, crew: Crew, n: gl.tensor, noise: Dropout
+) -> gl.tuple:
+    """The weights that dropout keeps, and the logits' gradient, both before dropout's scale.
+
+    `running` is the product that gives the weights' gradient.
+    """
+    QUERIES: gl.constexpr = weights.shape[1]
+    if noise is None:
+        delta = _by_query(crew.deltas, n, QUERIES)
+        kept, grad_logits = weights, weights * (warpgroup_mma_wait(0, deps=[running]) - delta)
+    else:
+        grad_weights, delta = warpgroup_mma_wait(0, deps=[running]), _by_query(crew.deltas, n, QUERIES)
+        kept = if_kept(weights, tags[:, None], _by_query(crew.noise, n, QUERIES), noise.threshold)
+        grad_logits = kept * grad_weights - weights * delta
+    return kept, grad_logits
+
+
+@gluon.jit
+def _take_bias(
+    bias: gl.tuple, at: Cursor, sizes: Sizes, crew: Crew, HALF: gl.constexpr, LAST: gl.constexpr
+) -> gl.tensor:
+    """A block's square. The next is requested in its place."""
+    square = biases.take(bias[1], at.taken + HALF, True)
+    sync_warps()
+    if not LAST:
+        request_bias(bias, sizes, Step(*pipeline.read_note(crew.steps, at.n)), 1)
+    elif at.flags & MORE != 0:
+        request_bias(bias, sizes, next_step(crew, at.n + 1), 0)
+    return square
+
+
+@gluon.jit
+def differentiate(
+    totals: gl.tuple,
+    at: Cursor,
+    bias: gl.tuple,
+    noise: Dropout,
+    sizes: Sizes,
+    scales: Scales,
+    crew: Crew,
+    spec: Spec,
+    QUERIES: gl.constexpr,
+    BRANCH: gl.constexpr,
+) -> gl.tuple:
+    """Adds to the keys' and the values' gradients of one or two blocks. Queries past `QUERIES` must not exist.
+
+    `BRANCH` differs between the callers.
+    """
+    HALVES: gl.constexpr = len(totals) // 2
+    wait(crew.queries.full, at.n)
+    done: gl.tuple = ()
+    running: gl.tuple = ()
+    for half in gl.static_range(HALVES):
+        zero = nought(at.n, 3 * BRANCH + half)
+        t, n = at.t + zero, at.n + zero
+        q, grad_out = paired(crew.queries, n, 0).slice(0, QUERIES), paired(crew.queries, n, 1).slice(0, QUERIES)
+        scores = products.start(paired(crew.keys.ring, t + half, 0), q.permute((1, 0)))
+        if half == 0:
+            wait(crew.measured, n)
+        else:
+            done = warpgroup_mma_wait(1, deps=running)[:2]
+        if bias is not None:  # added before the next product starts, which leaves it registers
+            square = _take_bias(bias, at, sizes, crew, half, half == HALVES - 1)
+            x = warpgroup_mma_wait(0, deps=[scores]) * scales.gradient + square.to(gl.float32)
+        level = _by_query(crew.levels, n, QUERIES)
+        tags = stage(crew.keys.tags, t + half).load(gl.SliceLayout(1, products.layout(QUERIES)))
+        if bias is not None:
+            exponent = (x - level) * LOG2E + _by_query(crew.gains, n, QUERIES)
+        grad_weights = products.start(paired(crew.keys.ring, t + half, 1), grad_out.permute((1, 0)))
+        if bias is None:
+            x = warpgroup_mma_wait(1, deps=[scores])
+            if spec.SOFTCAP:
+                x = tanh(x * scales.tanh)
+            exponent = x * scales.logits - level
+        weights = gl.exp2(_masked(exponent, tags, at.gap + half * ROWS, at.flags & HOLES != 0, noise, sizes, spec))
+        kept, grad_scores = _through_softmax(weights, grad_weights, tags, crew, n, noise)
+        grad_scores = (grad_scores * (1.0 - x * x) if spec.SOFTCAP else grad_scores).to(q.dtype)
+        kept, passed = products.operand(kept, q.dtype, ROWS), products.operand(grad_scores, q.dtype, ROWS)
+        values = warpgroup_mma(kept, grad_out, totals[2 * half + 1], is_async=True)
+        running = warpgroup_mma(passed, q, totals[2 * half], is_async=True), values, kept, passed
+        if half > 0:
+            pipeline.wait_empty(crew.sent, n)
+        crew.grad_scores.index(half + zero).store(products.widened(grad_scores))
+        if bias is not None:
+            biases.send(bias[2], *_square(sizes, Step(*pipeline.read_note(crew.steps, n)), half), grad_scores)
+    fence_async_shared()
+    sync_warps()
+    total_q, zero = products.zeros(ROWS), nought(at.n, 3 * BRANCH + 2)
+    for half in gl.static_range(HALVES):
+        turned = crew.grad_scores.index(half + zero).permute((1, 0))
+        k = paired(crew.keys.ring, at.t + half + zero, 0)
+        total_q = warpgroup_mma(turned, k, total_q, use_acc=half > 0, is_async=True)
+    if HALVES == 1:
+        pipeline.wait_empty(crew.sent, n)
+    total_k, total_v, _, _, total_q = warpgroup_mma_wait(0, deps=running + (total_q,))  # noqa: RUF005
+    release(crew.queries, n)
+    crew.grad_scores.index(1 + zero).store((total_q * with_dropout(scales.gradient, noise)).to(q.dtype))
+    fence_async_shared()
+    arrive_at(gl.to_tensor(STEPPED), gl.to_tensor(WARPGROUP_AND_WRITER))
+    return done + (total_k, total_v)  # noqa: RUF005

@@ -1,0 +1,190 @@
+"""A learned bias that a batch shares, and its gradient, in squares of 64 by 64.
+
+A crew has room for one square, and its warpgroup requests the next as soon as it has read one. In the backward it adds
+each square's gradient to a part in global memory, in the order of its registers. A last pass adds up the parts.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from anyattn.core.alignment import with_aligned_rows
+from anyattn.core.call import FAINT_LSE, Call, empty_lse
+from anyattn.kernels.attention import arguments, memory, scores
+from anyattn.kernels.attention.arguments import Features, Rows, Scalars, Scores, Stats, operand, stats
+from anyattn.kernels.attention.scores import INFINITY, Pairs
+from anyattn.kernels.hopper import copies, pipeline, primitives, products, schedule
+from anyattn.kernels.hopper.arguments import ROWS, Sizes
+from anyattn.kernels.hopper.copies import SWIZZLED, Place
+from anyattn.kernels.hopper.crews.keys import Spec
+from anyattn.kernels.launch import cdiv, launch
+
+_AREA = tl.constexpr(ROWS.value**2)
+_LINES, _LINE = tl.constexpr(16), tl.constexpr(256)  # of a square in the order of registers; a warp adds a line at once
+_FAINT_LSE = tl.constexpr(FAINT_LSE)
+_CHECKED = tl.constexpr(512)  # queries to a program that looks for faint ones
+# 2 to this power sequences add to a part, in its own precision and in any order. For two, the order changes nothing.
+_SHARING, _DETERMINISTIC_SHARING = 3, 1
+
+
+class Inbox(NamedTuple):
+    square: Any
+    full: Any
+
+
+class Learned(NamedTuple):
+    """What the backward is given. Strides count squares."""
+
+    parts: Tensor  # [groups of sequences, H, blocks of queries, blocks of keys, 64 * 64]
+    gains: Stats  # the base-2 log of a factor on each query's weights
+    group_stride: Any
+    head_stride: Any
+    row_stride: Any
+    sharing: Any
+
+
+def fits(call: Call, bias: Tensor) -> bool:
+    whole = bias.shape[2:] == (call.q.shape[1], call.k.shape[1])
+    return call.bias_grad and len(bias) == 1 and whole and bias.element_size() == 2 and call.softcap is None
+
+
+def squares_of(bias: Tensor) -> Any:
+    if spare := -bias.shape[-1] % 8:
+        bias = torch.nn.functional.pad(bias, (0, spare))
+    return copies.blocks_of(with_aligned_rows(bias).transpose(1, 2), ROWS.value, ROWS.value)
+
+
+def prepare(call: Call, bias: Tensor, sizes: Sizes, lse: Tensor, spec: Spec) -> Learned:
+    sharing, gains = _DETERMINISTIC_SHARING if call.deterministic else _SHARING, stats(empty_lse(call.q, lse.dtype))
+    squares = cdiv(sizes.q_len, ROWS.value), cdiv(sizes.k_len, ROWS.value)
+    parts = call.q.new_empty((cdiv(sizes.sequences, 2**sharing), sizes.heads, *squares, _AREA.value))
+    launch(
+        _prepare,
+        lse.device,
+        (sizes.sequences * sizes.heads * cdiv(sizes.q_len, _CHECKED.value),),
+        *(operand(call.q, ROWS.value), operand(call.k, ROWS.value), stats(lse), gains),
+        *(parts, parts.numel() // _AREA.value, sizes),
+        Scalars(call.scale, None, sizes.left, sizes.right, sizes.q_len, sizes.k_len),
+        Features(None if call.mask is None else arguments.scores(call.mask), None, arguments.scores(bias)),
+        spec=spec,
+        num_stages=1,
+    )
+    return Learned._make((parts, gains, *(stride // _AREA.value for stride in parts.stride()[:3]), sharing))
+
+
+def gradient(bias: Tensor, sizes: Sizes, learned: Learned, factor: float) -> Tensor:
+    grad, (groups, heads, rows, keys, _) = bias.new_empty(bias.shape), learned.parts.shape
+    given = learned, arguments.scores(grad), groups, heads // bias.shape[1], sizes, factor
+    launch(_add_up, grad.device, (bias.shape[1] * rows * keys,), *given)
+    return grad
+
+
+@gluon.jit
+def allocate(bias: tma.tensor_descriptor) -> Inbox:
+    return Inbox(gl.allocate_shared_memory(bias.dtype, [ROWS, ROWS], SWIZZLED), pipeline.barriers(1, 1))
+
+
+@gluon.jit
+def request(bias: tma.tensor_descriptor, inbox: Inbox, at: Place, key: gl.tensor) -> None:
+    """Once the whole warpgroup has taken the square before."""
+    queries = Place(key * 0, at.token, gl.minimum(at.head, bias.shape[1] - 1))
+    copies.fetch(bias, queries, inbox.full.index(0), inbox.square, key)
+
+
+@gluon.jit
+def take(inbox: Inbox, taken: gl.tensor, BY_KEY: gl.constexpr) -> gl.tensor:
+    """The square that follows so many others."""
+    pipeline.wait(inbox.full, taken)
+    return (inbox.square.permute((1, 0)) if BY_KEY else inbox.square).load(products.layout(ROWS))
+
+
+@triton.jit
+def _part(x: Learned, group: tl.tensor, head: tl.tensor, row: tl.tensor, key: tl.tensor) -> tl.tensor:
+    plane = group * x.group_stride.to(tl.int32) + head * x.head_stride.to(tl.int32)
+    return x.parts + (plane + row // ROWS * x.row_stride.to(tl.int32) + key // ROWS).to(tl.int64) * _AREA
+
+
+@gluon.jit
+def send(x: Learned, at: Place, key: gl.tensor, grad: gl.tensor) -> None:
+    LAYOUT: gl.constexpr = gl.BlockedLayout([4, 8], [1, 32], [4, 1], [1, 0])
+    lines = grad.reshape(4, 2, 8, 4, 2, 4, 2).permute(0, 3, 2, 5, 4, 1, 6).reshape(_LINES, _LINE)
+    line = gl.arange(0, _LINES, gl.SliceLayout(1, LAYOUT))[:, None]
+    # With a thread's own offset in one address, its lines' are constants.
+    own, constant = line // 4 * (4 * _LINE) + gl.arange(0, _LINE, gl.SliceLayout(0, LAYOUT))[None, :], line % 4 * _LINE
+    part = _part(x, at.outer >> x.sharing.to(gl.int32), at.head, at.token, key)
+    primitives.add_vectors(part + own + constant, gl.convert_layout(lines, LAYOUT, assert_trivial=True))
+
+
+@triton.jit
+def _pairs(sizes: Sizes, sequence: tl.tensor, head: tl.tensor, row: tl.tensor, key: tl.tensor) -> Pairs:
+    offset, zero, shift = tl.arange(0, ROWS), row * 0, schedule.diagonal(sizes.q_len, sizes.k_len, sizes)
+    return Pairs(
+        sequence, head, zero, sizes.q_len, row, offset[:, None], zero, sizes.k_len, key, offset[None, :], shift
+    )
+
+
+@triton.jit
+def _add_up(x: Learned, grad: Scores, groups: tl.tensor, heads: tl.tensor, sizes: Sizes, factor: tl.tensor) -> None:
+    """So many groups and heads share each square."""
+    sizes = schedule.narrowed(sizes)
+    row, key = tl.program_id(0) // tl.cdiv(sizes.k_len, ROWS), tl.program_id(0) % tl.cdiv(sizes.k_len, ROWS) * ROWS
+    head, row = row // tl.cdiv(sizes.q_len, ROWS), row % tl.cdiv(sizes.q_len, ROWS) * ROWS
+    lines = tl.arange(0, _LINES)[:, None] * _LINE + tl.arange(0, _LINE)[None, :]
+    total = tl.zeros([_LINES, _LINE], tl.float32)
+    for part in tl.range(groups * heads, loop_unroll_factor=4):
+        total += tl.load(_part(x, part // heads + row * 0, head + part % heads, row, key) + lines).to(tl.float32)
+    total = (total * factor).to(grad.data.dtype.element_ty)  # type: ignore[attr-defined]
+    square = total.reshape(4, 4, 8, 4, 2, 2, 2).permute(1, 4, 3, 6, 0, 5, 2).reshape(ROWS, ROWS)
+    offsets, exists = scores.offsets(grad, _pairs(sizes, row * 0, head, row, key))
+    tl.store(grad.data + offsets, square, exists)
+
+
+@triton.jit
+def _is_faint(lse: tl.tensor) -> tl.tensor:
+    return (lse < _FAINT_LSE) & (lse > -INFINITY)
+
+
+@triton.jit
+def _prepare(
+    q: Rows,
+    k: Rows,
+    lse: Stats,
+    gains: Stats,
+    parts: tl.tensor,
+    squares: tl.tensor,
+    sizes: Sizes,
+    scalars: Scalars,
+    features: Features,
+    spec: Spec,
+) -> None:
+    """Clears the parts, and finds the gains. A faint query's LSE has lost its count of keys; most calls have none."""
+    for square in range(tl.program_id(0), squares, tl.num_programs(0)):
+        tl.store(parts + tl.cast(square, tl.int64) * _AREA + tl.arange(0, _AREA), 0.0)
+    sizes, offset = schedule.narrowed(sizes), tl.arange(0, ROWS)
+    plane, first = tl.program_id(0) // tl.cdiv(sizes.q_len, _CHECKED), tl.program_id(0) % tl.cdiv(sizes.q_len, _CHECKED)
+    sequence, head, first = plane // sizes.heads, plane % sizes.heads, first * _CHECKED
+    checked = memory.Tokens(sequence, first, tl.arange(0, _CHECKED), tl.arange(0, _CHECKED) < sizes.q_len - first)
+    if tl.max(_is_faint(tl.load(memory.stats_at(lse, checked, head), checked.exists, 0.0)).to(tl.int32), 0) == 0:
+        tl.store(memory.stats_at(gains, checked, head), 0.0, checked.exists)
+        return
+    for block in range(tl.cdiv(tl.minimum(sizes.q_len - first, _CHECKED), ROWS)):
+        row = first + block * ROWS
+        readers = memory.Tokens(sequence, row, offset, offset < sizes.q_len - row)
+        natural = tl.load(memory.stats_at(lse, readers, head), readers.exists, 0.0)
+        queries, mass = memory.load(q, readers, head, True), tl.zeros([ROWS], tl.float32)
+        for step in range(tl.cdiv(sizes.k_len, ROWS)):
+            key = tl.cast(step, tl.int32) * ROWS
+            at = _pairs(sizes, sequence, head, row, key)
+            keys = memory.load(
+                k, memory.Tokens(sequence, key, offset, offset < sizes.k_len - key), head // sizes.group, True
+            )
+            x = memory.inner(queries, keys, None) * scalars.scale + scores.element(features.bias, at).to(tl.float32)
+            visible = scores.is_visible(at, scalars, features, spec, False) & _is_faint(natural)[:, None]
+            mass += tl.sum(scores.power(tl.where(visible, x - natural[:, None], -INFINITY), features), 1)
+        tl.store(memory.stats_at(gains, readers, head), -tl.log2(tl.where(mass > 0, mass, 1.0)), readers.exists)
