@@ -32,6 +32,7 @@ CASES = [
     ((2, 512), 128, 128, torch.bfloat16, {"mask": meta(2, 1, 512, 512, dtype=torch.bool), "softcap": 30.0}),
     ((999,), 128, 128, torch.bfloat16, {"packing": aa.Packing(OFFSETS, meta(3, 3, dtype=torch.int32))}),
     ((999,), 256, 256, torch.bfloat16, WIDE),
+    ((999,), 256, 256, torch.bfloat16, {**WIDE, "deterministic": True}),  # with no ledger
 ]
 
 

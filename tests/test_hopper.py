@@ -285,6 +285,31 @@ def test_other_learned_biases_run_on_the_plain_kernels(bias_gradients, shape, dt
     assert not bias_gradients.called
 
 
+@pytest.mark.parametrize("most_bytes, heads", [(0, None), (1, 2), (6, 3)])
+@pytest.mark.parametrize("packed", [False, True])
+def test_wide_heads_go_through_a_ledger_as_far_as_it_fits(monkeypatch, most_bytes, heads, packed):
+    plan, plans = launchers.ledger.plan, []
+    monkeypatch.setattr(launchers.ledger, "_MOST_BYTES", most_bytes)
+    monkeypatch.setattr(launchers.ledger, "plan", lambda *given: plans.append(plan(*given[:2], 1)) or plans[-1])
+    tensors = inputs(DEVICE, (300,) if packed else (1, 300), heads=3, kv_heads=3, size=184, value_size=128)
+    check("hopper", *tensors, lengths=[297, 1] if packed else None, causal=True)
+    assert (plans[-1] and plans[-1][0]) == heads
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_ledger_has_room_for_every_step(seed):
+    draw = random.Random(seed)
+    lengths, left, right = [draw.randrange(700) for _ in range(3)], draw.randrange(800), draw.randrange(300)
+    q, steps = torch.empty(sum(lengths), 1, 256), 0
+    for length in lengths:
+        seen = torch.ones(length, length).tril(right).triu(-left)
+        steps += sum(bool(cell.any()) for block in seen.split(64) for cell in block.split(128, 1))
+    packing = aa.Packing.from_lengths(lengths)
+    for kv_packing, fits in ((packing, steps.__eq__), (aa.Packing.from_lengths(lengths), steps.__le__)):
+        call = describe(q, q, q, packing=packing, window=(left, right))._replace(kv_packing=kv_packing)
+        assert fits(launchers.ledger._steps(call, launchers.plans.measure(call))[0])
+
+
 @pytest.mark.parametrize("heads", [1, 4])
 def test_a_causal_mask_with_left_padding(heads):
     """Whole tiles with no keys, runs of full cells, and cells whose corner is hidden."""

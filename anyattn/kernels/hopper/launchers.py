@@ -13,6 +13,7 @@ from anyattn.kernels.hopper import (
     backward_kernel,
     forward_kernel,
     last_wave,
+    ledger,
     masks,
     plans,
     statistics,
@@ -22,6 +23,7 @@ from anyattn.kernels.hopper import (
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Cells, Sizes, Spec
 from anyattn.kernels.hopper.copies import blocks_of, floats_of, strided
 from anyattn.kernels.hopper.crews import launchers as crews
+from anyattn.kernels.hopper.ledger import Ledger
 from anyattn.kernels.launch import launch, target
 from anyattn.kernels.tiles import tile_list
 
@@ -99,6 +101,17 @@ class _Backward(NamedTuple):
         )
         return levels, zeros, None if sinks is None else sink_parts.sum(0).to(sinks.dtype)
 
+    def of_key_heads(self, first: int, count: int) -> "_Backward":
+        """Its inputs and gradients for only these."""
+        kv_heads = self.call.k.shape[-2]
+        if count == kv_heads:
+            return self
+        q, k, v, grad_out, *grads = (
+            x.narrow(-2, first * x.shape[-2] // kv_heads, count * x.shape[-2] // kv_heads)
+            for x in (*self.call[:3], self.grad_out, *self.grads)
+        )
+        return self._replace(call=self.call._replace(q=q, k=k, v=v), grad_out=grad_out, grads=grads)
+
     def inputs(self, queries: int, keys: int) -> tuple[Any, ...]:
         """Descriptors of q, k, v and the output's gradient, for blocks of so many tokens."""
         q, k, v = self.call[:3]
@@ -150,22 +163,37 @@ def _one_pass(job: _Backward, sizes: Sizes, size: int) -> Tensor | None:
 
 def _three_passes(job: _Backward, sizes: Sizes) -> Tensor | None:
     call = job.call
-    sizes = plans.with_slots(call, sizes, _ROWS)
-    levels, _, grad_sinks = job.prepare(sizes, _ROWS, None, 1)
-    inputs, (size, value_size) = job.inputs(_ROWS, _ROWS), padded_sizes(call.q.shape[-1], call.v.shape[-1])
-    token_bytes = 2 * (size + value_size)
-    by_query = "q", sizes.heads, token_bytes / sizes.group
-    by_key = "k", sizes.kv_heads, token_bytes * sizes.group
-    for gradient, (axis, units, streamed) in enumerate((by_query, by_key, by_key)):
-        tiles = tile_list(call, axis, _TILE)
-        launch(
-            wide_kernel.one_gradient,
-            call.q.device,
-            (tiles.size * units,),
-            *(*inputs, blocks_of(job.grads[gradient], _ROWS, value_size if gradient == 2 else size)),
-            *(floats_of(levels, [2 * _ROWS]), levels, tiles.table),
-            *(plans.independent(sizes, tiles.size, units, streamed), plans.scales(call)),
-            GRADIENT=gradient,
-            SOFTCAP=call.softcap is not None,
-        )
+    sizes, planned = plans.with_slots(call, sizes, _ROWS), ledger.plan(call, sizes, target(call.q.device).processors)
+    levels, zeros, grad_sinks = job.prepare(sizes, _ROWS, None, 4 * sizes.kv_heads)
+    if planned is None:
+        for gradient in (wide_kernel.QUERIES, wide_kernel.KEYS, wide_kernel.VALUES):
+            _wide_pass(job, sizes, levels, None, gradient.value)
+        return grad_sinks
+    scratch = ledger.allocate(call, sizes, *planned, zeros)
+    for first in range(0, sizes.kv_heads, planned[0]):
+        count = min(planned[0], sizes.kv_heads - first)
+        part, part_sizes = job.of_key_heads(first, count), sizes._replace(heads=count * sizes.group, kv_heads=count)
+        part_levels = levels[first * sizes.group * sizes.head_slots * 2 * _ROWS :]
+        scratch = scratch._replace(used=zeros[4 * first :])  # aligned, so that every part runs the same kernels
+        for gradient in (wide_kernel.VALUES, wide_kernel.KEYS):
+            _wide_pass(part, part_sizes, part_levels, scratch, gradient.value)
+        ledger.multiply_keys(call, part_sizes, scratch, part.call.k, part.grads[0])
     return grad_sinks
+
+
+def _wide_pass(job: _Backward, sizes: Sizes, levels: Tensor, scratch: Ledger | None, gradient: int) -> None:
+    call, by_query = job.call, gradient == wide_kernel.QUERIES.value
+    size, value_size = padded_sizes(call.q.shape[-1], call.v.shape[-1])
+    tiles, units = tile_list(call, "q" if by_query else "k", _TILE), sizes.heads if by_query else sizes.kv_heads
+    streamed = 2 * (size + value_size) * (1 / sizes.group if by_query else sizes.group)
+    launch(
+        wide_kernel.one_gradient,
+        call.q.device,
+        (tiles.size * units,),
+        *job.inputs(_ROWS, _ROWS),
+        blocks_of(job.grads[gradient], _ROWS, value_size if gradient == wide_kernel.VALUES.value else size),
+        *(floats_of(levels, [2 * _ROWS]), levels, scratch, tiles.table),
+        *(plans.independent(sizes, tiles.size, units, streamed), plans.scales(call)),
+        GRADIENT=gradient,
+        SOFTCAP=call.softcap is not None and (scratch is None or gradient == wide_kernel.VALUES.value),
+    )

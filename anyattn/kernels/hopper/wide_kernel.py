@@ -1,7 +1,8 @@
 """The backward for head sizes above 128, where a warpgroup has registers for one gradient only.
 
 Each gradient takes a pass. A program owns 128 queries or keys, half to each warpgroup, and streams the others past
-them. Of each side's two tensors, the first makes the scores and the second the weights' gradient.
+them. Of each side's two tensors, the first makes the scores and the second the weights' gradient. With a `ledger`, the
+values' pass goes first, the keys' makes no scores, and the queries' is in that module.
 """
 
 from typing import Any, NamedTuple
@@ -16,9 +17,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from anyattn.kernels.hopper import copies, pipeline, products, schedule, weights
+from anyattn.kernels.hopper import copies, ledger, pipeline, products, schedule, weights
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Scales, Sizes
 from anyattn.kernels.hopper.copies import SWIZZLED
+from anyattn.kernels.hopper.ledger import Ledger
 from anyattn.kernels.hopper.pipeline import Ring, release, stage, wait
 from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER, copy_in, sync_warps, view
 from anyattn.kernels.tiles import Work
@@ -27,7 +29,7 @@ QUERIES, KEYS, VALUES = (gl.constexpr(gradient) for gradient in range(3))
 
 
 class _Shared(NamedTuple):
-    own: Any  # the first and the second, each as a buffer for either warpgroup
+    own: Any  # those of the first and the second that the pass needs, each as a buffer for either warpgroup
     own_full: Any
     first: Ring
     second: Ring
@@ -39,6 +41,7 @@ class _Walk(NamedTuple):
     shift: Any
     top: Any  # the last streamed block, which goes first
     steps: Any
+    entry: Any  # the first step's, in a ledger
 
 
 @gluon.jit
@@ -60,6 +63,13 @@ def _place(
 
 
 @gluon.jit
+def _leading(buffer: gl.shared_memory_descriptor, blocks: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
+    """As much of a buffer as one of these blocks fills."""
+    SIZE: gl.constexpr = blocks.block_shape[len(blocks.block_shape) - 1]
+    return view(buffer, blocks.dtype, [buffer.shape[1] // SIZE, ROWS, SIZE], SWIZZLED).index(0)
+
+
+@gluon.jit
 def _load(
     own: gl.tuple,
     streamed: gl.tuple,
@@ -73,8 +83,9 @@ def _load(
     tile = walk.tile
     for half in gl.static_range(2):
         at = _place(own[0], tile, tile.first + half * ROWS, tile.head, GRADIENT == QUERIES)
-        for which in gl.static_range(gl.constexpr(len(shared.own))):
-            copies.fetch(own[which], at, shared.own_full.index(half), shared.own[which].index(half))
+        for which in gl.static_range(gl.constexpr(len(own))):
+            buffer = _leading(shared.own[which].index(half), own[which])
+            copies.fetch(own[which], at, shared.own_full.index(half), buffer)
     for n in range(walk.steps):
         token, head = _visit(walk, sizes, n, GRADIENT)
         rows = _place(streamed[0], tile, token, head, GRADIENT != QUERIES)
@@ -90,8 +101,55 @@ def _load(
 
 
 @gluon.jit
+def _write(
+    grad: tma.tensor_descriptor, total: gl.tensor, tile: Work, shared: _Shared, QUERY: gl.constexpr, HALF: gl.constexpr
+) -> None:
+    staging = _leading(shared.own[0].index(HALF), grad)
+    sync_warps()
+    staging.store(total.to(grad.dtype))
+    fence_async_shared()
+    sync_warps()
+    copies.store(grad, _place(grad, tile, tile.first + HALF * ROWS, tile.head, QUERY), 0, staging)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _multiply_from_ledger(
+    grad: tma.tensor_descriptor,
+    v: tma.tensor_descriptor,
+    scratch: Ledger,
+    scales: Scales,
+    walk: _Walk,
+    shared: _Shared,
+    HALF: gl.constexpr,
+) -> None:
+    """The keys' gradient. The first tensors are the values and the output's gradient, which are needed first."""
+    D: gl.constexpr = shared.second.buffers.shape[2]
+    total, words = products.zeros(D), ledger.read(scratch, walk.entry, HALF, walk.steps > 0)
+    mbarrier.wait(shared.own_full.index(HALF), 0)
+    for n in range(walk.steps):
+        values = _leading(pipeline.resident(shared.own[0], gl.to_tensor(HALF), walk.entry + n), v)
+        wait(shared.first.full, n)
+        delta = stage(shared.statistics, n).slice(ROWS, ROWS).load(weights.COLUMNS)[None, :]
+        running = products.start(values, stage(shared.first.buffers, n).permute((1, 0)))
+        following = ledger.read(scratch, walk.entry + n + 1, HALF, n + 1 < walk.steps)
+        grad_weights = warpgroup_mma_wait(0, deps=[running])
+        release(shared.first, n)
+        grad_scores = (ledger.unpacked(words, grad.dtype) * (grad_weights - delta)).to(grad.dtype)
+        left = products.operand(grad_scores, grad.dtype, D)
+        wait(shared.second.full, n)
+        running = warpgroup_mma(left, stage(shared.second.buffers, n), total, is_async=True)
+        ledger.write(scratch, walk.entry + n, HALF, grad_scores)
+        total, _ = warpgroup_mma_wait(0, deps=[running, left])
+        release(shared.second, n)
+        words = following
+    _write(grad, total * scales.gradient, walk.tile, shared, False, HALF)
+
+
+@gluon.jit
 def _multiply(
     grad: tma.tensor_descriptor,
+    scratch: Ledger,
     levels: gl.tensor,
     table: gl.tensor,
     sizes: Sizes,
@@ -116,7 +174,9 @@ def _multiply(
         token = _visit(walk, sizes, n, GRADIENT)[0]
         first, second = stage(shared.first.buffers, n), stage(shared.second.buffers, n)
         wait(shared.first.full, n)
-        if GRADIENT != VALUES:
+        if GRADIENT == VALUES:  # behind the product, this would wait for it to have read its operands
+            level = stage(shared.statistics, n).slice(0, ROWS).load(weights.COLUMNS)[None, :]
+        else:
             wait(shared.second.full, n)
             grad_weights = products.start(pipeline.resident(shared.own[1], half, token), second.permute((1, 0)))
         scores = products.start(pipeline.resident(shared.own[0], half, token), first.permute((1, 0)))
@@ -126,7 +186,8 @@ def _multiply(
             edges = gap - sizes.left, gap + sizes.right, ROWS, tile.k_len - token
         else:
             gap = own - walk.shift - token
-            edges = gap - sizes.right, gap + sizes.left, ROWS, ROWS
+            edges = gap - sizes.right, gap + sizes.left, ROWS if scratch is None else tile.k_len - own, ROWS
+        if GRADIENT == KEYS:
             level = stage(shared.statistics, n).slice(0, ROWS).load(weights.COLUMNS)[None, :]
         if GRADIENT != VALUES:
             grad_kept = warpgroup_mma_wait(1, deps=[grad_weights])
@@ -142,15 +203,32 @@ def _multiply(
             wait(shared.second.full, n)
         left = products.operand(kept if GRADIENT == VALUES else sloped * grad_kept, grad.dtype, D)
         running = warpgroup_mma(left, second if GRADIENT == VALUES else first, total, is_async=True)
+        if scratch is not None:
+            ledger.write(scratch, walk.entry + n, HALF, sloped.to(grad.dtype))
         total, _ = warpgroup_mma_wait(0, deps=[running, left])
         release(shared.second if GRADIENT == VALUES else shared.first, n)
-    staging = view(shared.own[0].index(HALF), grad.dtype, [shared.own[0].shape[2] // D, ROWS, D], SWIZZLED).index(0)
-    sync_warps()
-    staging.store((total if GRADIENT == VALUES else total * scales.gradient).to(grad.dtype))
-    fence_async_shared()
-    sync_warps()
-    copies.store(grad, _place(grad, tile, own, tile.head, GRADIENT == QUERIES), 0, staging)
-    tma.store_wait(0)
+    _write(grad, total if GRADIENT == VALUES else total * scales.gradient, tile, shared, GRADIENT == QUERIES, HALF)
+
+
+@gluon.jit
+def _run(
+    grad: tma.tensor_descriptor,
+    v: tma.tensor_descriptor,
+    scratch: Ledger,
+    levels: gl.tensor,
+    table: gl.tensor,
+    sizes: Sizes,
+    scales: Scales,
+    walk: _Walk,
+    shared: _Shared,
+    GRADIENT: gl.constexpr,
+    SOFTCAP: gl.constexpr,
+    HALF: gl.constexpr,
+) -> None:
+    if scratch is not None and GRADIENT == KEYS:
+        _multiply_from_ledger(grad, v, scratch, scales, walk, shared, HALF)
+    else:
+        _multiply(grad, scratch, levels, table, sizes, scales, walk, shared, GRADIENT, SOFTCAP, HALF)
 
 
 @gluon.jit
@@ -168,6 +246,7 @@ def one_gradient(
     grad: tma.tensor_descriptor,
     statistics: tma.tensor_descriptor,
     levels: gl.tensor,
+    scratch: Ledger,
     table: gl.tensor,
     sizes: Sizes,
     scales: Scales,
@@ -179,17 +258,29 @@ def one_gradient(
     tile = schedule.draw(table, sizes, gl.program_id(0), 1, GRADIENT == QUERIES)[0]
     if (tile.q_len if GRADIENT == QUERIES else tile.k_len) > 0:
         shift = schedule.diagonal(tile.q_len, tile.k_len, sizes)
+        own: gl.tuple = ()
         if GRADIENT == QUERIES:
             own, streamed = (q, grad_out), (k, v)
             first, count = schedule.key_blocks(tile.first, TILE, tile.q_len, tile.k_len, shift, sizes, ROWS)
         else:
-            own, streamed = (k, v), (q, grad_out)
+            if GRADIENT == KEYS and scratch is not None:
+                own, streamed = (v,), (grad_out, q)
+            else:
+                own, streamed = (k,) if GRADIENT == VALUES else (k, v), (q, grad_out)
             first, count = schedule.query_blocks(tile.first, tile.q_len, tile.k_len, shift, sizes, ROWS)
-        walk = _Walk(tile, shift, first + count - 1, count if GRADIENT == QUERIES else count * sizes.group)
-        SECONDS: gl.constexpr = 2 if GRADIENT == VALUES or v.block_type.nbytes < k.block_type.nbytes else 1
+        steps, entry = count if GRADIENT == QUERIES else count * sizes.group, count * 0
+        if scratch is not None:
+            noted = ledger.start_of(scratch, table, sizes, tile, tile.head, tile.first)
+            if GRADIENT == VALUES:
+                entry = gl.atomic_add(scratch.used, steps, sem="relaxed")
+                gl.store(noted, entry, steps > 0)
+            else:
+                entry = gl.load(noted, steps > 0, 0)
+        walk = _Walk(tile, shift, first + count - 1, steps, entry)
+        SECONDS: gl.constexpr = 2 if len(own) == 1 or v.block_type.nbytes < k.block_type.nbytes else 1
         shared = _Shared(
-            (_allocate(own[0], 2),) if GRADIENT == VALUES else (_allocate(own[0], 2), _allocate(own[1], 2)),
-            pipeline.barriers(2, 1 if GRADIENT == VALUES else 2),
+            (_allocate(k, 2),) if len(own) == 1 else (_allocate(own[0], 2), _allocate(own[1], 2)),
+            pipeline.barriers(2, len(own)),
             Ring(_allocate(streamed[0], 2), pipeline.barriers(2, 1 if GRADIENT == QUERIES else 2), FIRST_FREE_BARRIER),
             Ring(_allocate(streamed[1], SECONDS), pipeline.barriers(SECONDS, 1), FIRST_FREE_BARRIER + 2),
             gl.allocate_shared_memory(gl.float32, [2, 2 * ROWS], statistics.layout),
@@ -197,8 +288,14 @@ def one_gradient(
         fence_async_shared()
         gl.warp_specialize(
             [
-                (_multiply, (grad, levels, table, sizes, scales, walk, shared, GRADIENT, SOFTCAP, gl.constexpr(0))),
-                (_multiply, (grad, levels, table, sizes, scales, walk, shared, GRADIENT, SOFTCAP, gl.constexpr(1))),
+                (
+                    _run,
+                    (grad, v, scratch, levels, table, sizes, scales, walk, shared, GRADIENT, SOFTCAP, gl.constexpr(0)),
+                ),
+                (
+                    _run,
+                    (grad, v, scratch, levels, table, sizes, scales, walk, shared, GRADIENT, SOFTCAP, gl.constexpr(1)),
+                ),
                 (_load, (own, streamed, statistics, table, sizes, walk, shared, GRADIENT)),
             ],
             [4, 1],
