@@ -23,7 +23,7 @@ BUILT = {
     *("_add_lengths", "_count_starts", "_list_starts"),
     *("_block_means", "_block_merits", "_best_blocks", "_append"),
 }
-ASSERTING = {"_cache_offsets"}
+ASSERTING = {"_cache_offsets", "_same_offsets", "_valid_offsets"}
 TENSOR_MEMORY_COLUMNS = 512
 
 

@@ -25,7 +25,8 @@ from anyattn.kernels.tiles import Work, tile_list
 
 _ROWS, _TILE = ROWS.value, TILE.value
 _AREA = tl.constexpr(_TILE * _ROWS)
-_MOST_BYTES = 6  # times those of the queries
+# Times the queries' bytes: what FlashAttention-2 spends on float32 sums, and on copies of grouped heads' gradients.
+_MOST_BYTES, _MOST_GROUPED_BYTES = 2, 4
 _STAGES = 7  # Triton gives half of them to the loads of the entries' starts, which leaves four blocks under way
 
 
@@ -65,7 +66,8 @@ def plan(call: Call, sizes: Sizes, processors: int) -> tuple[int, int] | None:
     if call.deterministic and call.packing is not None:  # a sequence's bits must not depend on the others
         return None
     steps, longest = _steps(call, sizes)
-    fitting = _MOST_BYTES * call.q.numel() // max(steps * sizes.group * _AREA.value, 1)
+    room = call.q.numel() * (_MOST_BYTES if sizes.group == 1 else _MOST_GROUPED_BYTES)
+    fitting = room // max(steps * sizes.group * _AREA.value, 1)
     if fitting == 0:
         return None
     heads = cdiv(sizes.kv_heads, cdiv(sizes.kv_heads, fitting))
