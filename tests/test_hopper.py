@@ -418,9 +418,22 @@ def test_calls_that_cannot_fill_the_device_are_left_to_others():
     assert "few queries" in backend.defers(traits((1, 256)))
 
 
-def test_very_long_inference_is_left_to_cudnn(monkeypatch):
+@pytest.fixture
+def willing_cudnn(monkeypatch):
     monkeypatch.setattr(cudnn, "refusal", lambda traits: None)
     monkeypatch.setattr(cudnn, "defers", lambda traits: None)
+
+
+@pytest.mark.parametrize(
+    "size, length, ours",  # for causal inference and training
+    [(192, 1000, [False, True]), (192, 3000, [False, False]), (256, 1000, [False, True]), (256, 3000, [True, True])],
+)
+def test_wide_heads_are_shared_with_cudnn(size, length, ours, willing_cudnn):
+    call = traits((8, length), size, causal=True)._replace(device=torch.device("cuda", 0))
+    assert [backend.defers(call._replace(training=training)) is None for training in (False, True)] == ours
+
+
+def test_very_long_inference_is_left_to_cudnn(willing_cudnn):
     call = traits((1, 2**16), 64)._replace(device=torch.device("cuda", 0))
     assert "cuDNN" in backend.defers(call)
     for change in ({"training": True}, {"right": 0}, {"k_length": 2**15}, {"head_size": 128}):

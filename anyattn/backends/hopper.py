@@ -23,6 +23,7 @@ _FEW_QUERIES = 128  # in a sequence
 _FEW_ROWS = 2**14  # about one tile for each processor
 _MAX_DROPOUT_HEAD_SIZE = 64
 _MAX_BIASED_HEAD_SIZE, _MAX_BIASED_KEYS = 64, 512
+_SHORT_WIDE, _LONG_WIDE = 1024, 2048  # keys
 _NARROW_MODEL = 512  # heads times head size
 
 
@@ -62,6 +63,13 @@ def _limits(traits: Traits) -> Iterator[str]:
         pairs = traits.sequences * lengths[0] * lengths[1] * (1 if traits.mask else traits.heads / 1024)
         if max(lengths) > _MAX_MASKED_LENGTH or pairs > _MAX_MASKED_PAIRS:
             yield f"the cells of a mask of {lengths[0]} by {lengths[1]} tokens cannot be counted in int32"
+
+
+def _beats_cudnn(traits: Traits, size: int) -> bool:
+    """Above head size 128, where the kernels work at 256. The backward wins more often than the forward."""
+    if size <= 192:
+        return traits.training and traits.k_length <= _SHORT_WIDE
+    return traits.training or not traits.causal or traits.k_length > _LONG_WIDE
 
 
 def _doubt(traits: Traits) -> str | None:
@@ -110,7 +118,7 @@ class Hopper(Backend):
         queries = traits.q_length * (traits.sequences if traits.layout == "dense" else 1)
         if queries < _FEW_QUERIES * traits.sequences or queries * traits.heads < _FEW_ROWS:
             return "few queries do not fill its tiles"
-        if size == 64 or 128 < size <= 192 or (size > 192 and traits.causal):
+        if size == 64 or (size > 128 and not _beats_cudnn(traits, size)):
             return plain.defers(traits)  # to cuDNN, which is faster than both where that one defers
         return None
 

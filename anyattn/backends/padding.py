@@ -34,8 +34,8 @@ def unpad(x: Tensor, packing: Packing) -> Tensor:
 
 def mask_maps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
     """mask: `[B, S]` -> the two `Packing.padded_maps`, offsets, the longest length and lengths. It syncs once."""
-    if runs_kernels(mask) and kernels("rows").suits(mask):
-        indices, slots, offsets, listed, lengths = kernels("rows").mask_maps(mask)
+    if runs_kernels(mask) and (rows := kernels("rows")).suits(mask):
+        indices, slots, offsets, listed, lengths = rows.mask_maps(mask)
         return indices, slots, offsets, max(listed), lengths
     if is_plain(mask) and mask.is_cpu and mask.numel() > 0 and not mask.is_floating_point():
         indices, slots, offsets = host_mask_maps(mask)

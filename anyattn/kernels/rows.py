@@ -123,11 +123,8 @@ def _number(
 
 def suits(mask: Tensor) -> bool:
     """Whether `mask_maps` takes this mask. It gives each row one program, which reads the lengths before it at once."""
-    return (
-        0 < mask.shape[0] <= _SCAN
-        and 0 < mask.shape[1] <= 2**17
-        and mask.dtype in (torch.int64, torch.bool, torch.int32)
-    )
+    batch, length = mask.shape
+    return 0 < batch <= _SCAN and 0 < length <= 2**17 and mask.dtype in (_INT64, torch.bool, _INT32)
 
 
 def mask_maps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor, list[int], Tensor]:

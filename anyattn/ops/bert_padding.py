@@ -61,20 +61,20 @@ def rearrange(tensor: Any, pattern: str, **axes_lengths: Any) -> Any:
 
 def put_rows(name: str, values: Tensor, indices: Tensor, shape: tuple[int, ...]) -> Tensor:
     """values: `[T, ...]` -> `[*shape, ...]`, zeros but at the flat places `indices`."""
+    slots = _known_slots(indices, shape, values) if isinstance(values, Tensor) else None
+    if slots is not None and values.dim() and values.shape[0] == indices.shape[0]:
+        return gather(values, 1, slots, indices)
     _check(name, values, 1, "[T, ...]")
-    slots = _known_slots(indices, shape, values)
-    if slots is None:
-        indices = _checked(indices, math.prod(shape), values)
+    indices = _checked(indices, math.prod(shape), values)
     if not holds(indices.shape[0] == values.shape[0]):
         raise ValueError(
             f"{name} must have a row for each of the {len(indices)} indices, got shape {tuple(values.shape)}"
         )
-    if slots is None:
-        if _too_small_for_a_map(values, math.prod(shape)):
-            places = indices.view(-1, *[1] * (values.dim() - 1)).expand_as(values)
-            return values.new_zeros(math.prod(shape), *values.shape[1:]).scatter_(0, places, values).unflatten(0, shape)
-        tokens = torch.arange(indices.shape[0], device=indices.device)
-        slots = indices.new_full((math.prod(shape),), -1).scatter(0, indices, tokens).view(shape)
+    if _too_small_for_a_map(values, math.prod(shape)):
+        places = indices.view(-1, *[1] * (values.dim() - 1)).expand_as(values)
+        return values.new_zeros(math.prod(shape), *values.shape[1:]).scatter_(0, places, values).unflatten(0, shape)
+    tokens = torch.arange(indices.shape[0], device=indices.device)
+    slots = indices.new_full((math.prod(shape),), -1).scatter(0, indices, tokens).view(shape)
     return gather(values, 1, slots, indices)
 
 
