@@ -1,5 +1,6 @@
 """`anyattn doctor` must be able to fail."""
 
+import copy
 import json
 
 import pytest
@@ -46,7 +47,8 @@ def test_a_healthy_machine(capsys):
 @pytest.mark.parametrize("fault", ["ignores_the_band", "gradient", "nan", "raises"])
 def test_a_faulty_backend_fails_the_command_until_it_is_banned(capsys, patch, fault):
     backend = registry.backends()["cpu"]
-    forward, backward = backend.forward, backend.backward
+    sound = copy.copy(backend)
+    forward, backward = sound.forward, sound.backward
     faults = {
         "ignores_the_band": ("forward", lambda call: forward(call._replace(left=None, right=None))),
         "gradient": ("backward", lambda *given: (found := backward(*given))._replace(k=found.k * 1.05)),
@@ -54,6 +56,7 @@ def test_a_faulty_backend_fails_the_command_until_it_is_banned(capsys, patch, fa
         "raises": ("forward", lambda call: 1 / 0),
     }
     patch.setitem(vars(backend), *faults[fault])
+    patch.setitem(vars(backend), "specialized", lambda call: backend)
     assert main(["doctor"]) == 1
     assert "cpu (packed)" in capsys.readouterr().out.split("Failed: ")[1]
     patch.setenv("ANYATTN_BACKENDS", "-cpu")
