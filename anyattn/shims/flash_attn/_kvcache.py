@@ -129,14 +129,15 @@ def _step(
     if k is not None and v is not None:
         if cos is not None and sin is not None:
             q_turned, k = (_turned(x, cos, sin, filled, interleaved, by_kernels) for x in turned)
-            call = call._replace(q=q_turned.reshape(q.shape))
+            q = q_turned.reshape(q.shape)
         if by_kernels:
             kernels("append").append(k_cache, v_cache, k, v, filled, packing.block_table)
         else:
             places = _places(filled, count, table, k_cache.shape[1])
             k_cache[places], v_cache[places] = k, v
-        if call.k is not k_cache or call.v is not v_cache:  # autocast copied them before they were written
-            call = call._replace(k=k_cache.to(call.k.dtype), v=v_cache.to(call.v.dtype))
+        # Autocast copied the caches before they were written. Torch 2.7 cannot trace `_replace`.
+        if cos is not None or call.k.dtype != k_cache.dtype or call.v.dtype != v_cache.dtype:
+            call = call_of(q, k_cache, v_cache, (None, packing), 0.0, *options, return_lse=return_lse)
     out, lse = _attend_checked(call) if by_kernels else attend(call)
     return (out, to_flash_lse(lse)) if return_lse else out
 
