@@ -15,6 +15,7 @@ from anyattn.core.call import Attended, Call, Gradients
 from anyattn.core.dropout import draw_noise
 from anyattn.core.modes import is_transformed
 from anyattn.core.packing import Packing
+from anyattn.kernels.recording import forbid
 
 Packings = tuple[Packing | None, Packing | None]  # of the queries and of the keys
 
@@ -54,7 +55,9 @@ def _run_pass(backend: Backend, name: str, arguments: tuple[Any, ...]) -> Any:
     tensors: list[Tensor] = []
     backend = serving(backend, call)
     function = getattr(backend, name)
-    if (recording := replay.find(backend, arguments, tensors) if backend.replayable else None) is None:
+    if not backend.replayable:
+        forbid()  # nor may a recording around this pass repeat it
+    if (recording := replay.find(backend, arguments, tensors)) is None:
         return without_autocast(function, *arguments)
     if recording.program is not None:
         return recording.program(*tensors)

@@ -44,20 +44,22 @@ class Prepared(Form):
             return program(*tensors)
         return replay.run(self.recording, self._fresh_forward, (packings, tensors), self.holds)
 
-    def backward(self, *arguments: Any) -> Gradients:
-        q: Tensor = arguments[1][0]
-        tensors: list[Tensor] = []
+    def backward(
+        self, packings: Packings, tensors: Sequence[Tensor], attended: Attended, grad_out: Tensor, grad_lse: Any
+    ) -> Gradients:
+        q, given = tensors[0], (tensors, attended, grad_out, grad_lse)
+        listed: list[Tensor] = []
         if (
             not (self.replays and replay.is_current(q))
             or _C._len_torch_dispatch_stack()
-            or autograd.needs_graph(*arguments[3:])
+            or autograd.needs_graph(grad_out, grad_lse)
             or (self.holds and is_capturing(q.device))
-            or (recording := replay.look_up(self.backwards, arguments[1:], tensors)) is None
+            or (recording := replay.look_up(self.backwards, given, listed)) is None
         ):
-            return self._fresh_backward(*arguments)
+            return self._fresh_backward(packings, *given)
         if recording.program is not None:
-            return recording.program(*tensors)
-        return replay.run(recording, self._fresh_backward, arguments, self.holds)
+            return recording.program(*listed)
+        return replay.run(recording, self._fresh_backward, (packings, *given), self.holds)
 
     def _fresh_forward(self, packings: Packings, tensors: Sequence[Tensor]) -> Attended:
         return autograd.without_autocast(self.backend.forward, self.call(packings, tensors))

@@ -91,18 +91,15 @@ def repeat(function: Callable[..., Any], *arguments: Any) -> Any:
 
     A replay skips the function's checks too, so those on the host must read only what is in a signature.
     """
-    tensors: list[Tensor] = []
-    try:
-        signature = _signature(arguments, tensors)
-    except _Foreign:
+    if not is_current(arguments[0]):
         return function(*arguments)
-    device = tensors[0].device
-    if not is_current(tensors[0]) or any([x.device != device for x in tensors]):
-        return function(*arguments)
+    device = arguments[0].device
     autocast = autocast_dtype(device) if torch._C._is_any_autocast_enabled() else None
-    key = function, epoch(), device, signature, autocast, torch._C._get_deterministic_algorithms()
-    entries = table(None)
-    recording = entries.get(key) or entries.setdefault(key, Recording())
+    rest = function, epoch(), device, autocast, torch._C._get_deterministic_algorithms()
+    tensors: list[Tensor] = []
+    recording = look_up(table(None), arguments, tensors, *rest)
+    if recording is None or any([x.device != device for x in tensors]):
+        return function(*arguments)
     return run(recording, function, arguments) if recording.program is None else recording.program(*tensors)
 
 

@@ -11,29 +11,31 @@ from anyattn.backends.rows import kernels
 from anyattn.core.call import Call
 from anyattn.core.integers import on_host
 from anyattn.core.packing import Packing
-from anyattn.kernels import recording
 from anyattn.platforms.selection import platform_for
 
 
 def routed(call: Call, name: str | None) -> tuple[Backend, Call]:
     """The backend, and the call as `autograd.placed` gives it."""
+    call = _placed(call)
+    return platform_for(call.q.device).route(call, name), call
+
+
+def _placed(call: Call) -> Call:
     packing, keys, device = call.packing, call.kv_packing, call.q.device
     if packing is None or keys is None or keys.starts is not None:
-        call = autograd.placed(call)
-    elif on_host(packing.cu_seqlens) and on_host(keys.cu_seqlens):
+        return autograd.placed(call)
+    if on_host(packing.cu_seqlens) and on_host(keys.cu_seqlens):
         shared = _shared(packing)
-        call = autograd.placed(call._replace(packing=shared, kv_packing=shared if keys is packing else _shared(keys)))
-    elif packing.device == keys.device == device and triton.backend.serves(device) and kernels("checks").suits(device):
-        rows, columns = len(call.q), len(call.k)
-        kernels("checks").require_offsets(keys.cu_seqlens, min(rows, columns) if keys is packing else columns)
-        if keys is not packing:
-            kernels("checks").require_offsets(packing.cu_seqlens, rows)
-    else:
-        call = autograd.placed(call)
-    backend = platform_for(device).route(call, name)
-    if not backend.replayable:
-        recording.forbid()
-    return backend, call
+        return autograd.placed(call._replace(packing=shared, kv_packing=shared if keys is packing else _shared(keys)))
+    if not (
+        packing.device == keys.device == device and triton.backend.serves(device) and kernels("checks").suits(device)
+    ):
+        return autograd.placed(call)
+    rows, columns = len(call.q), len(call.k)
+    kernels("checks").require_offsets(keys.cu_seqlens, min(rows, columns) if keys is packing else columns)
+    if keys is not packing:
+        kernels("checks").require_offsets(packing.cu_seqlens, rows)
+    return call
 
 
 def _shared(packing: Packing) -> Packing:

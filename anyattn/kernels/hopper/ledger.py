@@ -77,8 +77,7 @@ def plan(call: Call, sizes: Sizes, processors: int) -> tuple[int, int] | None:
 
 
 def allocate(call: Call, sizes: Sizes, heads: int, entries: int, used: Tensor) -> Ledger:
-    dense = call.packing is None
-    slots = sizes.sequences * cdiv(sizes.k_len, _TILE) if dense else sizes.k_len // _TILE + sizes.sequences
+    slots = plans.slots(call, sizes, sizes.k_len, _TILE)
     return Ledger(call.q.new_empty((entries, _AREA.value)), used.new_empty((heads, slots)), used, slots)
 
 

@@ -48,10 +48,13 @@ def causal_tokens(call: Call, processors: int, fold: int) -> int:
     return min(_CAUSAL_WAVES * processors * _TILE // fold, _CAUSAL_UNITS * call.q.shape[1]) if triangular else 0
 
 
+def slots(call: Call, sizes: Sizes, length: int, block: int) -> int:
+    """Room for one head's blocks of a token axis, when each sequence starts a new one."""
+    return sizes.sequences * cdiv(length, block) if call.packing is None else length // block + sizes.sequences
+
+
 def with_slots(call: Call, sizes: Sizes, block: int) -> Sizes:
-    dense = call.packing is None
-    slots = sizes.sequences * cdiv(sizes.q_len, block) if dense else sizes.q_len // block + sizes.sequences
-    return Sizes(*sizes[:-4], slots)
+    return Sizes(*sizes[:-4], slots(call, sizes, sizes.q_len, block))
 
 
 def _walks(call: Call) -> int:

@@ -12,7 +12,6 @@ from anyattn.core.call import Call
 from anyattn.core.integers import as_int, as_integers, require
 from anyattn.core.modes import is_transformed
 from anyattn.core.packing import Packing
-from anyattn.kernels import recording
 from anyattn.ops.attention import attend
 from anyattn.platforms.selection import platform_for
 from anyattn.shims.flash_attn._conventions import call_of, checks_by_kernels, to_flash_lse
@@ -151,10 +150,7 @@ def _turned(x: Tensor, cos: Tensor, sin: Tensor, filled: Tensor, interleaved: bo
 
 
 def _attend_checked(call: Call) -> tuple[Tensor, Tensor]:
-    backend = platform_for(call.q.device).route(call)
-    if not backend.replayable:
-        recording.forbid()
-    return autograd.forward(backend, call)[:2]
+    return autograd.forward(platform_for(call.q.device).route(call), call)[:2]
 
 
 def _table(block_table: Tensor | None, cache_batch_idx: Tensor | None, q: Tensor) -> Tensor | None:
