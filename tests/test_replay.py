@@ -239,8 +239,9 @@ def test_a_replayed_sdpa_is_as_ordinary_a_tensor_as_the_first(monkeypatch):
 def test_a_gradient_that_arrives_in_another_layout(layout):
     tensors = leaves(1, 9)
     warm(tensors)
-    grad = torch.ones_like(tensors[0])
+    grad = torch.randn_like(tensors[0])
     other = grad[:, :1, :1].expand_as(grad) if layout == "expanded" else laid_out(grad, layout)
+    grad = other.clone(memory_format=torch.contiguous_format)
     got, expected = (torch.autograd.grad(aa.attention(*tensors, backend="triton"), tensors, x) for x in (other, grad))
     torch.testing.assert_close(got, expected)
 
