@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import pickle
 import random
@@ -102,11 +103,13 @@ def test_offsets_edited_in_place_are_noticed(dtype, inference):
 
 
 @pytest.mark.parametrize("edited", ["offsets", "slopes"])
-def test_an_edit_between_the_passes_is_an_error(edited):
+@pytest.mark.parametrize("hooked", [False, True])  # autograd does not watch what passes through hooks
+def test_an_edit_between_the_passes_is_an_error(edited, hooked):
     x, packing, slopes = torch.randn(4, 1, 8, requires_grad=True), Packing.from_lengths([2, 2]), torch.ones(1)
-    out = aa.attention(x, x, x, packing=packing, alibi_slopes=slopes)
+    with torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda x: x) if hooked else contextlib.nullcontext():
+        out = aa.attention(x, x, x, packing=packing, alibi_slopes=slopes)
     (packing.cu_seqlens if edited == "offsets" else slopes)[-1] = 3
-    with pytest.raises(RuntimeError, match=r"edited before its backward|modified by an inplace operation"):
+    with pytest.raises(RuntimeError, match="edited before its backward"):
         out.sum().backward()
 
 

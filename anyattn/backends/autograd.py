@@ -21,6 +21,7 @@ Packings = tuple[Packing | None, Packing | None]  # of the queries and of the ke
 
 EXTRAS = "mask", "bias", "block_mask", "alibi_slopes", "sinks"  # in a Call's order
 _EXTRA_PLACES = tuple(map(Call._fields.index, EXTRAS))
+_WATCHED = tuple(map(Call._fields.index, ("block_mask", "alibi_slopes")))
 _OPTIONS, _BIAS, _BLOCKS, _SINKS, _NOISE = map(Call._fields.index, ("left", "bias", "block_mask", "sinks", "noise"))
 
 
@@ -119,6 +120,7 @@ class Form:
     def __init__(self, backend: Backend, call: Call) -> None:
         self.backend, self.scale, self.options = backend, call.scale, list(call[_OPTIONS:])
         self.places = [at for at in _EXTRA_PLACES if call[at] is not None] + [_NOISE] * (call.dropout > 0)
+        self.watched = [index for index, at in enumerate(self.places, 3) if at in _WATCHED]
         self.block_size = call.block_mask and call.block_mask.block_size
         for at in self.places:
             self.options[at - _OPTIONS] = None
@@ -154,15 +156,17 @@ class _Attention(torch.autograd.Function):
         # Tensors go through autograd alone, so that checkpointing and offloading can free them.
         saved, held = (None, saved) if type(saved) is list else (saved, ())
         ctx.save_for_backward(out, lse, *tensors[:3], *map(savable, tensors[3:]), *held)
-        ctx.kept = form, packings, saved, _edits(*packings)
+        watched = [tensors[index] for index in form.watched]
+        ctx.kept = form, packings, saved, watched, _edits(*packings, watched)
         ctx.set_materialize_grads(False)
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, grad_out: Any, grad_lse: Any) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        (out, lse, *tensors), (form, packings, saved, edits) = ctx.saved_tensors, ctx.kept
-        if _edits(*packings) != edits:
-            raise RuntimeError("the offsets of an attention call were edited before its backward")
+        form, packings, saved, watched, edits = ctx.kept
+        if _edits(packings[0], packings[1], watched) != edits:
+            raise RuntimeError("the offsets, block mask or slopes of an attention call were edited before its backward")
+        out, lse, *tensors = ctx.saved_tensors
         count = 3 + len(form.places)
         attended = tuple.__new__(Attended, (out, lse, tensors[count:] or saved))
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
@@ -178,11 +182,14 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 apply_form = bare_apply(_Attention)
 
 
-def _edits(packing: Packing | None, kv_packing: Packing | None) -> int:
-    """Of the offsets, which autograd does not watch."""
-    if kv_packing is None:
-        return 0
-    return kv_packing.edits() + (0 if packing is None or packing is kv_packing else packing.edits())
+def _edits(packing: Packing | None, kv_packing: Packing | None, watched: list[Tensor]) -> int:
+    """Autograd watches no offsets, nor any tensor that passes through a checkpoint or hooks."""
+    edits = 0 if kv_packing is None else kv_packing.edits()
+    if packing is not None and packing is not kv_packing:
+        edits += packing.edits()
+    for tensor in watched:
+        edits += 0 if tensor.is_inference() else tensor._version
+    return edits
 
 
 def savable(x: Tensor) -> Tensor:
