@@ -7,7 +7,7 @@ import torch
 
 import anyattn as aa
 from anyattn.backends import registry
-from tests import oracle
+from tests import duties, oracle
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 REQUIRED = set("".join(os.environ.get("ANYATTN_TEST_BACKENDS", "reference").lower().split()).split(",")) - {""}
@@ -24,6 +24,7 @@ BACKENDS = [
 # Triton's interpreter computes bfloat16 wrongly.
 HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
 SLACK = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+_CANCELLED = 1e-12
 
 
 def device_for(backend):
@@ -33,11 +34,16 @@ def device_for(backend):
     return torch.device("cpu") if backend == "cpu" else DEVICE
 
 
-def attend(backend, *tensors, **options):
-    """`attention` on one backend. A call that it declares it refuses is skipped."""
+def require(backend, *tensors, **options):
+    """Skips a call that the backend refuses, or fails if `duties` says that it must serve it."""
     route = aa.explain(*tensors, backend=backend, **options)
     if route.backend is None:
-        pytest.skip(f"{backend}: {route.refusals[backend]}")
+        outcome = pytest.fail if duties.must_serve(backend, *tensors, **options) else pytest.skip
+        outcome(f"{backend}: {route.refusals[backend]}")
+
+
+def attend(backend, *tensors, **options):
+    require(backend, *tensors, **options)
     return aa.attention(*tensors, backend=backend, **options)
 
 
@@ -54,10 +60,12 @@ def assert_close(ours, exact, plain, name="", steps=1):
     finite = exact.isfinite()
     assert torch.equal(ours[~finite].double(), exact[~finite]), name
     if finite.any():
-        error, allowed = ((x.double() - exact)[finite].nan_to_num(torch.inf).abs().max() for x in (ours, plain))
-        allowed = 2 * allowed.nan_to_num(0, 0).clamp(max=1) + steps * SLACK[plain.dtype] * exact[
-            finite
-        ].abs().max().clamp(min=1)
+        error, plain_error = ((x.double() - exact)[finite].nan_to_num(torch.inf).abs().max() for x in (ours, plain))
+        largest = exact[finite].abs().max()
+        # A sum that cancels whole, such as dq against a single key, has only the size of its terms to go by.
+        magnitude = largest if largest > _CANCELLED else 1
+        plain_error = plain_error if plain_error < magnitude else 0  # where plain torch fails, it excuses nothing
+        allowed = 2 * plain_error + steps * SLACK[plain.dtype] * magnitude
         assert error <= allowed, f"{name}: error {error:.3g} is above {allowed:.3g}"
 
 

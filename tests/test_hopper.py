@@ -16,8 +16,9 @@ from anyattn.core.describe import describe
 from tests import harness
 from tests.harness import DEVICE, check, compare, device_for, inputs
 
-launchers = pytest.importorskip("anyattn.kernels.hopper.launchers")
-self_check = pytest.importorskip("anyattn.kernels.hopper.self_check")
+pytest.importorskip("triton", minversion="3.6")
+
+from anyattn.kernels.hopper import launchers, self_check
 
 
 @pytest.fixture(autouse=True)
@@ -392,10 +393,9 @@ def test_a_thousand_repeats(kind, size):
     grad = torch.randn_like(tensors[0])
     first = torch.cat([x.flatten() for x in run(tensors, grad, deterministic=True, **options)])
     changed = torch.zeros((), dtype=torch.int64, device=DEVICE)
-    slack = 0.1 if kind == "biased" or (kind, size) == ("packed", 256) else 1e-4  # unordered, these round more often
     for repeat in range(1000):
         again = torch.cat([x.flatten() for x in run(tensors, grad, deterministic=repeat % 2 == 0, **options)])
-        changed += (~((again - first).abs() <= (first.abs() / 64 + slack) * (repeat % 2))).sum()
+        changed += (~((again - first).abs() <= (first.abs() / 64 + 1e-4) * (repeat % 2))).sum()
     assert changed.item() == 0
 
 

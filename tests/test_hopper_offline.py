@@ -9,7 +9,8 @@ import pytest
 import torch
 
 pytest.importorskip("triton.experimental.gluon")
-sass = pytest.importorskip("tests.sass")
+
+from tests import sass
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU adds nothing to it")

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 import anyattn as aa
 from anyattn.backends import autograd, registry
 from anyattn.core.describe import describe
-from tests.harness import BACKENDS, HALF, device_for, inputs
+from tests.harness import BACKENDS, HALF, device_for, inputs, require
 
 
 class PeakBytes(TorchDispatchMode):
@@ -49,8 +49,7 @@ def peak(backend, tokens, case):
         options["mask"] = torch.rand(tokens, device=device) < 0.9
     call = autograd.placed(describe(*(x.requires_grad_() for x in tensors), **options))
     serving = registry.backends()[backend]
-    if reason := serving.refusal(call.traits()):
-        pytest.skip(reason)
+    require(backend, *tensors, **options)
     with torch.no_grad(), PeakBytes(tensors) as memory:
         attended = serving.forward(call)
         serving.backward(call, attended, attended.out, None)

@@ -20,8 +20,10 @@ from anyattn.shims.flash_attn.ops.triton.cross_entropy import cross_entropy_loss
 from tests.harness import DEVICE, HALF, device_for, inputs
 from tests.test_memory import PeakBytes
 
-launch = pytest.importorskip("anyattn.kernels.launch")
-recording = pytest.importorskip("anyattn.kernels.recording")
+pytest.importorskip("triton")
+
+from anyattn.kernels import launch, recording
+
 ON_GPU = DEVICE.type == "cuda"
 pytestmark = pytest.mark.skipif(not ON_GPU and launch.TRITON_VERSION != (3, 6), reason="the stand-in is 3.6's driver")
 
