@@ -4,15 +4,15 @@ from anyattn.core import autoload  # noqa: F401 (first: it imports torch past a 
 from anyattn.core.block_mask import BlockMask
 from anyattn.core.errors import BackendError, PlatformError
 from anyattn.core.packing import Packing
+from anyattn.dispatch.routing import use_backends
 from anyattn.ops.attention import attention, explain, list_backends
-from anyattn.ops.bert_padding import index_first_axis, pad_input, rearrange, unpad_input
 from anyattn.ops.merge import merge_attention
 from anyattn.ops.neighborhood import neighborhood_attention, spatio_temporal_attention
 from anyattn.ops.padding import pad, unpad
-from anyattn.ops.router import patch_sdpa
+from anyattn.ops.padding.bert_padding import index_first_axis, pad_input, rearrange, unpad_input
 from anyattn.ops.sdpa import sdpa
+from anyattn.ops.sdpa.patch import patch_sdpa
 from anyattn.ops.topk import topk_block_mask
-from anyattn.platforms.routing import use_backends
 from anyattn.platforms.selection import current_platform, init
 
 __version__ = "0.1.0"

@@ -84,7 +84,7 @@ def test_the_wheel_has_every_service_that_the_platform_uses(site, toolkit):
 
 
 def test_the_shared_suites_pass_through_the_wheels_operators(site, toolkit):
-    files = "tests/test_vendor_conformance.py", "tests/test_vendor_backends.py"
+    files = "tests/backends/test_vendor_conformance.py", "tests/backends/test_vendor_backends.py"
     # With torch-npu loaded, torch's own checkpointing starts the NPU even for CPU tensors.
     options = "-q", "-p", "no:cacheprovider", "-W", "ignore", "-k", "npu and not flash and not checkpointing"
     summary = python(site, "-m", "pytest", *options, *files, toolkit=toolkit)

@@ -21,11 +21,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 import anyattn as aa
-from anyattn.backends.cross_entropy import Labelling
 from anyattn.core.describe import describe
 from anyattn.core.dropout import draw_noise
-from anyattn.kernels import append, attention, checks, cross_entropy, launch, merge, offsets, rotary, rows, tiles, topk
-from anyattn.kernels.attention import plans, tables
+from anyattn.kernels import launch
+from anyattn.kernels import portable as attention
+from anyattn.kernels.common import append, checks, cross_entropy, merge, offsets, rotary, rows, tiles, topk
+from anyattn.kernels.portable import plans, tables
+from anyattn.ops.cross_entropy import Labelling
 from tests.sass import listing_of, undefined_reads
 
 HALF = torch.bfloat16

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from anyattn.backends.fused.gpu import GpuBackend, aligned
+from anyattn.backends.common.torch_gpu import GpuBackend, aligned
 from anyattn.core.call import Attended, Call, Gradients, Traits, empty_output
 
 _MOST_ELEMENTS = 2**31

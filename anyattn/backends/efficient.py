@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from anyattn.backends.fused.gpu import GpuBackend, aligned, dense, is_rocm, lse_unit, scaled
-from anyattn.backends.fused.piecewise import Operands, PiecewiseBackend
+from anyattn.backends.common.piecewise import Operands, PiecewiseBackend
+from anyattn.backends.common.torch_gpu import GpuBackend, aligned, dense, is_rocm, lse_unit, scaled
 from anyattn.core.call import Attended, Call, Gradients, Traits
 
 _MOST_ELEMENTS = 2**31 - 1  # in one batch row, which the kernel indexes in 32 bits

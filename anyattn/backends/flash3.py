@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from anyattn.backends.base import import_failure
-from anyattn.backends.flash_family import FlashFamily, band, new_gradients
+from anyattn.backends.common.flash_family import FlashFamily, band, new_gradients
 from anyattn.core.call import Attended, Call, Gradients, Traits
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from anyattn.backends.base import triton_failure
-from anyattn.backends.fused.base import FusedBackend
-from anyattn.backends.fused.gpu import aligned
+from anyattn.backends.common.fused import FusedBackend
+from anyattn.backends.common.torch_gpu import aligned
 from anyattn.core.call import Attended, Call, Gradients, Traits
 
 _BLOCK = 128

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from anyattn.backends.base import Backend, import_failure, triton_failure
 from anyattn.backends.triton import backend as plain
+from anyattn.compat.modes import is_capturing
 from anyattn.core import settings
 from anyattn.core.call import Attended, Call, Gradients, Traits
-from anyattn.core.modes import is_capturing
 
 _KERNELS = "anyattn.kernels.hopper"
 _MAX_HEAD_SIZE = 256

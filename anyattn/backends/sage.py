@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import torch
 
 from anyattn.backends.base import import_failure, triton_failure
-from anyattn.backends.fused.base import FusedBackend
-from anyattn.backends.fused.gpu import aligned
+from anyattn.backends.common.fused import FusedBackend
+from anyattn.backends.common.torch_gpu import aligned
 from anyattn.core.call import Attended, Call, Traits
 
 _MAX_HEAD_SIZE = 128

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from anyattn.backends.flash_family import FlashFamily
-from anyattn.backends.fused.gpu import GpuBackend, is_rocm, lse_unit, scaled
+from anyattn.backends.common.flash_family import FlashFamily
+from anyattn.backends.common.torch_gpu import GpuBackend, is_rocm, lse_unit, scaled
 from anyattn.core.call import Attended, Call, Gradients, Traits
 
 

@@ -11,10 +11,11 @@ from torch import Tensor
 from anyattn.backends.base import FEATURES, LAYOUTS, Backend, import_failure, triton_failure
 from anyattn.backends.cudnn import DECODING_QUERIES
 from anyattn.backends.cudnn import backend as cudnn
+from anyattn.compat.modes import is_plain
 from anyattn.core import settings
 from anyattn.core.call import Attended, Call, Gradients, Traits
 
-_KERNELS = "anyattn.kernels.attention"
+_KERNELS = "anyattn.kernels.portable"
 _MAX_HEAD_SIZE = 512
 _MAX_ROWS = 2**30  # tokens times the heads that share a key head: kernels count them in int32
 _MAX_TOKENS = 2**28
@@ -95,3 +96,13 @@ class Triton(Backend):
 
 
 backend = Triton()
+
+
+def runs_kernels(x: Tensor) -> bool:
+    return is_plain(x) and backend.serves(x.device)
+
+
+@functools.cache
+def kernels(name: str) -> ModuleType:
+    """A module of kernels, imported on first need since that imports Triton."""
+    return importlib.import_module(f"anyattn.kernels.common.{name}")

@@ -17,7 +17,8 @@ from anyattn.backends import registry
 from anyattn.cli import self_test
 from anyattn.cli.self_test import Check
 from anyattn.core import autoload, settings
-from anyattn.platforms import routing, selection
+from anyattn.dispatch import routing
+from anyattn.platforms import selection
 from anyattn.platforms.base import Platform
 
 _DISTRIBUTIONS = (

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyattn.core.modes import is_capturing
+from anyattn.compat.modes import is_capturing
 
 Grid = tuple[int, ...]
 

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anyattn.compat.modes import is_capturing, is_transformed
 from anyattn.core.integers import MAX_TOKENS, Integers, as_int, as_integers, on_host, require
-from anyattn.core.modes import is_capturing, is_transformed
 from anyattn.core.offsets import (
     check_offsets,
     differences,

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anyattn.backends import autograd
 from anyattn.backends.base import Backend
 from anyattn.core.call import Attended, Call, sink_gradient
 from anyattn.core.dropout import split_noise
+from anyattn.dispatch import autograd
 from anyattn.distributed.layout import Layout
 from anyattn.distributed.pieces import Piece, Problem, schedule
 from anyattn.distributed.ranks import Ranks

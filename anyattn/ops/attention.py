@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anyattn.backends import autograd, registry
+from anyattn.backends import registry
 from anyattn.core.block_mask import BlockMask
 from anyattn.core.call import Call
 from anyattn.core.describe import Window, describe
 from anyattn.core.packing import Packing
+from anyattn.dispatch import autograd, routing
 from anyattn.ops import operators, repeats
-from anyattn.platforms import routing
 from anyattn.platforms.selection import current_platform, platform_for
 
 

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn.backends import merge
 from anyattn.backends.base import Backend
-from anyattn.backends.rows import is_plain
-from anyattn.core.modes import is_transformed
-from anyattn.platforms import routing
+from anyattn.backends.common import merge
+from anyattn.compat.modes import is_plain, is_transformed
+from anyattn.dispatch import routing
 from anyattn.platforms.selection import platform_for
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)

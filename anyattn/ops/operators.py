@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn.backends import autograd, replay
 from anyattn.core.block_mask import BlockMask
 from anyattn.core.call import Attended, Call, empty_lse, empty_output
 from anyattn.core.dropout import draw_noise
 from anyattn.core.neighborhood import Neighborhood
 from anyattn.core.packing import Packing
+from anyattn.dispatch import autograd, replay
 from anyattn.ops import flops, traced
 
 _TENSORS = "bias sinks mask grid alibi_slopes noise cu_q cu_k groups starts block_table"

@@ -7,15 +7,15 @@ from torch import _C, Tensor
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
-from anyattn.backends import autograd, replay
-from anyattn.backends.autograd import EXTRAS
-from anyattn.backends.prepared import Prepared
+from anyattn.compat.modes import is_transformed
 from anyattn.core.block_mask import BlockMask
 from anyattn.core.describe import autocast, describe
 from anyattn.core.memo import epoch
-from anyattn.core.modes import is_transformed
 from anyattn.core.neighborhood import Neighborhood
 from anyattn.core.packing import Packing
+from anyattn.dispatch import autograd, replay
+from anyattn.dispatch.autograd import EXTRAS
+from anyattn.dispatch.prepared import Prepared
 from anyattn.platforms.selection import platform_for
 
 OPTIONS = "causal", "window", "scale", "softcap", "dropout", "deterministic", "return_lse"

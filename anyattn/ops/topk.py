@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn.backends import replay
-from anyattn.backends.rows import is_plain, kernels, runs_kernels
+from anyattn.backends.triton import kernels, runs_kernels
+from anyattn.compat.modes import is_plain
 from anyattn.core.block_mask import BlockMask, as_block_size
 from anyattn.core.describe import broadcastable, describe
+from anyattn.dispatch import replay
 
 _ONE = 2**30  # budgets are rounded down to this many parts, so that 0.1 of 30 blocks is 3 and not 4
 

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from anyattn.backends import autograd, triton
+from anyattn.backends import triton
 from anyattn.backends.base import Backend
-from anyattn.backends.rows import kernels
+from anyattn.backends.triton import kernels
 from anyattn.core.call import Call
 from anyattn.core.integers import on_host
 from anyattn.core.packing import Packing
+from anyattn.dispatch import autograd
 from anyattn.platforms.selection import platform_for
 
 

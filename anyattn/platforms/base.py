@@ -6,11 +6,12 @@ from types import MappingProxyType
 
 from torch import Tensor
 
-from anyattn.backends import autograd, padding, registry
+from anyattn.backends import registry
 from anyattn.backends.base import Backend
 from anyattn.core.call import Call
 from anyattn.core.packing import Packing
-from anyattn.platforms import routing, sdpa
+from anyattn.dispatch import autograd, padding, routing
+from anyattn.dispatch.sdpa import handoff as sdpa
 from anyattn.platforms.devices import Devices
 from anyattn.platforms.patches import Patch
 

@@ -12,7 +12,8 @@ import torch
 from anyattn.core import autoload, settings
 from anyattn.core.errors import PlatformError
 from anyattn.core.undo import Undo
-from anyattn.platforms import cpu, cuda, npu, patches, rocm, routing, zluda
+from anyattn.dispatch import routing
+from anyattn.platforms import cpu, cuda, npu, patches, rocm, zluda
 from anyattn.platforms.base import Platform
 
 # torch-npu can make `torch.cuda` answer for the NPU, and ZLUDA passes for both ROCm and CUDA.

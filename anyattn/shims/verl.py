@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 
-from anyattn.ops.bert_padding import index_first_axis, pad_input, rearrange, unpad_input
+from anyattn.ops.padding.bert_padding import index_first_axis, pad_input, rearrange, unpad_input
 
 __all__ = ["index_first_axis", "pad_input", "rearrange", "unpad_input"]
 

@@ -9,7 +9,7 @@ import triton
 from torch.utils._python_dispatch import _disable_current_modes
 from triton.backends.nvidia import driver as nvidia
 
-from anyattn.backends import replay
+from anyattn.dispatch import replay
 from anyattn.kernels import launch
 
 _ENDLESS = 2**34  # bytes; the stand-in for Gluon touches only those that a kernel does

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import anyattn as aa
 from anyattn.backends import cudnn, registry, torch_flash
-from anyattn.backends.fused import gpu
+from anyattn.backends.common import torch_gpu as gpu
 from anyattn.platforms import cpu
 from tests.stand_ins import maths
 

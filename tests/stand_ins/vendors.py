@@ -10,7 +10,8 @@ import torch
 
 from anyattn.backends import registry
 from anyattn.backends.base import import_failure
-from anyattn.platforms import cpu, routing
+from anyattn.dispatch import routing
+from anyattn.platforms import cpu
 from tests.stand_ins import ascend, flash
 
 needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-ins replace parts of torch.cuda")

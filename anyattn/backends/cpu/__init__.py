@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from anyattn.backends.base import FEATURES, LAYOUTS, Backend
+from anyattn.backends.common.fused import FusedBackend
+from anyattn.backends.common.pieces import SHORT, TRIANGLE, shown_share, uncut
 from anyattn.backends.cpu import cut, products, short, tiles, whole
-from anyattn.backends.fused.base import FusedBackend
-from anyattn.backends.fused.pieces import SHORT, TRIANGLE, shown_share, uncut
 from anyattn.backends.reference import backend as reference
 from anyattn.core.call import Attended, Call, Gradients
 from anyattn.core.offsets import differences

@@ -6,9 +6,9 @@ import math
 import torch
 from torch import Tensor
 
+from anyattn.backends.common.pieces import SHORT
+from anyattn.backends.common.piecewise import Operands, PiecewiseBackend
 from anyattn.backends.cpu import flash, products, sparse, tiles
-from anyattn.backends.fused.pieces import SHORT
-from anyattn.backends.fused.piecewise import Operands, PiecewiseBackend
 from anyattn.core.call import Attended, Call, Gradients
 
 _BFLOAT16_KEYS = 512  # from here the processor's bfloat16 products beat widening to float32

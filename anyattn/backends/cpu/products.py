@@ -9,11 +9,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from anyattn.backends import pages
+from anyattn.backends.common import pages
+from anyattn.backends.common.exponential import exp_
+from anyattn.backends.common.pieces import band
+from anyattn.backends.common.piecewise import Operands
 from anyattn.backends.cpu import tiles
-from anyattn.backends.exponential import exp_
-from anyattn.backends.fused.pieces import band
-from anyattn.backends.fused.piecewise import Operands
 from anyattn.core.call import Attended, Gradients
 
 # A capped score is computed as `2 * cap * sigmoid(2 * s / cap)`, which is `cap` too high and several times faster

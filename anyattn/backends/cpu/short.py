@@ -9,10 +9,10 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from anyattn.backends import pages
 from anyattn.backends.base import Backend
+from anyattn.backends.common import pages
+from anyattn.backends.common.pieces import TRIANGLE, triangle
 from anyattn.backends.cpu.cut import shared, work
-from anyattn.backends.fused.pieces import TRIANGLE, triangle
 from anyattn.core.call import Attended, Call, Gradients
 
 # In `work`: what the fused operator spends on a query of one head, and what a part's several calls cost here.

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyattn.backends.fused.piecewise import Operands, PiecewiseBackend
+from anyattn.backends.common.piecewise import Operands, PiecewiseBackend
 from anyattn.core.call import Attended, Call, Gradients, empty_output
 
 _FEWEST_ROWS = 32  # in a block; fewer do not repay gathering the keys

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from anyattn.backends.common.piecewise import Operands
 from anyattn.backends.cpu import onednn
-from anyattn.backends.fused.piecewise import Operands
 
 TILE_ROWS = 512  # queries, times the heads that share their keys
 _TILE_KEYS = 1024

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from anyattn.backends.common.fused import FusedBackend
+from anyattn.backends.common.pieces import triangle
 from anyattn.backends.cpu import flash
-from anyattn.backends.fused.base import FusedBackend
-from anyattn.backends.fused.pieces import triangle
 from anyattn.core.call import Attended, Call, Gradients
 
 

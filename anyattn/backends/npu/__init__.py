@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from anyattn.backends.base import import_failure
-from anyattn.backends.fused.base import FusedBackend
+from anyattn.backends.common.fused import FusedBackend
 from anyattn.backends.npu.cutting import MAX_TOKENS, Piece, pieces
 from anyattn.backends.reference import backend as reference
 from anyattn.core.call import Attended, Call, Gradients, Traits

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from anyattn.backends.base import FEATURES, LAYOUTS, Backend
-from anyattn.backends.exponential import exp_
+from anyattn.backends.common.exponential import exp_
 from anyattn.backends.reference.blocks import Block, blocks
 from anyattn.backends.reference.formula import attend, broadcast_part, by_group, by_head, rank4, score, take
 from anyattn.core.call import FAINT_LSE, Attended, Call, Gradients, sink_gradient

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anyattn.backends.exponential import exp_
+from anyattn.backends.common.exponential import exp_
 from anyattn.backends.reference.blocks import Block
+from anyattn.compat.modes import is_transformed
 from anyattn.core import dropout
 from anyattn.core.call import Call
-from anyattn.core.modes import is_transformed
 
 
 class Scored(NamedTuple):

@@ -12,7 +12,7 @@ from anyattn.cli.bench import peers
 from anyattn.cli.bench.problem import Contender, Problem, unchanged
 from anyattn.cli.bench.workloads import BLOCK
 from anyattn.core import settings
-from anyattn.platforms import routing
+from anyattn.dispatch import routing
 
 
 def build_packing(problem: Problem) -> aa.Packing:

@@ -116,7 +116,7 @@ class _Finder:
             return
         finally:
             self.switched_on = True
-        from anyattn.ops.router import install
+        from anyattn.ops.sdpa.patch import install
         from anyattn.platforms.selection import init_when_device_starts
 
         install()

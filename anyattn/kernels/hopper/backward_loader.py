@@ -15,12 +15,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from anyattn.kernels.common.tiles import Work, part_of
 from anyattn.kernels.hopper import copies, masks, pipeline, schedule, sums
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Cells, Sizes, Spec, Split
 from anyattn.kernels.hopper.copies import Place, feed_keys
 from anyattn.kernels.hopper.pipeline import Queue, Ring, post, stage
 from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER, copy_in
-from anyattn.kernels.tiles import Work, part_of
 
 ENDS, EDGE, IDLE, KEY = gl.constexpr(8), gl.constexpr(16), gl.constexpr(32), gl.constexpr(64)
 # At most four steps' cues and two tiles' last ones are in use, so only the latter are handed back.

@@ -9,11 +9,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from anyattn.kernels.attention import descriptors, memory
 from anyattn.kernels.hopper import masks, products
 from anyattn.kernels.hopper.arguments import TILE, Cells, Sizes, Strided
 from anyattn.kernels.hopper.pipeline import LANES, PLAIN, Ring, nought, reclaim, stage
 from anyattn.kernels.hopper.primitives import add_out, copy_in, copy_out, sync_warps, view
+from anyattn.kernels.portable import descriptors, memory
 
 FAR = memory.FAR
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))

@@ -9,7 +9,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from anyattn.kernels.attention.scores import INFINITY
 from anyattn.kernels.hopper import copies, forward_loader, pipeline, products, softmax
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Cells, Scales, Sizes, Spec, Strided
 from anyattn.kernels.hopper.copies import FAR, SWIZZLED, Place
@@ -17,6 +16,7 @@ from anyattn.kernels.hopper.forward_loader import Shared
 from anyattn.kernels.hopper.last_wave import Cut
 from anyattn.kernels.hopper.pipeline import Ring, paired, release, stage, wait
 from anyattn.kernels.hopper.primitives import settle, sync_warps, tanh
+from anyattn.kernels.portable.scores import INFINITY
 
 
 @gluon.jit

@@ -13,13 +13,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from anyattn.kernels.attention.scores import INFINITY
+from anyattn.kernels.common.tiles import Work, part_of
 from anyattn.kernels.hopper import copies, masks, pipeline, schedule
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Cells, Sizes, Spec
 from anyattn.kernels.hopper.copies import Place
 from anyattn.kernels.hopper.last_wave import Cut
 from anyattn.kernels.hopper.pipeline import LANES, Queue, Ring, paired, reclaim, signal, stage, wait, wait_empty
-from anyattn.kernels.tiles import Work, part_of
+from anyattn.kernels.portable.scores import INFINITY
 
 _NOTICE = gl.constexpr(3)  # blocks before a tile's end at which the next is drawn: late for balance, but in time
 

@@ -8,13 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from anyattn.core.call import Call
-from anyattn.kernels.attention import memory
-from anyattn.kernels.attention.arguments import Rows, Stats, rows, stats
-from anyattn.kernels.attention.scores import LOWEST
 from anyattn.kernels.hopper import schedule
 from anyattn.kernels.hopper.arguments import TILE, Sizes, Strided
 from anyattn.kernels.hopper.copies import strided
 from anyattn.kernels.launch import cdiv, launch
+from anyattn.kernels.portable import memory
+from anyattn.kernels.portable.arguments import Rows, Stats, rows, stats
+from anyattn.kernels.portable.scores import LOWEST
 
 _LEAST_SAVED = 2**17  # keys times head size: about twice what the join costs
 _MOST_PARTS = 8

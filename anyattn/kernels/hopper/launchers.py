@@ -7,8 +7,8 @@ from torch import Tensor
 
 from anyattn.core.alignment import with_aligned_rows
 from anyattn.core.call import Attended, Call, Gradients, empty_lse, empty_output
-from anyattn.kernels import attention as plain
-from anyattn.kernels.attention.arguments import rows, stats
+from anyattn.kernels import portable as plain
+from anyattn.kernels.common.tiles import tile_list
 from anyattn.kernels.hopper import (
     backward_kernel,
     forward_kernel,
@@ -25,7 +25,7 @@ from anyattn.kernels.hopper.copies import blocks_of, floats_of, strided
 from anyattn.kernels.hopper.crews import launchers as crews
 from anyattn.kernels.hopper.ledger import Ledger
 from anyattn.kernels.launch import launch, target
-from anyattn.kernels.tiles import tile_list
+from anyattn.kernels.portable.arguments import rows, stats
 
 _ROWS, _TILE = ROWS.value, TILE.value
 _MOST_FOLDED = 16

@@ -16,12 +16,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from anyattn.core.call import Call
-from anyattn.kernels.attention import descriptors, memory
-from anyattn.kernels.attention.arguments import Rows, operand, rows
+from anyattn.kernels.common.tiles import Work, tile_list
 from anyattn.kernels.hopper import plans, products, schedule
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Sizes
 from anyattn.kernels.launch import cdiv, launch
-from anyattn.kernels.tiles import Work, tile_list
+from anyattn.kernels.portable import descriptors, memory
+from anyattn.kernels.portable.arguments import Rows, operand, rows
 
 _ROWS, _TILE = ROWS.value, TILE.value
 _AREA = tl.constexpr(_TILE * _ROWS)

@@ -8,11 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from anyattn.core.call import Call
-from anyattn.kernels.attention import memory
-from anyattn.kernels.attention.arguments import Rows, Scores, rows, scores
 from anyattn.kernels.hopper import schedule
 from anyattn.kernels.hopper.arguments import TILE, Cells, Sizes
 from anyattn.kernels.launch import cdiv, launch
+from anyattn.kernels.portable import memory
+from anyattn.kernels.portable.arguments import Rows, Scores, rows, scores
 
 # An entry is the cell's index, its rank among its queries' cells from bit `RANK`, and three flags.
 RANK, INDEX = tl.constexpr(14), tl.constexpr(2**14 - 1)

@@ -1,10 +1,10 @@
 """How a call's work is shared out among the programs."""
 
 from anyattn.core.call import Call
-from anyattn.kernels.attention.arguments import UNBOUNDED, band
-from anyattn.kernels.attention.scores import LOG2E
 from anyattn.kernels.hopper.arguments import TILE, Scales, Sizes, Split
 from anyattn.kernels.launch import cdiv
+from anyattn.kernels.portable.arguments import UNBOUNDED, band
+from anyattn.kernels.portable.scores import LOG2E
 
 _TILE = TILE.value
 _SHARED_BYTES = 2**23  # of the streamed tensors, that programs read at one time

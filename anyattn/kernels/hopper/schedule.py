@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
+from anyattn.kernels.common.tiles import Work, work
 from anyattn.kernels.hopper.arguments import TILE, Sizes
-from anyattn.kernels.tiles import Work, work
 
 
 @triton.jit

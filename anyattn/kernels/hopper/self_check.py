@@ -10,7 +10,7 @@ from anyattn.core.block_mask import BlockMask
 from anyattn.core.call import Call, Traits
 from anyattn.core.dropout import draw_noise
 from anyattn.core.packing import Packing
-from anyattn.kernels import attention as plain
+from anyattn.kernels import portable as plain
 from anyattn.kernels.hopper.launchers import backward, forward
 from anyattn.kernels.launch import TRITON_VERSION, cdiv
 

@@ -6,10 +6,10 @@ Where `scales` is None, the scores are natural logits already, and so is `top`: 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anyattn.kernels.attention.scores import LOG2E, LOWEST
 from anyattn.kernels.hopper import products
 from anyattn.kernels.hopper.arguments import ROWS, Scales
 from anyattn.kernels.hopper.primitives import log2
+from anyattn.kernels.portable.scores import LOG2E, LOWEST
 
 
 @gluon.jit

@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from anyattn.kernels.attention import memory, scores
-from anyattn.kernels.attention.arguments import Rows, Stats
-from anyattn.kernels.attention.scores import INFINITY, LOG2E
+from anyattn.kernels.common.tiles import work
 from anyattn.kernels.hopper import masks, schedule
 from anyattn.kernels.hopper.arguments import TILE, Cells, Sizes
-from anyattn.kernels.tiles import work
+from anyattn.kernels.portable import memory, scores
+from anyattn.kernels.portable.arguments import Rows, Stats
+from anyattn.kernels.portable.scores import INFINITY, LOG2E
 
 
 @triton.jit

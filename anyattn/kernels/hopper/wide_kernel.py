@@ -17,13 +17,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from anyattn.kernels.common.tiles import Work
 from anyattn.kernels.hopper import copies, ledger, pipeline, products, schedule, weights
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Scales, Sizes
 from anyattn.kernels.hopper.copies import SWIZZLED
 from anyattn.kernels.hopper.ledger import Ledger
 from anyattn.kernels.hopper.pipeline import Ring, release, stage, wait
 from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER, copy_in, sync_warps, view
-from anyattn.kernels.tiles import Work
 
 QUERIES, KEYS, VALUES = (gl.constexpr(gradient) for gradient in range(3))
 

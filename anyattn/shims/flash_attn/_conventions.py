@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from anyattn.backends.rows import kernels, runs_kernels
+from anyattn.backends.triton import kernels, runs_kernels
 from anyattn.core.call import Call
 from anyattn.core.describe import Window, describe
 from anyattn.core.integers import MAX_TOKENS, as_int, on_host, require

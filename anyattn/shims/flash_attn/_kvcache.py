@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn.backends import autograd, replay
-from anyattn.backends.padding import check_rank
-from anyattn.backends.rows import kernels
+from anyattn.backends.triton import kernels
+from anyattn.compat.modes import is_transformed
 from anyattn.core.call import Call
 from anyattn.core.integers import as_int, as_integers, require
-from anyattn.core.modes import is_transformed
 from anyattn.core.packing import Packing
+from anyattn.dispatch import autograd, replay
+from anyattn.dispatch.padding import check_rank
 from anyattn.ops.attention import attend
 from anyattn.platforms.selection import platform_for
 from anyattn.shims.flash_attn._conventions import call_of, checks_by_kernels, to_flash_lse

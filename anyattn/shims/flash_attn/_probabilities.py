@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn.backends import autograd
 from anyattn.backends.reference.blocks import blocks
 from anyattn.backends.reference.formula import score
 from anyattn.core.call import Call
 from anyattn.core.dropout import draw_noise
 from anyattn.core.integers import MAX_TOKENS
+from anyattn.dispatch import autograd
 
 _ROUNDING = 128
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from anyattn.core.integers import as_int, as_integers, require
 from anyattn.core.packing import Packing
-from anyattn.ops.bert_padding import index_first_axis, pad_input, put_rows, rearrange, unpad_input
+from anyattn.ops.padding.bert_padding import index_first_axis, pad_input, put_rows, rearrange, unpad_input
 
 __all__ = [
     "index_first_axis",

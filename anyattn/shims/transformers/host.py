@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn.core.modes import is_capturing
+from anyattn.compat.modes import is_capturing
 
 _latest = threading.local()
 

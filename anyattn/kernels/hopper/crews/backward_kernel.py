@@ -4,7 +4,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from anyattn.kernels.attention.arguments import Dropout, Stats
 from anyattn.kernels.hopper import copies, pipeline, products
 from anyattn.kernels.hopper.arguments import ROWS, Scales, Sizes, Strided
 from anyattn.kernels.hopper.copies import Place
@@ -23,6 +22,7 @@ from anyattn.kernels.hopper.crews.backward_step import Cursor, differentiate, re
 from anyattn.kernels.hopper.crews.biases import Learned
 from anyattn.kernels.hopper.crews.keys import Padding, Spec
 from anyattn.kernels.hopper.pipeline import release, signal, wait
+from anyattn.kernels.portable.arguments import Dropout, Stats
 
 
 @gluon.jit

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from anyattn.kernels.attention.arguments import UNBOUNDED, Dropout
+from anyattn.kernels.common.tiles import Work, part_of
 from anyattn.kernels.hopper import copies, pipeline, schedule
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Sizes
 from anyattn.kernels.hopper.crews import keys
@@ -21,7 +21,7 @@ from anyattn.kernels.hopper.crews.backward_crew import (
 )
 from anyattn.kernels.hopper.crews.keys import Padding
 from anyattn.kernels.hopper.pipeline import paired, reclaim, stage
-from anyattn.kernels.tiles import Work, part_of
+from anyattn.kernels.portable.arguments import UNBOUNDED, Dropout
 
 _ALL = gl.constexpr(UNBOUNDED)
 

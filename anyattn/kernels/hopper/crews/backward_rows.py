@@ -4,15 +4,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from anyattn.kernels.attention import scores
-from anyattn.kernels.attention.arguments import Dropout, Stats
-from anyattn.kernels.attention.scores import INFINITY, LOG2E
 from anyattn.kernels.hopper import copies, primitives
 from anyattn.kernels.hopper.arguments import ROWS
 from anyattn.kernels.hopper.crews import keys
 from anyattn.kernels.hopper.crews.backward_crew import AWAITED, STEPPED, WARPGROUP_AND_WRITER, Crew, Step, next_step
 from anyattn.kernels.hopper.crews.biases import Learned
 from anyattn.kernels.hopper.pipeline import paired, signal, stage, wait
+from anyattn.kernels.portable import scores
+from anyattn.kernels.portable.arguments import Dropout, Stats
+from anyattn.kernels.portable.scores import INFINITY, LOG2E
 
 _WHOLE_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [32, 1], [2, 1], [1, 0]))  # a thread each, so sums need no shuffle
 _ROW_EACH = gl.constexpr(gl.SliceLayout(1, _WHOLE_ROWS.value))

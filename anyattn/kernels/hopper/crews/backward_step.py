@@ -6,8 +6,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from anyattn.kernels.attention.arguments import Dropout
-from anyattn.kernels.attention.scores import INFINITY, LOG2E
 from anyattn.kernels.hopper import pipeline, products, schedule
 from anyattn.kernels.hopper.arguments import ROWS, Scales, Sizes
 from anyattn.kernels.hopper.copies import Place
@@ -16,6 +14,8 @@ from anyattn.kernels.hopper.crews.backward_crew import HOLES, MORE, STEPPED, WAR
 from anyattn.kernels.hopper.crews.keys import Spec
 from anyattn.kernels.hopper.pipeline import nought, paired, release, stage, wait
 from anyattn.kernels.hopper.primitives import arrive_at, if_kept, sync_warps, tanh
+from anyattn.kernels.portable.arguments import Dropout
+from anyattn.kernels.portable.scores import INFINITY, LOG2E
 
 
 class Cursor(NamedTuple):

@@ -16,14 +16,14 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from anyattn.core.alignment import with_aligned_rows
 from anyattn.core.call import FAINT_LSE, Call, empty_lse
-from anyattn.kernels.attention import arguments, memory, scores
-from anyattn.kernels.attention.arguments import Features, Rows, Scalars, Scores, Stats, operand, stats
-from anyattn.kernels.attention.scores import INFINITY, Pairs
 from anyattn.kernels.hopper import copies, pipeline, primitives, products, schedule
 from anyattn.kernels.hopper.arguments import ROWS, Sizes
 from anyattn.kernels.hopper.copies import SWIZZLED, Place
 from anyattn.kernels.hopper.crews.keys import Spec
 from anyattn.kernels.launch import cdiv, launch
+from anyattn.kernels.portable import arguments, memory, scores
+from anyattn.kernels.portable.arguments import Features, Rows, Scalars, Scores, Stats, operand, stats
+from anyattn.kernels.portable.scores import INFINITY, Pairs
 
 _AREA = tl.constexpr(ROWS.value**2)
 _LINES, _LINE = tl.constexpr(16), tl.constexpr(256)  # of a square in the order of registers; a warp adds a line at once

@@ -12,8 +12,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from anyattn.kernels.attention.arguments import Dropout, Stats
-from anyattn.kernels.attention.scores import INFINITY
 from anyattn.kernels.hopper import pipeline, products, softmax
 from anyattn.kernels.hopper.arguments import ROWS, Scales, Sizes
 from anyattn.kernels.hopper.copies import Place
@@ -22,6 +20,8 @@ from anyattn.kernels.hopper.crews.forward_loader import Crew, Tile, next_tile, s
 from anyattn.kernels.hopper.crews.keys import Padding, Spec
 from anyattn.kernels.hopper.pipeline import paired, release, signal, stage, wait
 from anyattn.kernels.hopper.primitives import if_kept, sync_warps, tanh
+from anyattn.kernels.portable.arguments import Dropout, Stats
+from anyattn.kernels.portable.scores import INFINITY
 
 
 class _Cursor(NamedTuple):

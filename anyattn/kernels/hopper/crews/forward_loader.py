@@ -12,14 +12,14 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     tma,
 )
 
-from anyattn.kernels.attention.arguments import Dropout
+from anyattn.kernels.common.tiles import Work
 from anyattn.kernels.hopper import copies, pipeline, schedule
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Sizes
 from anyattn.kernels.hopper.copies import SWIZZLED
 from anyattn.kernels.hopper.crews import keys
 from anyattn.kernels.hopper.crews.keys import Keys, Padding, Spec
 from anyattn.kernels.hopper.pipeline import Queue, Ring, reclaim, release, signal, stage, wait
-from anyattn.kernels.tiles import Work
+from anyattn.kernels.portable.arguments import Dropout
 
 _HALF_STAGES, _KEY_STAGES = gl.constexpr(4), gl.constexpr(2)
 

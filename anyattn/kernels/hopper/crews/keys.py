@@ -11,14 +11,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from anyattn.core.call import Call
-from anyattn.kernels.attention.arguments import Dropout, scores
+from anyattn.kernels.common.tiles import Work
 from anyattn.kernels.hopper import copies, pipeline
 from anyattn.kernels.hopper.arguments import ROWS
 from anyattn.kernels.hopper.copies import SWIZZLED, Place
 from anyattn.kernels.hopper.pipeline import LANES, PLAIN, Ring, paired, stage
 from anyattn.kernels.hopper.primitives import sync_warps
 from anyattn.kernels.launch import launch
-from anyattn.kernels.tiles import Work
+from anyattn.kernels.portable.arguments import Dropout, scores
 
 _LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 MOST_MASKED = tl.constexpr(2048)  # keys

@@ -5,16 +5,16 @@ from torch import Tensor
 
 from anyattn.core.alignment import with_aligned_rows
 from anyattn.core.call import Attended, Call, Gradients, empty_lse, empty_output
-from anyattn.kernels import attention as plain
-from anyattn.kernels.attention.arguments import Dropout, dropping, scores, stats
-from anyattn.kernels.attention.shares import add_up
+from anyattn.kernels import portable as plain
+from anyattn.kernels.common.tiles import tile_list
 from anyattn.kernels.hopper import plans
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Sizes
 from anyattn.kernels.hopper.copies import blocks_of, strided
 from anyattn.kernels.hopper.crews import backward_kernel, biases, forward_kernel, keys
 from anyattn.kernels.hopper.crews.keys import Spec
 from anyattn.kernels.launch import cdiv, launch, target
-from anyattn.kernels.tiles import tile_list
+from anyattn.kernels.portable.arguments import Dropout, dropping, scores, stats
+from anyattn.kernels.portable.shares import add_up
 
 _ROWS, _TILE = ROWS.value, TILE.value
 _FORWARD_KEYS, _BACKWARD_KEYS = 2048, 512  # with more, the larger tiles of the other kernels win

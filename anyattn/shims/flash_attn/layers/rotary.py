@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from anyattn.backends.rotary import rotate, turn
 from anyattn.core.integers import as_int
+from anyattn.ops.rotary import rotate, turn
 from anyattn.shims.flash_attn._conventions import check_stack
 from anyattn.shims.flash_attn.ops.triton.rotary import apply_rotary, rotation_of
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from anyattn.backends.cross_entropy import Labelling, cross_entropy
 from anyattn.core.integers import as_int, as_integers
+from anyattn.ops.cross_entropy import Labelling, cross_entropy
 from anyattn.platforms.selection import platform_for
 
 

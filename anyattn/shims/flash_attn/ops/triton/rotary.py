@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyattn.backends.rotary import Rotation, rotate
 from anyattn.core.integers import as_int, as_integers, require
 from anyattn.core.packing import Packing
+from anyattn.ops.rotary import Rotation, rotate
 from anyattn.platforms.selection import platform_for
 from anyattn.shims.flash_attn._conventions import packing_of
 

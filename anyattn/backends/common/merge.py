@@ -1,0 +1,119 @@
+"""The `reference` and `triton` backends' merges of partial attention results."""
+
+import functools
+import importlib
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from anyattn.backends.base import Backend
+from anyattn.backends.triton import backend as triton
+from anyattn.compat.modes import is_plain, is_transformed
+from anyattn.dispatch.autograd import needs_graph
+
+_MAX_HEAD_SIZE = 4096
+_PARTS_AT_ONCE = 8  # the kernels unroll their parts, and take each one's strides as arguments
+
+
+class MergeTraits(NamedTuple):
+    """All that the choice of a backend for a merge may depend on."""
+
+    device: torch.device
+    dtype: torch.dtype  # of the merged output
+    lse_dtype: torch.dtype
+    head_size: int
+
+
+def refusal(backend: Backend, traits: MergeTraits) -> str | None:
+    if backend.name == "reference":
+        return None
+    if backend is not triton:
+        return "does not serve the merge operation"
+    if reason := triton.unavailable():
+        return reason
+    if traits.device.type != "cpu" and not triton.serves(traits.device):
+        return f"cannot drive {traits.device}"
+    if traits.device.type == "cpu" and not _kernels().INTERPRETED:
+        return "needs a GPU, or TRITON_INTERPRET=1 for CPU tensors"
+    if traits.device.type == "cpu" and traits.dtype == torch.bfloat16:
+        return "Triton's interpreter computes bfloat16 wrongly"
+    if traits.lse_dtype == torch.float64:
+        return "does not support float64"
+    if not 0 < traits.head_size <= _MAX_HEAD_SIZE:
+        return f"head size {traits.head_size} is not from 1 to {_MAX_HEAD_SIZE}"
+    return None
+
+
+def formula(outputs: Sequence[Tensor], lses: Sequence[Tensor], traits: MergeTraits) -> tuple[Tensor, Tensor]:
+    """Plain torch, which autograd follows to any order and the compiler fuses."""
+    stacked = torch.stack(list(lses)).to(traits.lse_dtype)
+    # Where looking is free, parts with no empty row skip the passes that hide such rows.
+    if stacked.is_cpu and is_plain(stacked) and not is_transformed() and math.isfinite(stacked.detach().sum()):
+        weights, lse = _normalized(stacked)
+        first, *rest = zip(outputs, weights.unsqueeze(-1).unbind())
+        total = torch.mul(*first)
+        for out, weight in rest:
+            # The gradient of addcmul makes more passes than those of its two steps.
+            total = total.add_(out * weight) if total.requires_grad else total.addcmul_(out, weight)
+        return total.to(traits.dtype), lse
+    empty = stacked.isinf()
+    none = empty.all(0)
+    weights, lse = _normalized(torch.where(none, 0, torch.where(empty, -math.inf, stacked)))
+    hidden, weights = empty.unsqueeze(-1), torch.where(empty, 0, weights).unsqueeze(-1)
+    total = torch.where(hidden[0], 0, outputs[0]) * weights[0]
+    for n in range(1, len(outputs)):
+        total = total.addcmul(torch.where(hidden[n], 0, outputs[n]), weights[n])
+    return total.to(traits.dtype), torch.where(none, -math.inf, lse)
+
+
+def _normalized(lses: Tensor) -> tuple[Tensor, Tensor]:
+    """Softmax and log-sum-exp over the first axis. The gradient of torch's `logsumexp` loses digits to a large LSE."""
+    top = lses.detach().amax(0)
+    weights = (lses - top).exp_()
+    mass = weights.sum(0)
+    return weights / mass, top + mass.log()
+
+
+def fused(outputs: Sequence[Tensor], lses: Sequence[Tensor], traits: MergeTraits) -> tuple[Tensor, Tensor]:
+    if len(outputs) > _PARTS_AT_ONCE:
+        groups = [slice(first, first + _PARTS_AT_ONCE) for first in range(0, len(outputs), _PARTS_AT_ONCE)]
+        merged = [fused(outputs[group], lses[group], traits._replace(dtype=torch.float32)) for group in groups]
+        return fused([out for out, _ in merged], [lse for _, lse in merged], traits)
+    if torch.is_grad_enabled() and any(x.requires_grad for x in (*outputs, *lses)):
+        return _Merge.apply(traits, *outputs, *lses)
+    return _launch(outputs, lses, traits)
+
+
+@functools.cache
+def _kernels() -> Any:
+    return importlib.import_module("anyattn.kernels.common.merge")
+
+
+def _launch(outputs: Sequence[Tensor], lses: Sequence[Tensor], traits: MergeTraits) -> tuple[Tensor, Tensor]:
+    like = outputs[0]
+    merged = like.new_empty(like.shape, dtype=traits.dtype), like.new_empty(like.shape[:-1], dtype=traits.lse_dtype)
+    _kernels().forward(list(zip(outputs, lses)), merged)
+    return merged
+
+
+def _halves(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    return tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :]
+
+
+class _Merge(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, traits: MergeTraits, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(*tensors)
+        ctx.traits = traits
+        return _launch(*_halves(tensors), traits)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        tensors = ctx.saved_tensors
+        if needs_graph(*grads):
+            return None, *torch.func.vjp(lambda *given: formula(*_halves(given), ctx.traits), *tensors)[1](grads)
+        of_outputs, of_lses = zip(*_kernels().backward(list(zip(*_halves(tensors))), grads))
+        return None, *of_outputs, *of_lses

@@ -1,1 +1,0 @@
-"""What the backends on torch's own fused operators share."""

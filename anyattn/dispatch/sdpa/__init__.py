@@ -1,0 +1,1 @@
+"""Serves the arguments of torch's `scaled_dot_product_attention`."""

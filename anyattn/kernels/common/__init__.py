@@ -1,0 +1,1 @@
+"""Kernels and tables that are not one attention backend's own."""

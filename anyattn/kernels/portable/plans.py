@@ -1,0 +1,171 @@
+"""Turns a table's tiles and a call's options into what each kernel is compiled with."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from anyattn.core.call import Call
+from anyattn.kernels.launch import TRITON_VERSION, target
+from anyattn.kernels.portable import tables
+from anyattn.kernels.portable.arguments import Spec
+from anyattn.kernels.portable.cells import scans_bias
+from anyattn.kernels.portable.tables import Tile
+
+_CELL, _BLOCK_CELL = 64, 128
+_LONG = 1024
+
+
+class Kind(NamedTuple):
+    """All that the choice of tiles depends on."""
+
+    device: torch.device
+    dtype: torch.dtype
+    heads: int
+    kv_heads: int
+    size: int  # the larger head size
+    left: bool
+    right: bool
+    top_left: bool
+    prompts: bool
+    positive: bool
+    listed: bool  # cell lists choose the blocks
+    headed: bool  # and differ between heads
+    bias: bool
+    clear_bias: bool
+    extras: int  # a rough count of the registers that options need: 1 fits under a cap
+    long: bool  # a dense call's lengths; a packed call's tiles never depend on them
+    large_blocks: bool  # a block mask alone chooses the cells, and its blocks are whole large cells
+
+
+class Pass(NamedTuple):
+    spec: Spec
+    tile: Tile
+    constants: dict[str, Any]  # for `launch`
+
+
+class Passes(NamedTuple):
+    forward: Pass
+    query: Pass
+    keys: tuple[Pass, ...]
+    bias: Pass
+    short: Pass | None
+    few_keys: Pass | None
+    processors: int
+    narrowest: int  # part of a head
+
+
+def passes(call: Call) -> Passes:
+    q, mask, bias, blocks = call.q, call.mask, call.bias, call.block_mask
+    scanned = []
+    if mask is not None or bias is not None or blocks is not None:
+        given = mask, bias if scans_bias(call) else None, None if blocks is None else blocks.grid
+        scanned = [x for x in given if x is not None]
+    return _passes(
+        q.device,
+        q.dtype,
+        q.shape[-2],
+        call.k.shape[-2],
+        max(q.shape[-1], call.v.shape[-1]),
+        call.left is not None,
+        call.right is not None,
+        call.top_left,
+        call.has_prompts,
+        call.scale > 0,
+        bool(scanned) or call.neighborhood is not None,
+        bool(scanned) and any(x.shape[1] > 1 and x.stride(1) > 0 for x in scanned),
+        bias is not None,
+        call.bias_grad,
+        (call.noise is not None) + 2 * (call.alibi_slopes is not None or call.softcap is not None),
+        call.kv_packing is None and call.left is None and q.shape[1] >= _LONG and call.k.shape[1] >= _LONG,
+        blocks is not None and len(scanned) == 1 and not any(size % _BLOCK_CELL for size in blocks.block_size),
+    )
+
+
+@functools.cache
+def _passes(*fields: Any) -> Passes:
+    kind = Kind(*fields)
+    family, wide = tables.family(target(kind.device)), tables.head_bytes(kind.size, kind.dtype)
+    classes = {"blocks": kind.large_blocks, "listed": kind.listed, "bias": kind.bias, "long": kind.long}
+    name = next((name for name, fits in classes.items() if fits and (family, wide, name) in tables.CLASSES), "")
+    plan = tables.CLASSES.get((family, wide, name), tables.TABLES[family][wide])
+    cell = _BLOCK_CELL if name == "blocks" else _CELL
+    fused = not (kind.listed or kind.bias or kind.prompts or kind.dtype == torch.float32)
+    pad = max(cell if kind.listed else 0, *(tile.m for tile in (*plan.keys, plan.bias)))  # the last block's overhang
+    return Passes(
+        _pass(kind, plan.forward, "q", pad, cell),
+        _pass(kind, plan.query, "q", pad, cell),
+        tuple(_pass(kind, tile, "k", pad, cell) for tile in plan.keys),
+        _pass(kind._replace(listed=False), plan.bias, "bias", pad, cell),
+        _pass(kind, plan.short, "k", pad, cell) if plan.short and fused else None,
+        _pass(kind, plan.few_keys, "k", pad, cell) if plan.few_keys and fused else None,
+        target(kind.device).processors,
+        _narrowest(kind, family, wide),
+    )
+
+
+def _narrowest(kind: Kind, family: str, wide: int) -> int:
+    """On Hopper, ptxas 12.8 can address an operand from a register that it never set, and the results are wrong.
+
+    That has been seen only for operands under 128 bytes wide that are loaded outside the pipeline, as lists, a bias
+    or a wide head can make them. The offline compile test looks for such code.
+    """
+    pipelined = wide <= 256 and not (kind.listed or kind.bias or kind.dtype == torch.float32)
+    return 16 if pipelined or family != "hopper" else 128 // kind.dtype.itemsize
+
+
+def _pass(kind: Kind, tile: Tile, axis: str, pad: int, cell: int) -> Pass:
+    found, group = target(kind.device), kind.heads // kind.kv_heads
+    nvidia, half = found.backend == "cuda", kind.dtype != torch.float32
+    fold = 1 if kind.headed else group
+    if kind.listed and axis == "q":
+        fold = min(fold & -fold, 16)  # so that tiles divide cells
+    tile = _adapted(kind, tile, axis, fold, cell)
+    spec = Spec(
+        HEADS=kind.heads,
+        GROUP=group,
+        FOLD=fold,
+        M=tile.m,
+        N=tile.n,
+        CELL=cell if kind.listed else 0,
+        LEFT=kind.left,
+        RIGHT=kind.right,
+        TOP_LEFT=kind.top_left,
+        PROMPTS=kind.prompts,
+        POSITIVE=kind.positive,
+        SPLIT=tile.split,
+        BRANCH=tile.branch and not tile.split,
+        PAD=pad,
+        CLEAR_BIAS=kind.clear_bias,
+        HEADS_FIRST=2**30 if kind.left and tile.heads_first else tile.heads_first,
+        PRECISION=None if half else "tf32x3" if nvidia else "ieee",
+        FAST_TANH=nvidia and half,
+    )
+    constants: dict[str, Any] = {"spec": spec, "num_warps": tile.warps, "num_stages": tile.stages}
+    if tile.registers and nvidia:
+        constants["maxnreg"] = tile.registers
+    return Pass(spec, tile, constants)
+
+
+def _adapted(kind: Kind, tile: Tile, axis: str, fold: int, cell: int) -> Tile:
+    """A table's tile, cut down to make room for what the call adds."""
+    half, wide = kind.dtype != torch.float32, tables.head_bytes(kind.size, kind.dtype)
+    if kind.listed:
+        m, n = min(tile.m, cell * fold if axis == "q" else cell), min(tile.n, cell)  # a tile lies within one cell
+        if (m, n) != tile[:2] and wide <= 256:
+            m, n = (m, min(n, 32)) if axis == "q" else (min(m, 32), n)
+            tile = tile._replace(warps=4)
+        tile = tile._replace(m=m, n=n, branch=True)
+    if not half:
+        # Three products stand for one, and need room for their operands.
+        owned, walked = (64, 32) if wide <= 256 else (32, 32) if wide <= 512 else (16, 16)
+        warps = 4 if target(kind.device).backend == "cuda" else tile.warps  # Triton 3.6 faults on 64 x 16 with 8
+        m, n = (walked, owned) if axis == "k" else (owned, walked)
+        tile = tile._replace(
+            m=min(tile.m, m), n=min(tile.n, n), warps=warps, stages=min(tile.stages, 2), split=False, branch=False
+        )
+    if ((kind.bias and wide > 128) or (kind.listed and wide > 256)) and tile.stages > 1:
+        tile = tile._replace(stages=tile.stages - 1 if wide > 256 else 2)
+    if kind.extras + kind.listed + kind.bias > 1 or kind.prompts or not half:
+        tile = tile._replace(registers=None)
+    return tile if half and TRITON_VERSION >= (3, 6) else tile._replace(descriptors=False)

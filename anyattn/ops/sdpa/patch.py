@@ -1,0 +1,153 @@
+"""`patch_sdpa`: sends every call of `F.scaled_dot_product_attention` here."""
+
+import functools
+import operator
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from anyattn.core.call import Call
+from anyattn.core.errors import BackendError
+from anyattn.core.undo import Undo
+from anyattn.dispatch import routing
+from anyattn.dispatch.sdpa.arguments import Arguments, call_torch, only_torch_serves, translate
+from anyattn.dispatch.sdpa.handoff import repeat
+from anyattn.ops.sdpa import causal_bias, routed
+from anyattn.platforms.selection import current_platform, init, platform_for
+
+_TYPICAL_LENGTH = 1024
+
+_lock = threading.Lock()
+_active: list["Router"] = []
+_originals: dict[Callable[..., Tensor], Callable[..., Tensor]] = {}  # what each of our functions replaced
+_last_undo = ExitStack()  # what ends with the last patch
+
+
+class Router(Undo):
+    """A patch in force. `undo()`, or leaving its `with` block, ends it; several may be undone in any order.
+
+    Attributes:
+        routes: how many eager calls took each route while it was in force. A route is a backend's name;
+            `"torch:cudnn"` or the like, where torch's function ran that operator; `"traced"`, under a dispatch mode;
+            or `"original"`. Calls inside a compiled graph are not counted.
+    """
+
+    def __init__(self, backends: str | Iterable[str] | None) -> None:
+        super().__init__(self._remove)
+        self.routes: Counter[str] = Counter()
+        self.filter = None if backends is None else routing.use_backends(backends)
+
+    def report(self) -> str:
+        """The routes and their counts, one a line, busiest first."""
+        return "\n".join(f"{route}: {count}" for route, count in self.routes.most_common())
+
+    def _remove(self) -> None:
+        if self.filter is not None:
+            self.filter.undo()
+        with _lock:
+            _active.remove(self)
+            if not _active:
+                # If another library has wrapped ours since, ours stays inside theirs and passes calls on.
+                current = F.scaled_dot_product_attention
+                F.scaled_dot_product_attention = _originals.pop(current, current)
+                _last_undo.close()
+
+
+def patch_sdpa(backends: str | Iterable[str] | None = None) -> Router:
+    """Calls `init`, then routes `F.scaled_dot_product_attention` to `sdpa`, in every thread, until undone.
+
+    `backends` is a filter for as long, as `use_backends` takes it. A call that no allowed backend serves goes to the
+    function that was replaced, as do nested tensors, subclasses such as DTensor, and other devices' tensors.
+    """
+    with ExitStack() as on_error:
+        initialized = on_error.enter_context(init())
+        router = install(backends)
+        on_error.pop_all()
+    _last_undo.push(initialized)
+    return router
+
+
+def install(backends: str | Iterable[str] | None = None) -> Router:
+    """`patch_sdpa` without `init`, so it starts no device."""
+    router = Router(backends)
+    with _lock:
+        if not _active:
+            causal_bias.mend(_last_undo)
+        _active.append(router)
+        if (original := F.scaled_dot_product_attention) not in _originals:
+            F.scaled_dot_product_attention = _replacement(original)
+            _originals[F.scaled_dot_product_attention] = original
+    return router
+
+
+@functools.cache  # TorchScript remembers the function by its address, so it must never be freed
+def _replacement(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def scaled_dot_product_attention(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        *,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+        served = repeat(arguments) if _active else None
+        if served is None:
+            ours = len(_active) > 0 and not only_torch_serves(query, key, value, attn_mask) and _is_ours(query)
+            if torch.compiler.is_compiling():
+                serves = ours and _will_serve(arguments)
+                return routed(arguments)[0] if serves else call_torch(*arguments, function=original)
+            if ours:
+                with suppress(BackendError):
+                    served = routed(arguments)
+        for router in _active:
+            router.routes["original" if served is None else served[1]] += 1
+        return call_torch(*arguments, function=original) if served is None else served[0]
+
+    torch.jit._builtins._register_builtin(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
+    return scaled_dot_product_attention
+
+
+def _is_ours(x: Tensor) -> bool:
+    return x.is_cpu or (not x.is_meta and x.device.type == current_platform().device_type)
+
+
+def _will_serve(arguments: Arguments) -> bool:
+    """A compiled graph cannot fall back when it runs, so under a filter the choice is made while it is traced."""
+    if all(router.filter is None for router in _active):
+        return True
+    call = translate(*arguments)[0]
+    # Only constants can leave the trace, so lengths and numbers, which may be symbolic, stay behind.
+    sizes = [operator.index(x.shape[axis]) for x in (call.q, call.k, call.v) for axis in (2, 3)]
+    facts = {
+        "square": call.q.shape[1] == call.k.shape[1],
+        "positive_scale": call.scale > 0,
+        "dropout": call.dropout > 0,
+        "mask": call.mask is not None,
+        "bias": call.bias is not None,
+        "top_left": call.top_left,
+        "deterministic": call.deterministic,
+        "training": call.training,
+        "bias_grad": call.bias_grad,
+        "stateless": True,
+    }
+    return _has_route(call.q.device, call.q.dtype, sizes, call.right, [name for name, on in facts.items() if on])
+
+
+def _has_route(device: torch.device, dtype: torch.dtype, sizes: list[int], right: int | None, facts: list[str]) -> bool:
+    q, k, v = (torch.empty(1, _TYPICAL_LENGTH, *sizes[at : at + 2], dtype=dtype, device="meta") for at in (0, 2, 4))
+    plain = Call(q, k, v, scale=0.0, right=right).traits()._replace(device=device, square=False)
+    traits = plain._replace(**dict.fromkeys(facts, True))  # type: ignore[arg-type]
+    return routing.explain(platform_for(device).backends, traits, None).backend is not None
+
+
+# As `torch.compiler.assume_constant_result`, which would import Dynamo.
+_has_route._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -1,0 +1,228 @@
+"""`anyattn run`, in real processes, and the verl shim."""
+
+import importlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import types
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+import anyattn as aa
+from anyattn.cli import run
+
+ROOT = Path(__file__).parents[2]
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(textwrap.dedent(text))
+
+
+def launch(*arguments, **variables):
+    command = [sys.executable, "-m", "anyattn", "run", *map(str, arguments)]
+    environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, input="typed")
+
+
+def succeeds(*arguments, **variables):
+    """What `launch` would start, without the launcher's own import of torch."""
+    with mock.patch.dict(os.environ, {name: str(value) for name, value in variables.items()}):
+        command, environment = run._command([*map(str, arguments)]), run._environment()
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_program_runs_as_under_python(tmp_path):
+    program = """
+        import json, sys, sitecustomize
+        print(json.dumps([__name__, sys.argv[1:], sys.stdin.read(), sitecustomize.MINE, "torch" in sys.modules]))
+        sys.exit(7)
+    """
+    write(tmp_path, {"my program.py": program, "site/sitecustomize.py": "MINE = 'kept'"})
+    arguments = ["-h", "--", "", "a b", "$HOME; *", "-m", "-I", "é"]
+    done = launch(tmp_path / "my program.py", *arguments, PYTHONPATH=tmp_path / "site")
+    assert done.returncode == 7, done.stderr
+    assert json.loads(done.stdout) == ["__main__", arguments, "typed", "kept", False]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+def test_death_by_a_signal_passes_through():
+    assert launch("-u", "-c", "import os; os.kill(os.getpid(), 15)").returncode == -signal.SIGTERM
+
+
+def test_children_get_the_router_and_the_shim_whatever_they_import_first(tmp_path):
+    child = """
+        import importlib, sys
+        importlib.import_module(sys.argv[1])
+        import torch, flash_attn
+        from anyattn.shims import flash_attn as shim
+        assert torch.nn.functional.scaled_dot_product_attention.__module__ == "anyattn.ops.sdpa.patch"
+        assert flash_attn.__anyattn__ and flash_attn.flash_attn_func is shim.flash_attn_func
+        assert not torch.cuda.is_initialized()
+        print("served")
+    """
+    parent = """
+        import subprocess, sys
+        for first in ("torch.nn", "anyattn", "flash_attn.bert_padding"):
+            subprocess.run([sys.executable, "-m", "child", first], check=True, cwd="/")
+    """
+    write(tmp_path, {"child.py": child, "parent.py": parent})
+    assert succeeds("-m", "parent", PYTHONPATH=tmp_path).split() == ["served"] * 3
+
+
+def test_the_stand_in_has_metadata_and_hides_no_fa4(tmp_path):
+    program = """
+        import importlib.metadata as metadata, importlib.util, pickle
+        assert metadata.version("flash_attn") == metadata.version("Flash-Attn") == "2.8.3"
+        assert set(metadata.packages_distributions()["flash_attn"]) >= {"flash-attn", "flash-attn-4"}
+        assert not list(metadata.distributions(name="flash-attn", path=["nowhere"]))
+
+        from flash_attn.cute import FOUR
+        from flash_attn.flash_attn_interface import _get_block_size_n, _wrapped_flash_attn_backward
+        from flash_attn.layers.rotary import apply_rotary_emb
+        from flash_attn.losses.cross_entropy import CrossEntropyLoss
+        from flash_attn.ops.triton.cross_entropy import cross_entropy_loss
+        from flash_attn.ops.triton.rotary import apply_rotary
+        import flash_attn, anyattn
+        assert flash_attn.__version__ == "2.8.3" and flash_attn.layers.__name__ == "flash_attn.layers"
+        assert pickle.loads(pickle.dumps(flash_attn.flash_attn_func)) is flash_attn.flash_attn_func
+        assert importlib.util.find_spec("flash_attn.no_such_module") is None
+        assert not next(one for one in anyattn.list_backends() if one.name == "flash2").available
+        print(FOUR)
+    """
+    installed = {
+        "flash_attn/cute/__init__.py": "FOUR = 4",
+        "flash_attn_4-4.0.dist-info/METADATA": "Name: flash-attn-4\nVersion: 4.0\n",
+        "flash_attn_4-4.0.dist-info/top_level.txt": "flash_attn\n",
+    }
+    write(tmp_path, {"program.py": program, **installed})
+    assert succeeds(tmp_path / "program.py") == "4\n"
+
+
+def test_a_real_flash_attn_is_replaced_only_under_run(tmp_path):
+    program = "import anyattn, anyattn.shims.flash_attn, flash_attn; print(flash_attn.__version__)"
+    write(tmp_path, {"flash_attn/__init__.py": "__version__ = 'real'"})
+    assert succeeds("-c", program, PYTHONPATH=tmp_path) == "2.8.3\n"
+    plain = subprocess.check_output(
+        [sys.executable, "-c", program], cwd=ROOT, env={**os.environ, "PYTHONPATH": str(tmp_path)}, text=True
+    )
+    assert plain == "real\n"
+
+
+def test_a_command_such_as_torchrun_is_run_itself():
+    assert run._command(["python", "-V"])[1:] == ["-V"]
+    assert run._command(["--", "train.py", "python"]) == [sys.executable, "train.py", "python"]
+
+
+def test_nested_runs_do_not_grow_the_path(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    first = run._environment()["PYTHONPATH"]
+    assert os.pathsep not in first  # an empty entry would mean the working directory
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(["mine", first]))
+    assert run._environment()["PYTHONPATH"].split(os.pathsep) == [first, "mine"]
+
+
+def test_the_platforms_variables_are_set(monkeypatch):
+    monkeypatch.setattr(run, "launch_environment", lambda: {"FOR_THE_PLATFORM": "1"})
+    assert run._environment()["FOR_THE_PLATFORM"] == "1"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "platform", "words"),
+    [
+        ([], "", "name a program"),
+        (["-W", "ignore", "-uI", "train.py"], "", "-uI would keep anyattn from loading"),
+        (["train.py"], "abacus", "ANYATTN_PLATFORM is 'abacus'"),
+    ],
+)
+def test_bad_launches(arguments, platform, words, monkeypatch, capsys):
+    monkeypatch.setenv("ANYATTN_PLATFORM", platform)
+    monkeypatch.delattr(os, "execve")
+    assert run.main(arguments) == 2
+    assert words in capsys.readouterr().err
+
+
+TRANSFORMERS = """
+    import copy, sys, torch, transformers
+    from transformers import modeling_flash_attention_utils as utilities
+    from transformers.utils import import_utils
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.manual_seed(0)
+    config = transformers.MistralConfig(
+        vocab_size=99, hidden_size=256, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4,
+        num_key_value_heads=2, sliding_window=None, initializer_range=0.1,
+    )
+
+    def build(name):
+        torch.manual_seed(0)
+        made = transformers.AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), attn_implementation=name if device == "cuda" else "eager", dtype=torch.bfloat16
+        )
+        made.config._attn_implementation = name
+        return made.to(device)
+
+    if device == "cpu":  # transformers offers flash attention only beside a GPU
+        import_utils.is_torch_cuda_available, real = (lambda: True), import_utils.is_torch_cuda_available
+        assert import_utils.is_flash_attn_2_available()
+        import_utils.is_torch_cuda_available = real
+    models = build("flash_attention_2"), build("eager").float(), build("eager")
+    ids = torch.randint(99, (2, 24), device=device)
+    mask = torch.arange(24, device=device) >= torch.tensor([[0], [7]], device=device)
+    packed = torch.cat([torch.arange(10), torch.arange(14)])[None].to(device)
+    for inputs, real in (
+        ({"input_ids": ids}, ...),
+        ({"input_ids": ids, "attention_mask": mask.long()}, mask),
+        ({"input_ids": ids[:1], "position_ids": packed}, ...),
+    ):
+        results = []
+        for model in models:
+            logits = model(**inputs, use_cache=False).logits[real].float()
+            weight = model.model.layers[0].self_attn.k_proj.weight
+            results.append((logits, torch.autograd.grad(logits.square().sum(), weight)[0].float()))
+        for ours, exact, plain in zip(*results):
+            assert (ours - exact).norm() <= 2 * (plain - exact).norm() < 0.2 * exact.norm()
+    print(utilities._flash_varlen_fn.__module__)
+"""
+
+
+def test_transformers_takes_the_shim_for_flash_attention_2():
+    pytest.importorskip("transformers")
+    assert succeeds("-c", textwrap.dedent(TRANSFORMERS)).strip() == "anyattn.shims.flash_attn.flash_attn_interface"
+
+
+def test_diffusers_takes_the_shim_for_its_flash_backends():
+    pytest.importorskip("diffusers")
+    program = """
+        import torch
+        from diffusers.models import attention_dispatch as dispatch
+
+        q, k, v = torch.randn(3, 2, 16, 2, 8).half()
+        wanted = dispatch.dispatch_attention_fn(q, k, v, backend="native")
+        for name in ("flash", "flash_varlen"):
+            torch.testing.assert_close(dispatch.dispatch_attention_fn(q, k, v, backend=name), wanted, atol=2e-3, rtol=0)
+        print(dispatch._wrapped_flash_attn_forward.__module__)
+    """
+    assert succeeds("-c", textwrap.dedent(program)).startswith("anyattn.shims")
+
+
+def test_one_import_replaces_verls_functions(monkeypatch):
+    verl, utilities = types.ModuleType("verl"), types.ModuleType("verl.utils.attention_utils")
+    verl.__spec__ = ModuleSpec("verl", None, origin="verl/__init__.py")
+    for module in (verl, utilities):
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.delitem(sys.modules, "anyattn.shims.verl", raising=False)
+    with pytest.raises(ImportError, match="_get_attention_functions"):
+        importlib.import_module("anyattn.shims.verl")
+    utilities._get_attention_functions = None
+    importlib.import_module("anyattn.shims.verl")
+    assert utilities._get_attention_functions() == (aa.index_first_axis, aa.pad_input, aa.rearrange, aa.unpad_input)

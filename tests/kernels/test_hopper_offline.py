@@ -1,0 +1,38 @@
+"""The Gluon kernels build for the H100 on the installed Triton, fit it, and show none of the faults seen so far."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+pytest.importorskip("triton.experimental.gluon")
+
+from tests import sass
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU adds nothing to it")
+def test_the_kernels_build_and_are_sound():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.hopper_offline"]
+    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    built = {line.split()[-1] for line in done.stdout.splitlines()}
+    assert built == {"attend", "differentiate", "one_gradient", "attend_in_crews", "differentiate_in_crews"}
+
+
+def test_a_descriptor_that_only_the_other_branch_builds_is_found():
+    listing = """
+        /*0000*/  S2UR UR7, SR_CgaCtaId ;
+        /*0010*/  {}
+        /*0020*/  @P0 BRA 0x60 ;
+        /*0030*/  UMOV UR7, 0x40000040 ;
+        /*0040*/  HGMMA.64x32x16.F32.BF16 R24, R8, gdesc[UR4], R24 ;
+        /*0050*/  EXIT ;
+        /*0060*/  UIADD3.64 UR10, UR6, 0x2, URZ ;
+        /*0070*/  HGMMA.64x64x16.F32.BF16 R24, R8, gdesc[UR8], R24 ;
+    """
+    assert sass.stray_descriptors(listing.format("UMOV UR7, 0x40000040 ;")) == []
+    assert [found.split()[0] for found in sass.stray_descriptors(listing.format("NOP ;"))] == ["70"]

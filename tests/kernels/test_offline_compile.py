@@ -1,0 +1,76 @@
+"""Every kernel family builds for every target, and every row of the tile tables fits the target's shared memory.
+
+Triton checks that only when it loads a kernel, so on a GPU that we do not have it would be the user who found out.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from anyattn.kernels.portable.tables import CLASSES, TABLES, TARGETS
+from tests.sass import undefined_reads
+
+BUILT = {
+    *("forward", "query_gradient", "key_gradients", "_fill_table", "_classify_elements", "_classify_blocks"),
+    *("_list_cells", "_gather", "_count", "_number", "_forward", "_backward", "_rotate", "_statistics", "_gradient"),
+    *("_add_lengths", "_count_starts", "_list_starts"),
+    *("_block_means", "_block_merits", "_best_blocks", "_append"),
+}
+ASSERTING = {"_cache_offsets", "_same_offsets", "_valid_offsets"}
+TENSOR_MEMORY_COLUMNS = 512
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it takes minutes, and a GPU adds nothing to it")
+@pytest.mark.parametrize("table", TABLES)
+def test_the_kernels_build_and_fit(table, tmp_path):
+    targets = [arch for arch, (name, _) in TARGETS.items() if name == table]
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.offline", *targets],
+        env=environment | {"TRITON_CACHE_DIR": str(tmp_path)},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    for arch in targets:
+        own = [one for one in kernels if one["target"] == arch]
+        assert {one["kernel"] for one in own if "spilled_bytes" in one} >= BUILT
+        for name in ("forward", "query_gradient", "key_gradients", "bias_gradient"):
+            assert {one["row"] for one in own if one["kernel"] == name and one["shared"] > 0} >= TABLES[table].keys()
+        assert [one for one in own if one["shared"] > TARGETS[arch][1]] == []
+        assert [one for one in own if (one["tensor_memory"] or 0) > TENSOR_MEMORY_COLUMNS] == []
+        assert {(table, one["row"], one["case"]) for one in own} >= {key for key in CLASSES if key[0] == table}
+        assert [one for one in own if one.get("undefined_reads")] == []
+        assert {one["kernel"] for one in own if one.get("asserts")} == (ASSERTING if arch[:2] == "sm" else set())
+        assert any(one.get("wgmma") for one in own) == (arch == "sm90")
+
+
+def test_a_descriptor_from_an_unwritten_register_is_found():
+    listing = """
+        /*0010*/  R2UR UR4, R2 ;
+        /*0020*/  UIADD3 UR6, UR4, 0x2, URZ ;
+        /*0030*/  {}
+        /*0040*/  @P0 HGMMA.64x32x16.F32.BF16 R24, R8, gdesc[UR4], R24 ;
+    """
+    assert undefined_reads(listing.format("UMOV UR7, 0x40000040 ;")) == []
+    assert undefined_reads(listing.format("UMOV UR7, UR9 ;")) == ["0030 UMOV UR7, UR9"]
+    assert undefined_reads(listing.format("NOP ;"))[0].startswith("0040 HGMMA")
+
+
+def test_amd_kernels_are_not_specialised_to_small_tensors():
+    """A compiled kernel serves every later tensor of its dtype, so it must not assume 32-bit offsets."""
+    from triton.backends.amd.compiler import HIPBackend
+
+    from anyattn.kernels.launch import _example
+
+    assert HIPBackend.is_within_2gb(torch.ones(4))
+    assert not HIPBackend.is_within_2gb(_example(torch.ones(4), 3))
