@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import fnmatch
 import importlib.metadata
+import importlib.util
 import json
 import re
 import shlex
@@ -14,13 +15,14 @@ from pathlib import Path
 import torch
 
 import anyattn as aa
-from anyattn.cli.bench import interfaces, recorded, report, runner, workloads
+from anyattn.cli.bench import interfaces, recorded, report, runner, steps, workloads
 from anyattn.cli.bench.peers import PEERS, serving
 from anyattn.cli.bench.report import Record
 from anyattn.cli.bench.rows import OURS, Row, WorkloadRow
 from anyattn.core.settings import normalize
 
 CPU_TOKENS = 4096
+_SUITES = ("workloads", "sweep", "steps", "interfaces")
 _SWEEP_PEERS = ("sdpa", "cudnn", "torch-fa2")
 
 
@@ -37,24 +39,24 @@ def main(arguments: list[str]) -> int:
             text = report.markdown(run)
             print(f"\n{text}")
             if options.markdown:
-                key = " ".join(filter(None, [run["suite"], run["machine"]["platform"], run.get("backend")]))
-                _write_section(options.markdown, key, text)
+                _write_section(options.markdown, _section_key(run), text)
         if options.plot:
             chart.draw(runs[0], options.plot)
     except (ValueError, OSError, ImportError, aa.PlatformError) as error:
         parser.error(str(error))
-    return int(any("error" in row["results"][OURS] for run in runs for row in run["rows"]))
+    return int(any(report.failed(row) for run in runs for row in run["rows"]))
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="anyattn bench", description="Times anyattn beside the installed peers.")
     add = parser.add_argument
-    add("--suite", type=normalize, choices=("workloads", "sweep", "interfaces"), default="workloads")
+    add("--suite", type=normalize, choices=_SUITES, default="workloads")
     add("--only", nargs="+", metavar="NAME", help="rows to run; wildcards such as 'sft-*' work")
     add("--seed", nargs="+", default=["0"], help="one or more batches to draw (default: 0)")
     add("--peers", nargs="+", metavar="NAME", help=f"none, or some of {', '.join(PEERS)} (default: all installed)")
     add("--backend", help="a filter on anyattn's backends, as in ANYATTN_BACKENDS")
     add("--tokens", type=int, help=f"shrink the workloads to about this size (default on a CPU: {CPU_TOKENS})")
+    add("--steps", type=int, help="how many different batches a row of the steps suite trains on")
     add("--jobs", type=int, default=1, help="compile in this many processes, then time one contender at a time")
     add("--timeout", type=float, default=300, help="with --jobs, seconds after which a contender is given up")
     add("--json", type=Path, metavar="FILE", help="write the results there after every row")
@@ -72,6 +74,10 @@ def _check_options(options: argparse.Namespace) -> None:
         aa.use_backends(options.backend).undo()
     if options.tokens is not None and options.tokens < 128:
         raise ValueError(f"--tokens must be at least 128, got {options.tokens}")
+    if options.steps is not None and (options.steps < 2 or options.suite != "steps"):
+        raise ValueError(f"--steps must be at least 2, and goes with --suite steps; got {options.steps}")
+    if options.suite == "steps" and not options.load and not importlib.util.find_spec("transformers"):
+        raise ValueError("the steps suite needs transformers: pip install transformers")
     if not options.timeout > 0:
         raise ValueError(f"--timeout must be above 0, got {options.timeout}")
     for path in (options.json, options.markdown, options.plot):
@@ -88,14 +94,18 @@ def _rows(options: argparse.Namespace, device: torch.device) -> list[Row]:
     seeds = _items(options.seed)
     if not seeds or not all(seed.isdecimal() for seed in seeds):
         raise ValueError(f"--seed takes whole numbers, got {' '.join(options.seed)!r}")
-    peers = _items(options.peers or list(_SWEEP_PEERS if options.suite == "sweep" else PEERS))
-    if unknown := set(peers) - {*PEERS, "none"}:
-        raise ValueError(f"--peers names unknown peers {sorted(unknown)}; the known ones are {', '.join(PEERS)}")
+    known = list(steps.PEERS if options.suite == "steps" else PEERS)
+    peers = _items(options.peers or list(_SWEEP_PEERS if options.suite == "sweep" else known))
+    if unknown := set(peers) - {*known, "none"}:
+        raise ValueError(f"--peers names unknown peers {sorted(unknown)}; the known ones are {', '.join(known)}")
     tokens = options.tokens or (CPU_TOKENS if device.type == "cpu" else None)
     rows: list[Row] = []
     for seed in map(int, seeds):
         if options.suite == "interfaces":
             rows += interfaces.rows(seed, device, tokens)
+            continue
+        if options.suite == "steps":
+            rows += steps.rows(seed, tokens, options.steps, peers)
             continue
         for workload in workloads.SWEEP if options.suite == "sweep" else workloads.HEADLINE + workloads.STRUCTURED:
             if tokens and options.suite == "sweep" and workload.seqlen > tokens:
@@ -112,6 +122,8 @@ def _run(options: argparse.Namespace) -> Record:
     device = aa.current_platform().device
     rows = _rows(options, device)
     run: Record = {"suite": options.suite, "command": _command(options), "machine": _machine(device), "rows": []}
+    if options.suite == "steps":
+        run["machine"]["software"]["transformers"] = importlib.metadata.version("transformers")
     if options.backend:
         run["backend"] = normalize(options.backend)
     comparable = run["machine"]["device"] == recorded.DEVICE and not options.tokens
@@ -127,11 +139,17 @@ def _run(options: argparse.Namespace) -> Record:
 
 
 def _load(path: Path) -> Record:
-    with contextlib.suppress(ValueError):
-        run = json.loads(path.read_text("utf-8"))
-        if isinstance(run, dict) and run.keys() >= {"suite", "command", "machine", "rows"}:
-            return run
-    raise ValueError(f"{path} is not a file that --json wrote")
+    try:
+        run = json.loads(path.read_text("utf-8-sig"))
+        _section_key(run), report.markdown(run)  # between them, they read every field
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        cause = f"it lacks the field {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"{path} is not a file that --json wrote: {cause}") from error
+    return run
+
+
+def _section_key(run: Record) -> str:
+    return " ".join(filter(None, [run["suite"], run["machine"]["platform"], run.get("backend")]))
 
 
 def _save(run: Record, path: Path | None) -> None:
@@ -142,7 +160,7 @@ def _save(run: Record, path: Path | None) -> None:
 def _command(options: argparse.Namespace) -> str:
     """The options that decide what is measured."""
     words, defaults = ["anyattn", "bench"], _parser().parse_args([])
-    for name in ("suite", "only", "seed", "peers", "backend", "tokens", "jobs"):
+    for name in ("suite", "only", "seed", "peers", "backend", "tokens", "steps", "jobs"):
         if (value := getattr(options, name)) != getattr(defaults, name):
             words += [f"--{name}", *(value if isinstance(value, list) else [str(value)])]
     return shlex.join(words)

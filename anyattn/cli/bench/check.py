@@ -45,7 +45,7 @@ def formula(
 def require_close(name: str, got: Tensor, expected: Tensor, tolerance: float) -> None:
     if got.shape != expected.shape:
         raise WrongResultError(f"{name} has shape {tuple(got.shape)}, not {tuple(expected.shape)}")
-    if not torch.equal(got, expected) and not (error := _relative_error(got, expected)) < tolerance:
+    if not torch.equal(got, expected) and not (error := relative_error(got, expected)) < tolerance:
         raise WrongResultError(f"{name} has a relative error of {error:.2g}")
 
 
@@ -95,13 +95,13 @@ def _expected(problem: Problem, queries: Tensor, mask: Tensor | None, grad: Tens
     return [torch.cat(parts, 2), *(leaf.grad for leaf in leaves if leaf.grad is not None)]
 
 
-def _relative_error(got: Tensor, expected: Tensor) -> float:
+def relative_error(got: Tensor, expected: Tensor) -> float:
     return (torch.linalg.vector_norm(got.float() - expected) / torch.linalg.vector_norm(expected.float())).item()
 
 
 def _require_dropped(name: str, got: Tensor, expected: Tensor, dropout: float) -> None:
     """Each library draws its own mask, so compare statistics: no bias, and the noise that this rate causes."""
     slope = ((got * expected).sum() / expected.square().sum()).item()
-    noise = _relative_error(got, expected) / math.sqrt(dropout / (1 - dropout))
+    noise = relative_error(got, expected) / math.sqrt(dropout / (1 - dropout))
     if not (abs(slope - 1) < 0.05 and 0.75 < noise < 1.33):
         raise WrongResultError(f"{name} is {slope:.2f} of the undropped result, with {noise:.2f} of the expected noise")

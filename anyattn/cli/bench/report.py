@@ -2,23 +2,34 @@
 
 A run is `{"suite", "command", "machine", "rows"}`, and "backend" if it had a filter. A row is
 `{"name", "seed", "results", "recorded"}`, whose last two map a contender to its figures: milliseconds under "forward"
-and "both", or a message under "error".
+and "both" (in the steps suite, under "step" and "cold"), or a message under "error".
 """
 
 import statistics
 from collections.abc import Iterable
 from typing import Any
 
-from anyattn.cli.bench import recorded
+from anyattn.cli.bench import recorded, steps
 from anyattn.cli.bench.rows import OURS
 from anyattn.cli.bench.workloads import HEADLINE
 
 Record = dict[str, Any]
 PASSES = {"forward": "forward", "both": "forward + backward"}
+_FIRST_COLUMN = {"workloads": "Workload", "steps": "Model"}
+_STEP_TITLES = {
+    steps.PADDED: "Padded `sdpa`",
+    OURS: "`unpad_model`",
+    steps.NO_LOGITS: "`logits=False`",
+    steps.FLATTENED: "Flattened by hand",
+}
+
+
+def failed(row: Record) -> bool:
+    return any("error" in figures for name, figures in row["results"].items() if name.startswith(OURS))
 
 
 def best_peer(row: Record, step: str, with_recorded: bool = True) -> tuple[str, float] | None:
-    peers = {name: figures for name, figures in row["results"].items() if name != OURS}
+    peers = {name: figures for name, figures in row["results"].items() if not name.startswith(OURS)}
     if with_recorded:
         peers |= {f"{name} (recorded)": figures for name, figures in row["recorded"].items()}
     times = {name: figures[step] for name, figures in peers.items() if step in figures}
@@ -38,9 +49,11 @@ def progress(row: Record) -> str:
     for name, figures in row["results"].items():
         extras = [f"{figures['megabytes']:.0f} MiB"] if "megabytes" in figures else []
         extras += [f"packing {_number(figures['packing'])} ms"] if "packing" in figures else []
+        extras += [f"{figures['cold']:.1f} ms on new shapes"] if "cold" in figures else []
+        extras += [f"{figures['compiled']} compiled after the first step"] if "compiled" in figures else []
         extras += [figures[key] for key in ("backend", "note", "error") if figures.get(key)]
-        lines.append(f"  {name:12}{_times(figures):>20} ms  {', '.join(extras)}")
-    lines += [f"  {name:12}{_times(figures):>20} ms  recorded" for name, figures in row["recorded"].items()]
+        lines.append(f"  {name:18}{_times(figures):>20} ms  {', '.join(extras)}")
+    lines += [f"  {name:18}{_times(figures):>20} ms  recorded" for name, figures in row["recorded"].items()]
     return "\n".join(lines)
 
 
@@ -49,8 +62,19 @@ def markdown(run: Record) -> str:
     machine, rows = run["machine"], run["rows"]
     software = ", ".join(f"{name} {version}" for name, version in machine["software"].items())
     shown = [row for row in rows if row["seed"] == rows[0]["seed"]]
-    columns = {
-        "Workload" if run["suite"] == "workloads" else "Case": [f"`{row['name']}`" for row in shown],
+    whole_steps = run["suite"] == "steps"
+    columns = {_FIRST_COLUMN.get(run["suite"], "Case"): [f"`{row['name']}`" for row in shown]}
+    columns |= _step_columns(shown) if whole_steps else _call_columns(shown)
+    filled = [[title, "---", *cells] for title, cells in columns.items() if any(cells)]
+    widths = [max(map(len, column)) for column in filled]
+    table = ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in zip(*filled)]
+    legend = "Wall ms a step, and peak memory" if whole_steps else "Each pair is forward / forward + backward"
+    heading = f"{machine['device']}; {software}. {legend}.\n\n`{run['command']}`"
+    return "\n\n".join(filter(None, [heading, "\n".join(table), "\n".join(f"- {line}" for line in _summary(run))]))
+
+
+def _call_columns(shown: list[Record]) -> dict[str, list[str]]:
+    return {
         "anyattn, ms": [_times(row["results"][OURS]) for row in shown],
         "Best peer, ms": [_pair(_number(peer[1]) if peer else "" for peer in _best(row)) for row in shown],
         "Speed-up": [_ratios(row) for row in shown],
@@ -59,21 +83,48 @@ def markdown(run: Record) -> str:
         "MiB, anyattn / FA2": [_memory(row) for row in shown],
         "Packing, ms": [_number(row["results"][OURS].get("packing")) for row in shown],
     }
-    filled = [[title, "---", *cells] for title, cells in columns.items() if any(cells)]
-    widths = [max(map(len, column)) for column in filled]
-    table = ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in zip(*filled)]
-    heading = f"{machine['device']}; {software}. Each pair is forward / forward + backward.\n\n`{run['command']}`"
-    return "\n\n".join(filter(None, [heading, "\n".join(table), "\n".join(f"- {line}" for line in _summary(run))]))
+
+
+def _step_columns(shown: list[Record]) -> dict[str, list[str]]:
+    def cell(row: Record, name: str) -> str:
+        figures, ratio = row["results"].get(name, {}), over_padded(row, name)
+        memory = f", {figures['megabytes'] / 1024:.1f} GiB" if "megabytes" in figures else ""
+        return _times(figures) + (f" ({ratio:.2f}x)" if ratio and name != steps.PADDED else "") + memory
+
+    def compiled(row: Record) -> str:
+        counts = [figures["compiled"] for figures in row["results"].values() if "compiled" in figures]
+        return str(sum(counts)) if counts else ""
+
+    columns = {title: [cell(row, name) for row in shown] for name, title in _STEP_TITLES.items()}
+    return columns | {"Compiled after step 1": list(map(compiled, shown))}
+
+
+def over_padded(row: Record, name: str, figure: str = "step") -> float | None:
+    """In the steps suite, padded `sdpa`'s figure over this contender's."""
+    padded, own = (row["results"].get(one, {}).get(figure) for one in (steps.PADDED, name))
+    return padded / own if padded and own else None
+
+
+def _step_summary(seed: int, rows: list[Record]) -> Iterable[str]:
+    """The small batch is bound by the host. It shows that nothing is lost there, and stays out of the means."""
+    rows = [row for row in rows if not row["name"].endswith("-small")]
+    for name in (OURS, steps.NO_LOGITS, steps.FLATTENED):
+        speeds, savings = ([x for row in rows if (x := over_padded(row, name, key))] for key in ("step", "megabytes"))
+        if speeds:
+            memory = f", in {1 / statistics.geometric_mean(savings):.0%} of its memory" if savings else ""
+            yield f"Seed {seed}, {_STEP_TITLES[name]} over padded `sdpa`: {_geometric_mean(speeds)}{memory}."
 
 
 def _summary(run: Record) -> Iterable[str]:
     headline = {workload.name for workload in HEADLINE}
     for seed in dict.fromkeys(row["seed"] for row in run["rows"]):
         rows = [row for row in run["rows"] if row["seed"] == seed]
-        if failed := [f"`{row['name']}`" for row in rows if "error" in row["results"][OURS]]:
-            yield f"Seed {seed}: anyattn failed on {', '.join(failed)}."
+        if names := [f"`{row['name']}`" for row in rows if failed(row)]:
+            yield f"Seed {seed}: anyattn failed on {', '.join(names)}."
         yield from (f"`{row['name']}`: {note}." for row in rows if (note := row["results"][OURS].get("note")))
-        if run["suite"] == "interfaces":
+        if run["suite"] == "steps":
+            yield from _step_summary(seed, rows)
+        if run["suite"] in ("interfaces", "steps"):
             continue
         rows = [row for row in rows if run["suite"] != "workloads" or row["name"] in headline]
         for with_recorded in (True, False) if any(row["recorded"] for row in rows) else (False,):
@@ -91,10 +142,11 @@ def _summary(run: Record) -> Iterable[str]:
 
 def _mean(rows: list[Record], step: str, with_recorded: bool) -> str | None:
     ratios = [ratio for row in rows if (ratio := speedup(row, step, with_recorded))]
-    if not ratios:
-        return None
-    mean = statistics.geometric_mean(ratios)
-    return f"{PASSES[step]} **{mean:.2f}x** (geometric mean of {len(ratios)}, worst {min(ratios):.2f}x)"
+    return f"{PASSES[step]} {_geometric_mean(ratios)}" if ratios else None
+
+
+def _geometric_mean(ratios: list[float]) -> str:
+    return f"**{statistics.geometric_mean(ratios):.2f}x** (geometric mean of {len(ratios)}, worst {min(ratios):.2f}x)"
 
 
 def _best(row: Record) -> list[tuple[str, float] | None]:
@@ -111,7 +163,9 @@ def _ratios(row: Record) -> str:
 
 
 def _times(figures: Record) -> str:
-    return "failed" if "error" in figures else _pair(_number(figures.get(step)) for step in PASSES)
+    if "error" in figures:
+        return "failed"
+    return _number(figures.get("step")) or _pair(_number(figures.get(step)) for step in PASSES)
 
 
 def _pair(cells: Iterable[str]) -> str:

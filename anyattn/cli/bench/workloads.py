@@ -8,6 +8,11 @@ from dataclasses import dataclass
 BLOCK = 128  # of the block-sparse workload, and of flex attention's masks
 
 
+def draw_length(rng: random.Random, median: int, longest: int) -> int:
+    """Log-normal, as the lengths of real text are."""
+    return max(4, min(longest, round(rng.lognormvariate(math.log(median), 0.8))))
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
@@ -43,7 +48,7 @@ class Workload:
         rng = random.Random(f"{self.name}/{seed}")
 
         def draw() -> int:
-            return max(4, min(self.seqlen, round(rng.lognormvariate(math.log(self.median), 0.8))))
+            return draw_length(rng, self.median, self.seqlen)
 
         if self.layout == "masked":
             return [self.seqlen] + [draw() for _ in range(self.batch - 1)]
