@@ -184,6 +184,19 @@ def test_a_saved_run_replaces_its_own_section_and_draws_a_chart(tmp_path):
     assert "2.00x fa4 (recorded)" in chart.read_text()
 
 
+@pytest.mark.parametrize("path", ["suite", "machine/platform", "machine/software", "rows/0/seed", "rows/2/recorded"])
+def test_a_saved_run_that_lacks_a_field_is_refused_by_its_name(path, tmp_path, capsys):
+    *parents, field = path.split("/")
+    place = run = _run()
+    for key in parents:
+        place = place[int(key) if key.isdecimal() else key]
+    del place[field]
+    (saved := tmp_path / "run.json").write_text(json.dumps(run))
+    with pytest.raises(SystemExit):
+        main(["bench", "--load", str(saved)])
+    assert f"lacks the field '{field}'" in capsys.readouterr().err
+
+
 @on_cpu
 def test_names_may_be_typed_loosely(tmp_path):
     typed = "--only", " SFT-p*, vit-dense", "--seed", "3,4", "--peers", "Loop", "--backend", " Reference "
@@ -204,6 +217,8 @@ def test_names_may_be_typed_loosely(tmp_path):
         ("--seed one", "whole numbers"),
         ("--jobs 0", "at least 1"),
         ("--tokens 5", "at least 128"),
+        ("--suite steps --steps 1", "at least 2"),
+        ("--suite steps --peers flex", "known ones are sdpa, flattened"),
         ("--timeout 0", "above 0"),
         ("--json missing/run.json", "missing"),
         ("--markdown missing/page.md", "missing"),

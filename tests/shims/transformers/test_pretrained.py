@@ -3,7 +3,6 @@
 import copy
 import re
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -95,11 +94,3 @@ def test_grpo_example(monkeypatch, capsys):
     """The example itself exits with an error if the two ways disagree."""
     printed = run_example(monkeypatch, capsys, "grpo_shared_prefix.py", "--prompt-length 48 --response-length 8")
     assert int(re.search(r"(-?\d+)% of the memory", printed)[1]) > 50
-
-
-@pytest.mark.skipif(DEVICE.type != "cpu", reason="a GPU runs the benchmark itself")
-def test_benchmark_runs():
-    script = ROOT / "benchmarks" / "transformers_step.py"
-    command = [sys.executable, script, "--tiny", "--steps", "1", "--implementations", "anyattn"]
-    printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    assert sorted(re.findall(r"^(\w+) +anyattn +[\d.]+ ms", printed, re.M)) == ["packed", "padded"]
