@@ -26,7 +26,7 @@ from anyattn.core.dropout import draw_noise
 from anyattn.kernels import launch
 from anyattn.kernels import portable as attention
 from anyattn.kernels.common import append, checks, cross_entropy, merge, offsets, rotary, rows, tiles, topk
-from anyattn.kernels.portable import plans, tables
+from anyattn.kernels.portable import configs, tables
 from anyattn.ops.cross_entropy import Labelling
 from tests.sass import listing_of, undefined_reads
 
@@ -150,8 +150,8 @@ class Compiler:
 
     def __call__(self, kernel, arguments, constants):
         needs = {"kernel": kernel.__name__, **self.labels}
-        if spec := constants.get("spec"):
-            needs["tile"] = spec.M, spec.N, constants.get("num_warps"), constants.get("num_stages")
+        if config := constants.get("config"):
+            needs["tile"] = config.BLOCK_M, config.BLOCK_N, constants.get("num_warps"), constants.get("num_stages")
         with contextlib.ExitStack() as patches:
             if self.binary:
                 needs |= self.measured(self.compile(kernel, arguments, constants)[0])
@@ -193,7 +193,7 @@ def main():
         for arch in options.targets:
             triton.runtime.driver.set_active(Driver(arch))
             launch.target.cache_clear()
-            plans._passes.cache_clear()
+            configs._passes.cache_clear()
             family = tables.TARGETS[arch][0]
             for head_bytes in tables.TABLES[family]:
                 classes = [name for *row, name in tables.CLASSES if row == [family, head_bytes]]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from anyattn.backends.base import Backend, import_failure
 from anyattn.core.call import Attended, Call, Gradients, Traits
-from anyattn.core.cells import Axis, Grid
+from anyattn.core.neighborhood_layout import Axis, Grid
 
 
 class Natten(Backend):

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anyattn.core.cells import Axis, Cells, Grid, cached_cells
 from anyattn.core.integers import MAX_TOKENS, as_int
+from anyattn.core.neighborhood_layout import Axis, Grid, Layout, cached_layout
 
 PerAxis = int | Sequence[int | None] | None
 
@@ -42,9 +42,9 @@ class Neighborhood(NamedTuple):
         window, stride, dilation, causal, *grids = (tuple(numbers[i : i + axes]) for i in range(1, len(numbers), axes))
         return cls(tuple(grids), window, stride, dilation, tuple(map(bool, causal)))
 
-    def cells(self, size: int, device: torch.device) -> Cells:
-        """The layout in cells of `size` slots, a power of two. It is cached."""
-        return cached_cells(self.grids, self.axes, size, device)
+    def layout(self, size: int, device: torch.device) -> Layout:
+        """The layout in blocks of `size` slots, a power of two. It is cached."""
+        return cached_layout(self.grids, self.axes, size, device)
 
 
 def _listed(value: Any) -> Any:

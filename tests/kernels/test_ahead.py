@@ -43,7 +43,7 @@ def test_the_rehearsal_names_the_kernels_of_the_step(case, monkeypatch):
         return lambda grid, arguments: None
 
     monkeypatch.setattr(launch, "runner", note)
-    monkeypatch.setattr("anyattn.kernels.portable.plans.target", lambda device: target)
+    monkeypatch.setattr("anyattn.kernels.portable.configs.target", lambda device: target)
     call = training_call(*CASES[case])
     ahead.compile_step(launchers.forward, launchers.backward, call)
     assert not found["cpu"]

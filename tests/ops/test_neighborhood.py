@@ -10,7 +10,7 @@ import torch
 
 import anyattn as aa
 from anyattn.backends import registry
-from anyattn.core import cells as layout
+from anyattn.core import neighborhood_layout
 from anyattn.core.neighborhood import describe_neighborhood
 from tests import harness, oracle
 from tests.harness import DEVICE
@@ -80,19 +80,19 @@ def test_the_keys_of_each_query_are_nattens(rule, keys):
 
 
 def assert_cells_mean(grids, rule, size):
-    cells = describe_neighborhood(grids, *rule).cells(size, torch.device("cpu"))
-    mask, tokens, count = natten_mask(grids, *rule), cells.tokens.long(), len(cells.key_lists)
-    assert all(x.dtype == torch.int32 for x in cells if isinstance(x, torch.Tensor))
+    layout = describe_neighborhood(grids, *rule).layout(size, torch.device("cpu"))
+    mask, tokens, count = natten_mask(grids, *rule), layout.tokens.long(), len(layout.key_lists)
+    assert all(x.dtype == torch.int32 for x in layout if isinstance(x, torch.Tensor))
     assert tokens[tokens >= 0].sort().values.tolist() == list(range(len(mask)))
     wanted = torch.nn.functional.pad(mask, (0, 1, 0, 1))[tokens][:, tokens].view(count, size, count, size)
-    fields = (cells.code + cells.lower[:, None]) & (cells.upper[:, None] - cells.code)
-    passes = (fields & cells.guard == cells.guard).view_as(wanted)
+    fields = (layout.code + layout.lower[:, None]) & (layout.upper[:, None] - layout.code)
+    passes = (fields & layout.guard == layout.guard).view_as(wanted)
     kinds = wanted.any(3).any(1).int() + wanted.all(3).all(1)
     assert torch.equal(passes & (kinds > 0)[:, None, :, None], wanted)
-    for lists, expected in ((cells.key_lists, kinds), (cells.query_lists, kinds.T)):
+    for lists, expected in ((layout.key_lists, kinds), (layout.query_lists, kinds.T)):
         for (full, partial, *listed), row in zip(lists.tolist(), expected.tolist()):
-            assert listed[:full] == [cell for cell, kind in enumerate(row) if kind == 2]
-            assert listed[full : full + partial] == [cell for cell, kind in enumerate(row) if kind == 1]
+            assert listed[:full] == [block for block, kind in enumerate(row) if kind == 2]
+            assert listed[full : full + partial] == [block for block, kind in enumerate(row) if kind == 1]
             assert not any(listed[full + partial :])
 
 
@@ -121,11 +121,11 @@ def test_cells_of_random_packed_samples():
     [((64, 64), 13, 1, (8, 8)), ((16, 32, 32), (5, 9, 9), 1, (2, 4, 8)), ((8, 64), (2, 32), (2, 32), (2, 32))],
 )
 def test_the_box_follows_the_window(grid, window, stride, box):
-    assert layout.best_box(grid, describe_neighborhood((grid,), window, stride, 1, False).axes, 64) == box
+    assert neighborhood_layout.best_box(grid, describe_neighborhood((grid,), window, stride, 1, False).axes, 64) == box
 
 
 def test_positions_that_need_too_many_bits_are_refused():
-    assert sum(layout.field_widths([(511, 511, 1023)], (1, 1, 1))) == 31
+    assert sum(neighborhood_layout.field_widths([(511, 511, 1023)], (1, 1, 1))) == 31
     x = torch.zeros(3 * 1024, 1, 8)
     with pytest.raises(ValueError, match=r"1024 x 1024 x 1024 .* the limit is 31"):
         aa.neighborhood_attention(x, x, x, 3, grids=[(1024, 1, 1), (1, 1024, 1), (1, 1, 1024)])
@@ -134,16 +134,16 @@ def test_positions_that_need_too_many_bits_are_refused():
 def test_cells_are_cached_as_plain_tensors_whatever_mode_first_asks():
     neighborhood, cpu = describe_neighborhood(((11, 13),), 3, 1, 1, False), torch.device("cpu")
     with torch.inference_mode(), torch.device("meta"):
-        cells = neighborhood.cells(8, cpu)
-    assert cells is neighborhood.cells(8, cpu)
-    assert cells.tokens.is_cpu and not cells.tokens.is_inference()
+        layout = neighborhood.layout(8, cpu)
+    assert layout is neighborhood.layout(8, cpu)
+    assert layout.tokens.is_cpu and not layout.tokens.is_inference()
 
 
 CASES = {
     "1d": ((2, 150), 37, {}),
     "1d causal stride dilation": ((1, 141), 20, {"stride": 3, "dilation": 2, "causal": True}),
     "2d": ((2, 13, 18), (5, 8), {"scale": 0.3}),
-    "2d full cells": ((1, 16, 17), (None, 16), {"stride": (1, 8)}),
+    "2d full blocks": ((1, 16, 17), (None, 16), {"stride": (1, 8)}),
     "2d dilated": ((1, 14, 15), (3, 5), {"dilation": (2, 1), "lse_grad": True}),
     "3d": ((1, 5, 7, 9), (3, 4, 5), {"stride": (1, 2, 1), "causal": (True, False, False)}),
     "3d one frame": ((1, 1, 9, 9), (5, 3, -1), {"dilation": (2, 1, 1)}),
@@ -284,6 +284,6 @@ def test_a_cuda_graph_outlives_the_cache():
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = aa.neighborhood_attention(q, k, v, (5, 8))
     for length in range(300, 340):
-        describe_neighborhood(((length,),), 3, 1, 1, False).cells(64, q.device)
+        describe_neighborhood(((length,),), 3, 1, 1, False).layout(64, q.device)
     graph.replay()
     assert torch.equal(out, expected)

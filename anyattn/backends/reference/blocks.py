@@ -12,7 +12,7 @@ from anyattn.core.neighborhood import Neighborhood
 _ALL = slice(None)
 _BAND_ROWS = 128  # taller blocks would mostly compute what a causal mask or a window hides
 _FEWEST_ROWS = 16
-_CELL = 64
+_MASK_BLOCK = 64
 
 
 class Block(NamedTuple):
@@ -107,22 +107,22 @@ def _packed(call: Call) -> Iterator[Block]:
 
 def _neighborhood(call: Call) -> Iterator[Block]:
     assert call.neighborhood is not None
-    for cell in neighbors(call.neighborhood):
-        queries, keys, visible = (x.to(call.q.device) for x in cell)
+    for block in neighbors(call.neighborhood):
+        queries, keys, visible = (x.to(call.q.device) for x in block)
         for batch in _batches(call, max(visible.numel(), 1)):
             yield Block((batch, queries), (batch, keys), batch, None, visible)
 
 
 def neighbors(neighborhood: Neighborhood) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Each cell's queries, the keys that any of them sees, and bool `[queries, keys]`; all on the CPU."""
-    cells = neighborhood.cells(_CELL, torch.device("cpu"))
-    slots = torch.arange(len(cells.tokens), device="cpu").view(-1, _CELL)
+    """Each block's queries, the keys that any of them sees, and bool `[queries, keys]`; all on the CPU."""
+    layout = neighborhood.layout(_MASK_BLOCK, torch.device("cpu"))
+    slots = torch.arange(len(layout.tokens), device="cpu").view(-1, _MASK_BLOCK)
     with torch._C._DisableFuncTorch():  # the lists are data, whatever transform is running
-        key_lists = cells.key_lists.tolist()
+        key_lists = layout.key_lists.tolist()
     for own, (full, partial, *listed) in zip(slots, key_lists):
-        rows, keys = own[cells.tokens[own] >= 0], slots[listed[: full + partial]].flatten()
-        code = cells.code[keys]
-        fields = (code + cells.lower[rows, None]) & (cells.upper[rows, None] - code)
-        visible = fields & cells.guard == cells.guard
+        rows, keys = own[layout.tokens[own] >= 0], slots[listed[: full + partial]].flatten()
+        code = layout.code[keys]
+        fields = (code + layout.lower[rows, None]) & (layout.upper[rows, None] - code)
+        visible = fields & layout.guard == layout.guard
         seen = visible.any(0)
-        yield cells.tokens[rows].long(), cells.tokens[keys[seen]].long(), visible[:, seen]
+        yield layout.tokens[rows].long(), layout.tokens[keys[seen]].long(), visible[:, seen]

@@ -57,8 +57,8 @@ def _statistics(
         if given_lse is None:
             _, body, edges, real = _split(start, classes, VECTOR)
             ends = tl.load(logits + start + edges, real, -float("inf")).to(tl.float32) * scale
-            top = tl.maximum(tl.max(ends), -3e38)  # finite, as a whole block may be -inf
-            total, summed = tl.sum(tl.exp(ends - top)), tl.sum(tl.where(real, ends, 0.0)) if SMOOTHED else 0.0
+            row_max = tl.maximum(tl.max(ends), -3e38)  # finite, as a whole block may be -inf
+            row_sum, summed = tl.sum(tl.exp(ends - row_max)), tl.sum(tl.where(real, ends, 0.0)) if SMOOTHED else 0.0
             for first in range(0, body, BLOCK):
                 at = first + tl.arange(0, BLOCK)
                 z = (
@@ -67,10 +67,10 @@ def _statistics(
                 )
                 if SMOOTHED:
                     summed += tl.sum(tl.where(at < body, z, 0.0))
-                new_top = tl.maximum(top, tl.max(z))
-                total = total * tl.exp(top - new_top) + tl.sum(tl.exp(z - new_top))
-                top = new_top
-            lse, mass, target = top + tl.log(total), classes * on_each, summed * on_each
+                new_max = tl.maximum(row_max, tl.max(z))
+                row_sum = row_sum * tl.exp(row_max - new_max) + tl.sum(tl.exp(z - new_max))
+                row_max = new_max
+            lse, mass, target = row_max + tl.log(row_sum), classes * on_each, summed * on_each
         else:
             lse = tl.load(given_lse + row).to(tl.float32)
         column = label - first_class

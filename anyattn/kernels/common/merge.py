@@ -65,15 +65,15 @@ def _load_lse(view: _View, batch: tl.tensor, token: tl.tensor, head: tl.tensor, 
 def _normalizer(
     parts: tl.tuple, batch: tl.tensor, token: tl.tensor, head: tl.tensor, live: tl.tensor, COUNT: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """The largest LSE, the mass around it, and whether all parts are empty; the first two are then 0 and 1."""
-    top = tl.full(token.shape, float("-inf"), tl.float32)
+    """The softmax statistics of the LSEs, and whether all parts are empty; the first two are then 0 and 1."""
+    row_max = tl.full(token.shape, float("-inf"), tl.float32)
     for n in tl.static_range(COUNT):
-        top = tl.maximum(top, _load_lse(parts[n], batch, token, head, live))
-    top = tl.where(top == float("-inf"), 0.0, top)
-    mass = tl.zeros(token.shape, tl.float32)
+        row_max = tl.maximum(row_max, _load_lse(parts[n], batch, token, head, live))
+    row_max = tl.where(row_max == float("-inf"), 0.0, row_max)
+    row_sum = tl.zeros(token.shape, tl.float32)
     for n in tl.static_range(COUNT):
-        mass += tl.exp(_load_lse(parts[n], batch, token, head, live) - top)
-    return top, tl.where(mass == 0, 1.0, mass), mass == 0
+        row_sum += tl.exp(_load_lse(parts[n], batch, token, head, live) - row_max)
+    return row_max, tl.where(row_sum == 0, 1.0, row_sum), row_sum == 0
 
 
 @triton.jit
@@ -89,14 +89,14 @@ def _forward(
     COLUMNS: tl.constexpr,
 ) -> None:
     batch, token, head, column, live, inside = _tile(tokens, heads, SIZE, ROWS, COLUMNS)
-    top, mass, empty = _normalizer(parts, batch, token, head, live, COUNT)
+    row_max, row_sum, empty = _normalizer(parts, batch, token, head, live, COUNT)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for n in tl.static_range(COUNT):
         lse = _load_lse(parts[n], batch, token, head, live)
         x = tl.load(_x(parts[n], batch, token, head, column, VECTOR), inside, 0).to(tl.float32)
-        total += tl.where((lse == float("-inf"))[:, None], 0.0, x) * (tl.exp(lse - top) / mass)[:, None]
+        total += tl.where((lse == float("-inf"))[:, None], 0.0, x) * (tl.exp(lse - row_max) / row_sum)[:, None]
     tl.store(_x(merged, batch, token, head, column, VECTOR), total, inside)
-    tl.store(_lse(merged, batch, token, head), tl.where(empty, float("-inf"), top + tl.log(mass)), live)
+    tl.store(_lse(merged, batch, token, head), tl.where(empty, float("-inf"), row_max + tl.log(row_sum)), live)
 
 
 @triton.jit
@@ -113,14 +113,14 @@ def _backward(
     COLUMNS: tl.constexpr,
 ) -> None:
     batch, token, head, column, live, inside = _tile(tokens, heads, SIZE, ROWS, COLUMNS)
-    top, mass, _ = _normalizer(parts, batch, token, head, live, COUNT)
+    row_max, row_sum, _ = _normalizer(parts, batch, token, head, live, COUNT)
     grad = tl.load(_x(incoming, batch, token, head, column, VECTOR), inside, 0).to(tl.float32)
     shared = tl.load(_lse(incoming, batch, token, head), live, 0).to(tl.float32)
     # Each part's dot product with the gradient is kept, since their weighted mean is known only after the last.
     dots = ()
     for n in tl.static_range(COUNT):
         lse = _load_lse(parts[n], batch, token, head, live)
-        weight, empty = tl.exp(lse - top) / mass, lse == float("-inf")
+        weight, empty = tl.exp(lse - row_max) / row_sum, lse == float("-inf")
         x = tl.load(_x(parts[n], batch, token, head, column, VECTOR), inside, 0).to(tl.float32)
         dot = tl.where(empty, 0.0, tl.sum(x * grad, 1))
         shared -= weight * dot
@@ -129,7 +129,7 @@ def _backward(
         tl.store(_x(results[n], batch, token, head, column, VECTOR), dx, inside)
     for n in tl.static_range(COUNT):
         lse = _load_lse(parts[n], batch, token, head, live)
-        dlse = tl.exp(lse - top) / mass * (dots[n] + shared)
+        dlse = tl.exp(lse - row_max) / row_sum * (dots[n] + shared)
         tl.store(_lse(results[n], batch, token, head), tl.where(lse == float("-inf"), 0.0, dlse), live)
 
 

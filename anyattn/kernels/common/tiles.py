@@ -48,8 +48,8 @@ class Work(NamedTuple):
     head: tl.tensor
 
 
-def tile_list(call: Call, axis: str, block: int, fold: int = 1, short: int = 0) -> Tiles:
-    """Tiles of `block` rows along `axis`, longest sequence first; a token is `fold` rows.
+def tile_list(call: Call, axis: str, block: int, pack_gqa: int = 1, short: int = 0) -> Tiles:
+    """Tiles of `block` rows along `axis`, longest sequence first; a token is `pack_gqa` rows.
 
     `axis` is "q", "k", or "whole": the keys of each sequence of 1 to `short` keys and few queries. The other two
     leave those sequences out. Tokens past the last offset form a sequence with no keys, and one with no queries.
@@ -57,45 +57,45 @@ def tile_list(call: Call, axis: str, block: int, fold: int = 1, short: int = 0) 
     packing, keys = call.packing, call.kv_packing
     q_total, k_total = call.q.shape[-3], call.k.shape[-3]
     if keys is None:
-        per_sequence = 1 if axis == "whole" else cdiv((q_total if axis == "q" else k_total) * fold, block)
+        per_sequence = 1 if axis == "whole" else cdiv((q_total if axis == "q" else k_total) * pack_gqa, block)
         return Tiles(None, call.q.shape[0] * per_sequence)
 
     def build() -> Tiles:
         count, cache = keys.count, keys.starts is not None
         if packing is keys and (lengths := keys.sorted_lengths()) is not None:
-            size = _exact_size(lengths, axis, block, fold, short, q_total if axis == "q" else k_total)
+            size = _exact_size(lengths, axis, block, pack_gqa, short, q_total if axis == "q" else k_total)
         elif axis == "whole":
             size = min(count * cdiv(short, block), count + k_total // block)
         elif (packing is None) if axis == "q" else cache:
-            size = count * cdiv((q_total if axis == "q" else k_total) * fold, block) + 1
+            size = count * cdiv((q_total if axis == "q" else k_total) * pack_gqa, block) + 1
         else:
             total = q_total if axis == "q" else k_total
             sequences = min(count, total // (short + 1) if packing is keys else total)
-            size = total * fold // block + sequences + 1
+            size = total * pack_gqa // block + sequences + 1
         table = torch.zeros((size + 1, _WIDTH.value), dtype=torch.int32, device=call.q.device)
         offsets = _Offsets(None if packing is None else packing.cu_seqlens, keys.cu_seqlens, keys.starts, keys.groups)
         launch(
             _fill_table,
             table.device,
             (cdiv(count + 2, 16),),
-            *(table, offsets, count, q_total, k_total, block, fold, short, int(count <= _SORTED_SEQUENCES)),
+            *(table, offsets, count, q_total, k_total, block, pack_gqa, short, int(count <= _SORTED_SEQUENCES)),
             ("q", "k", "whole").index(axis),
         )
         return Tiles(table, size + 1)
 
-    key = axis, block, fold, short, q_total, k_total
+    key = axis, block, pack_gqa, short, q_total, k_total
     if packing is None or packing is keys:
         return keys.cached((packing is None, key), build)
     # The entry depends on both packings, so it lives on one and is named by a token that the other renews.
     return keys.cached((packing.cached("token", object), key), build)
 
 
-def _exact_size(lengths: list[int], axis: str, block: int, fold: int, short: int, total: int) -> int:
+def _exact_size(lengths: list[int], axis: str, block: int, pack_gqa: int, short: int, total: int) -> int:
     """For self-attention. On many short sequences, a mere bound would start more idle programs than busy ones."""
     if axis == "whole":
         return sum([bisect(lengths, short) - bisect(lengths, before) for before in range(0, short, block)])
-    tiles = sum([(length * fold + block - 1) // block for length in lengths[bisect(lengths, short) :]])
-    return tiles + cdiv((total - sum(lengths)) * fold, block)
+    tiles = sum([(length * pack_gqa + block - 1) // block for length in lengths[bisect(lengths, short) :]])
+    return tiles + cdiv((total - sum(lengths)) * pack_gqa, block)
 
 
 class _Offsets(NamedTuple):
@@ -113,7 +113,7 @@ def _measure(
     q_total: tl.tensor,
     k_total: tl.tensor,
     block: tl.tensor,
-    fold: tl.tensor,
+    pack_gqa: tl.tensor,
     short: tl.tensor,
     axis: tl.tensor,
 ) -> tl.tuple:
@@ -133,7 +133,7 @@ def _measure(
         q_len = tl.where(axis == 1, tl.load(offsets.groups + 3 * at + 2, real, 0), q_len)
         cost = tl.where(axis == 1, q_len, k_len)  # so a prompt precedes its responses
     is_short = (k_len > 0) & (k_len <= short) & (q_len > 0) & (q_len <= tl.maximum(short, _SHORT_QUERIES))
-    tiles = tl.where(is_short == (axis == 2), tl.cdiv(tl.where(axis == 0, q_len, k_len) * fold, block), 0)
+    tiles = tl.where(is_short == (axis == 2), tl.cdiv(tl.where(axis == 0, q_len, k_len) * pack_gqa, block), 0)
     return q_start, q_len, k_start, k_len, tiles, cost
 
 
@@ -145,7 +145,7 @@ def _fill_table(
     q_total: tl.tensor,
     k_total: tl.tensor,
     block: tl.tensor,
-    fold: tl.tensor,
+    pack_gqa: tl.tensor,
     short: tl.tensor,
     ordered: tl.tensor,
     axis: tl.tensor,
@@ -154,13 +154,13 @@ def _fill_table(
     own = tl.program_id(0) * 16
     index = own + tl.arange(0, 16)
     q_start, q_len, k_start, k_len, tiles, cost = _measure(
-        offsets, index, count, q_total, k_total, block, fold, short, axis
+        offsets, index, count, q_total, k_total, block, pack_gqa, short, axis
     )
     before = tl.zeros([16, 256], tl.int32)
     for first in range(0, tl.where(ordered != 0, count + 2, own + 16), 256):
         other = first + tl.arange(0, 256)
         _, _, _, _, other_tiles, other_cost = _measure(
-            offsets, other, count, q_total, k_total, block, fold, short, axis
+            offsets, other, count, q_total, k_total, block, pack_gqa, short, axis
         )
         longer = (other_cost[None, :] - cost[:, None]) * ordered
         before += tl.where((longer > 0) | (longer == 0) & (other[None, :] < index[:, None]), other_tiles[None, :], 0)
@@ -190,20 +190,20 @@ def work(
     q_len: tl.tensor,
     k_len: tl.tensor,
     count: tl.tensor,
-    ticket: tl.tensor,
+    work_id: tl.tensor,
     HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
     REVERSE: tl.constexpr,
     HEADS_FIRST: tl.constexpr,
 ) -> Work:
-    """The tile of a ticket in `[0, size * HEADS)`; past the last tile, both lengths are 0.
+    """The tile of a work id in `[0, size * HEADS)`; past the last tile, both lengths are 0.
 
-    `q_len`, `k_len` and `count` (tiles per sequence) describe a dense call, whose `table` is None. Tickets run through
+    `q_len`, `k_len` and `count` (tiles per sequence) describe a dense call, whose `table` is None. Ids run through
     a sequence head by head, so that neighbours share in L2 the tokens that they walk. If those are at most
-    `HEADS_FIRST`, all heads' fit, and tickets run tile by tile, which reads whole rows of memory.
+    `HEADS_FIRST`, all heads' fit, and ids run tile by tile, which reads whole rows of memory.
     Query tiles take `REVERSE`, which puts the causally heavy ones first.
     """
-    tile, head = ticket // HEADS, ticket % HEADS
+    tile, head = work_id // HEADS, work_id % HEADS
     if table is None:
         sequence, place = tile // count, tile % count
         q_start, k_start, prompt_start, prompt_len = tile * 0, tile * 0, tile * 0, tile * 0

@@ -164,7 +164,7 @@ def _multiply_keys(
         grad_scores = tl.load(ledger.entries + at, ((visit >= 0) & (visit < met))[None, :], 0.0)
         tokens = memory.Tokens(tile.sequence, tile.k_start + key, offset, offset < tile.k_len - key)
         keys = memory.stream(k, k_descriptor, tokens, kv_head, tile.k_start + tile.k_len, True)
-        total = memory.add_product(total, grad_scores.T, keys, None)
+        total = memory.add_matmul(total, grad_scores.T, keys, None)
     row = row & ~30 | (row & 6) << 2 | (row & 24) >> 2  # as `_shuffled` does
     readers = memory.Tokens(tile.sequence, tile.q_start + tile.first, row, row < tile.q_len - tile.first)
     memory.store(grad_q, total, scale, readers, tile.head, 0)

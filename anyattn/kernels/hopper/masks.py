@@ -209,7 +209,7 @@ def _find_spoiled(k: Rows, v: Rows, live: Scores, cells: Cells, sizes: Sizes, li
     if (tl.max(seen, 0) != 0) & (tl.max(hidden.to(tl.int32), 0) != 0):
         tokens = memory.Tokens(batch, cell * TILE, index, hidden)
         keys, values = memory.load(k, tokens, head, True), memory.load(v, tokens, head, True)
-        energy = memory.row_products(keys, keys) + memory.row_products(values, values)
+        energy = memory.row_dots(keys, keys) + memory.row_dots(values, values)
         spoiled = tl.where(energy < _HARMLESS * _HARMLESS, 0, 1).to(tl.int8)
     tl.store(spoiled_keys(cells, sizes, batch, head, cell) + index, spoiled)
 

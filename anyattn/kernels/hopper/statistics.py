@@ -46,7 +46,7 @@ def prepare(
     if grad_lse is not None:
         delta -= tl.load(memory.stats_at(grad_lse, tokens, head), tokens.exists, 0.0)
     if senders > 0:
-        delta += memory.row_products(memory.load(out, tokens, head, True), memory.load(grad_out, tokens, head, True))
+        delta += memory.row_dots(memory.load(out, tokens, head, True), memory.load(grad_out, tokens, head, True))
         slot = schedule.query_slot(table, sizes, block.sequence, block.q_start, row, head, M)
         tl.store(statistics + slot.to(tl.int64) * (2 * M) + offset, level)
         tl.store(statistics + slot.to(tl.int64) * (2 * M) + M + offset, delta)

@@ -13,23 +13,23 @@ from anyattn.core.call import Call
 UNBOUNDED = 2**29  # beyond every sequence, and small enough to add to a position in int32
 
 
-class Spec(NamedTuple):
+class Config(NamedTuple):
     """What one compiled kernel is specialised to."""
 
     HEADS: int
     GROUP: int  # query heads per key head
-    FOLD: int  # query heads that share a query tile: a token is this many rows; in a key tile, that share a loop
-    M: int  # query rows in a block
-    N: int  # keys in a block
-    CELL: int  # tokens on each side of a listed cell, or 0 without lists
+    PACK_GQA: int  # query heads that share a query tile: a token is this many rows; in a key tile, that share a loop
+    BLOCK_M: int  # query rows in a block
+    BLOCK_N: int  # keys in a block
+    MASK_BLOCK: int  # tokens on each side of a mask block, or 0 without lists
     LEFT: bool  # the band is bounded on this side
     RIGHT: bool
     TOP_LEFT: bool
     PROMPTS: bool
     POSITIVE: bool  # the scale's sign
-    SPLIT: bool  # blocks that need no mask get a loop of their own
+    TWO_LOOPS: bool  # blocks that need no mask get a loop of their own
     BRANCH: bool  # or else a branch in the one loop
-    CLEAR_BIAS: bool  # those blocks still have a bias to add
+    LEARNED_BIAS: bool  # those blocks still have a bias to add
     PAD: int  # slots after each sequence in the backward's scratch
     HEADS_FIRST: int
     PRECISION: str | None
@@ -114,13 +114,13 @@ class Pages(NamedTuple):
     SIZE: int
 
 
-class Lists(NamedTuple):
-    """int32 `[batch, head, cell]` rows of (full, partial, cells...), as `core.neighborhood.Cells` describes them."""
+class BlockLists(NamedTuple):
+    """int32 `[batch, head, block]` rows of (full, partial, blocks...), as `core.neighborhood_layout` describes."""
 
     data: Tensor
     batch_stride: int
     head_stride: int
-    cell_stride: int
+    block_stride: int
 
 
 class Neighbors(NamedTuple):
@@ -206,7 +206,7 @@ def dropping(call: Call, noise: Tensor) -> Dropout:
 
 
 def features(call: Call) -> Features:
-    """All but the parts that come with cell lists."""
+    """All but the parts that come with block lists."""
     given: dict[str, Any] = {}
     if call.mask is not None:
         given["mask"] = scores(call.mask)

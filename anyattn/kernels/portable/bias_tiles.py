@@ -5,7 +5,7 @@ import triton.language as tl
 
 from anyattn.kernels.common.tiles import Work
 from anyattn.kernels.portable import memory, scores, scratch, walk
-from anyattn.kernels.portable.arguments import Features, Rows, Scalars, Scores, Scratch, Spec
+from anyattn.kernels.portable.arguments import Config, Features, Rows, Scalars, Scores, Scratch
 from anyattn.kernels.portable.key_tiles import pairs
 
 
@@ -20,14 +20,18 @@ def _split(owned: tl.tensor, step: tl.tensor, size: tl.tensor, SUMMED: tl.conste
 
 
 @triton.jit
-def _block(step: tl.tensor, batch: tl.tensor, scalars: Scalars, grad: Scores, spec: Spec) -> tl.tuple:
+def _block(step: tl.tensor, batch: tl.tensor, scalars: Scalars, grad: Scores, config: Config) -> tl.tuple:
     q_len, k_len = tl.cast(scalars.q_len, tl.int32), tl.cast(scalars.k_len, tl.int32)
-    key, owned, step = _split(tl.program_id(0), step, tl.cdiv(k_len, spec.N), grad.KEYS == 0)
-    row, owned, step = _split(owned, step, tl.cdiv(q_len, spec.M), grad.ROWS == 0)
-    head, owned, step = _split(owned, step, spec.HEADS, not grad.HEADED)
+    key, owned, step = _split(tl.program_id(0), step, tl.cdiv(k_len, config.BLOCK_N), grad.KEYS == 0)
+    row, owned, step = _split(owned, step, tl.cdiv(q_len, config.BLOCK_M), grad.ROWS == 0)
+    head, owned, step = _split(owned, step, config.HEADS, not grad.HEADED)
     sequence, owned, step = _split(owned, step, batch, not grad.BATCHED)
     zero = key * 0
-    return Work(zero, q_len, zero, k_len, sequence, zero, zero, key * spec.N, head // spec.GROUP), row * spec.M, head
+    return (
+        Work(zero, q_len, zero, k_len, sequence, zero, zero, key * config.BLOCK_N, head // config.GROUP),
+        row * config.BLOCK_M,
+        head,
+    )
 
 
 @triton.jit
@@ -42,36 +46,38 @@ def bias_gradient(
     features: Features,
     batch: tl.tensor,
     steps: tl.tensor,
-    spec: Spec,
+    config: Config,
 ) -> None:
-    own, own_row, own_head = _block(steps * 0, batch, scalars, grad, spec)
-    if spec.RIGHT and (grad.ROWS > 0 and grad.KEYS > 0):
-        last_key = own_row + spec.M - 1 + walk.diagonal_shift(own, spec) + tl.cast(scalars.right, tl.int32)
+    own, own_row, own_head = _block(steps * 0, batch, scalars, grad, config)
+    if config.RIGHT and (grad.ROWS > 0 and grad.KEYS > 0):
+        last_key = own_row + config.BLOCK_M - 1 + walk.diagonal_shift(own, config) + tl.cast(scalars.right, tl.int32)
         steps = tl.where(own.first > last_key, 0, steps)
     # A key past the end spoils only its own column, which is not stored.
-    BANDED: tl.constexpr = spec.LEFT or spec.RIGHT
+    BANDED: tl.constexpr = config.LEFT or config.RIGHT
     MASKED: tl.constexpr = (BANDED or grad.KEYS == 0) or (features.mask is not None or features.grid is not None)
-    total = tl.zeros([spec.M, spec.N], tl.float32)
+    total = tl.zeros([config.BLOCK_M, config.BLOCK_N], tl.float32)
     for step in range(steps):
-        tile, row, head = _block(step + steps * 0, batch, scalars, grad, spec)
-        readers = memory.locate(features, tile.sequence, tile.q_start, tile.q_len, row, tl.arange(0, spec.M), False)
+        tile, row, head = _block(step + steps * 0, batch, scalars, grad, config)
+        readers = memory.locate(
+            features, tile.sequence, tile.q_start, tile.q_len, row, tl.arange(0, config.BLOCK_M), False
+        )
         tokens = memory.locate(
-            features, tile.sequence, tile.k_start, tile.k_len, tile.first, tl.arange(0, spec.N), True
+            features, tile.sequence, tile.k_start, tile.k_len, tile.first, tl.arange(0, config.BLOCK_N), True
         )
         seen = walk.live_only(tokens, tile.head, features)
         queries, upstream = memory.load(q, readers, head, True), memory.load(grad_out, readers, head, True)
         keys, values = memory.load(k, seen, tile.head, True), memory.load(v, seen, tile.head, True)
-        level, delta, gain = scratch.read(rows, tile, row, head, spec)
+        lse, delta, gain = scratch.read(rows, tile, row, head, config)
         weights, _, grad_weights, _ = scores.recompute(
-            memory.inner(queries, keys, spec.PRECISION),
-            memory.inner(upstream, values, spec.PRECISION),
-            level[:, None],
+            memory.matmul_nt(queries, keys, config.PRECISION),
+            memory.matmul_nt(upstream, values, config.PRECISION),
+            lse[:, None],
             gain[:, None],
             MASKED,
-            pairs(tile, head, row, features, spec, False),
+            pairs(tile, head, row, features, config, False),
             scalars,
             features,
-            spec,
+            config,
             True,
             False,
         )
@@ -80,5 +86,5 @@ def bias_gradient(
         total = tl.sum(total, 0)[None, :]
     if grad.KEYS == 0:
         total = tl.sum(total, 1)[:, None]
-    at, exists = scores.offsets(grad, pairs(own, own_head, own_row, features, spec, False))
+    at, exists = scores.offsets(grad, pairs(own, own_head, own_row, features, config, False))
     tl.store(grad.data + at, total, exists)

@@ -1,4 +1,4 @@
-"""Tensors as the copy engine sees them. It reads zeros and drops writes past a sequence's end."""
+"""Tensors as TMA sees them. It reads zeros and drops writes past a sequence's end."""
 
 from typing import Any
 

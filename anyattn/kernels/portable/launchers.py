@@ -9,11 +9,21 @@ from torch import Tensor
 from anyattn.core.call import Attended, Call, Gradients, empty_lse, empty_output
 from anyattn.kernels.common.tiles import Tiles, tile_list
 from anyattn.kernels.launch import cdiv, launch
-from anyattn.kernels.portable import arguments, bias_tiles, cells, key_tiles, plans, query_tiles, scratch
-from anyattn.kernels.portable.arguments import Features, Lists, Neighbors, Rows, Scalars, Scratch, operand, rows, stats
+from anyattn.kernels.portable import arguments, bias_tiles, configs, key_tiles, mask_blocks, query_tiles, scratch
+from anyattn.kernels.portable.arguments import (
+    BlockLists,
+    Features,
+    Neighbors,
+    Rows,
+    Scalars,
+    Scratch,
+    operand,
+    rows,
+    stats,
+)
+from anyattn.kernels.portable.configs import Pass
 from anyattn.kernels.portable.descriptors import blocks_of
-from anyattn.kernels.portable.plans import Pass
-from anyattn.kernels.portable.shares import MOST_SHARES, add_up, empty_shares, join
+from anyattn.kernels.portable.splits import MAX_SPLITS, add_up, empty_splits, join
 
 # In smaller calls a descriptor costs the host more than it saves the device. A packed call is judged by its width,
 # so that a batch of another length compiles nothing.
@@ -26,25 +36,25 @@ class _Job(NamedTuple):
     """What every kernel of a call is given."""
 
     call: Call
-    passes: plans.Passes
+    passes: configs.Passes
     q: Rows
     k: Rows
     v: Rows
     sinks: Tensor | None
     scalars: Scalars
     features: Features
-    key_lists: Lists | None
-    scan: cells.Scan | None
+    key_lists: BlockLists | None
+    scan: mask_blocks.Scan | None
 
     def rows(self, x: Tensor) -> Rows:
         return rows(x, self.passes.narrowest)
 
     def tiles(self, step: Pass, axis: str, short: int = 0) -> Tiles:
-        spec = step.spec
-        block, fold = (spec.M, spec.FOLD) if axis == "q" else (spec.N, 1)
+        config = step.config
+        block, pack_gqa = (config.BLOCK_M, config.PACK_GQA) if axis == "q" else (config.BLOCK_N, 1)
         if self.call.neighborhood is not None:
-            return Tiles(None, len(self.call.q) * (self.scalars.q_len * fold // block))
-        return tile_list(self.call, axis, block, fold, short)
+            return Tiles(None, len(self.call.q) * (self.scalars.q_len * pack_gqa // block))
+        return tile_list(self.call, axis, block, pack_gqa, short)
 
     def descriptors(self, step: Pass, block: int, *streamed: Rows) -> tuple[Any, ...]:
         call, shape = self.call, self.call.q.shape
@@ -56,58 +66,66 @@ class _Job(NamedTuple):
 
 
 def _job(call: Call, scan: Any = None) -> _Job:
-    passes, features, lists = plans.passes(call), arguments.features(call), None
+    passes, features, lists = configs.passes(call), arguments.features(call), None
     q_len, k_len = call.q.shape[-3], call.k.shape[-3]
     if call.neighborhood is not None:
-        layout = call.neighborhood.cells(passes.forward.spec.CELL, call.q.device)
+        layout = call.neighborhood.layout(passes.forward.config.MASK_BLOCK, call.q.device)
         q_len = k_len = len(layout.tokens)
         features, lists = features._replace(neighbors=Neighbors(*layout[:5])), _shared_lists(layout.key_lists)
     scalars = Scalars(call.scale, call.softcap, *arguments.band(call), q_len, k_len)
-    if passes.forward.spec.CELL and lists is None:
-        if not isinstance(scan, cells.Scan):
-            scan = cells.scan(call, scalars, features, passes.forward.spec)
+    if passes.forward.config.MASK_BLOCK and lists is None:
+        if not isinstance(scan, mask_blocks.Scan):
+            scan = mask_blocks.scan(call, scalars, features, passes.forward.config)
         features, lists = features._replace(live=scan.live), scan.key_lists
     sinks = None if call.sinks is None else call.sinks.contiguous()
     q, k, v = operand(call.q, passes.narrowest), operand(call.k, passes.narrowest), operand(call.v, passes.narrowest)
     return _Job(call, passes, q, k, v, sinks, scalars, features, lists, scan)
 
 
-def _shared_lists(lists: Tensor) -> Lists:
-    return Lists(lists, 0, 0, lists.stride(0))
+def _shared_lists(lists: Tensor) -> BlockLists:
+    return BlockLists(lists, 0, 0, lists.stride(0))
 
 
-def _shares(job: _Job, programs: int, length: int, least: int) -> int:
+def _num_splits(job: _Job, programs: int, length: int, least: int) -> int:
     """Into how many parts to cut each program's walk over `length` tokens, so that the device is full."""
-    return max(1, min(cdiv(4 * job.passes.processors, programs), length // least, MOST_SHARES))
+    return max(1, min(cdiv(4 * job.passes.num_sms, programs), length // least, MAX_SPLITS))
 
 
 def forward(call: Call) -> Attended:
     job, q, keys = _job(call), call.q, call.kv_packing
     step, size = job.passes.forward, call.v.shape[-1]
     tiles = job.tiles(step, "q")
-    programs, shares = tiles.size * (step.spec.HEADS // step.spec.FOLD), 1
+    programs, splits = tiles.size * (step.config.HEADS // step.config.PACK_GQA), 1
     if keys is None or keys.starts is not None:
         pages = 1 if keys is None or keys.block_table is None else keys.block_table.shape[1]
         few = q.shape[-3] <= _FEW_QUERIES * (1 if call.packing is None else call.packing.count)
         if few and not (call.deterministic and keys is not None):
-            shares = _shares(job, programs, call.k.shape[1] * pages, 256)
+            splits = _num_splits(job, programs, call.k.shape[1] * pages, 256)
     elif keys is not call.packing and len(q) <= _FEW_QUERIES * keys.count and not call.deterministic:
-        shares = _shares(job, programs, len(call.k) // keys.count, 256)
-    if shares == 1:
+        splits = _num_splits(job, programs, len(call.k) // keys.count, 256)
+    if splits == 1:
         out, lse = results = empty_output(q, size), empty_lse(q, torch.float32)
     else:
-        outs, lses = empty_shares(q, size, shares)
+        outs, lses = empty_splits(q, size, splits)
         out, lse = outs[0], lses[0]
     launch(
         query_tiles.forward,
         q.device,
-        (programs, shares),
-        *(job.q, job.k, job.v, *job.descriptors(step, step.spec.N, job.k, job.v), job.rows(out), stats(lse), job.sinks),
+        (programs, splits),
+        *(
+            job.q,
+            job.k,
+            job.v,
+            *job.descriptors(step, step.config.BLOCK_N, job.k, job.v),
+            job.rows(out),
+            stats(lse),
+            job.sinks,
+        ),
         *(tiles.table, job.key_lists, job.scalars, job.features, lse.numel()),
-        PARTS=shares > 1,
+        SPLIT=splits > 1,
         **step.constants,
     )
-    if shares > 1:
+    if splits > 1:
         results = join(q, outs, lses)
     return Attended(*results, job.scan)
 
@@ -125,22 +143,22 @@ class _KeyGradients:
     def __init__(self, job: _Job, programs: int, begun: Begun | None) -> None:
         call = job.call
         k, v, dense = call.k, call.v, call.kv_packing is None
-        self.dtype, self.part_size = k.dtype, k.shape[:-1].numel()
-        group = job.passes.query.spec.GROUP
-        crowded = not dense or programs >= 2 * job.passes.processors
-        self.shares = 1 if crowded else min(_shares(job, programs, call.q.shape[1] * group, 1024), 16)
+        self.dtype, self.split_size = k.dtype, k.shape[:-1].numel()
+        group = job.passes.query.config.GROUP
+        crowded = not dense or programs >= 2 * job.passes.num_sms
+        self.splits = 1 if crowded else min(_num_splits(job, programs, call.q.shape[1] * group, 1024), 16)
         if begun:
             self.parts = begun.grads[1:]
-        elif self.shares > 1:
-            self.parts = [x.new_empty((self.shares, *x.shape), dtype=torch.float32) for x in (k, v)]
+        elif self.splits > 1:
+            self.parts = [x.new_empty((self.splits, *x.shape), dtype=torch.float32) for x in (k, v)]
         elif k.dim() == 4 and not dense:
             self.parts = [x.new_zeros(x.shape) for x in (k, v)]  # no tile covers a cache's unused part
         else:
             self.parts = [empty_output(x, x.shape[-1]) for x in (k, v)]
-        self.targets = [job.rows(x[0] if self.shares > 1 else x) for x in self.parts]
+        self.targets = [job.rows(x[0] if self.splits > 1 else x) for x in self.parts]
 
     def results(self) -> list[Tensor]:
-        return add_up(self.parts, self.dtype) if self.shares > 1 else self.parts
+        return add_up(self.parts, self.dtype) if self.splits > 1 else self.parts
 
 
 def backward(
@@ -153,39 +171,39 @@ def backward(
     fused = None
     if grad_lse is None and call.sinks is None and not begun:
         if call.kv_packing is None:
-            fits = (step for step in (passes.short, passes.few_keys) if step and call.k.shape[1] <= step.spec.N)
+            fits = (step for step in (passes.short, passes.few_keys) if step and call.k.shape[1] <= step.config.BLOCK_N)
             fused = next(fits, None)
         elif call.kv_packing.starts is None:
             fused = passes.short
-    short = begun.short if begun else fused.spec.N if fused else 0
+    short = begun.short if begun else fused.config.BLOCK_N if fused else 0
     only_fused = fused is not None and call.kv_packing is None
     key_tiles_of = [] if only_fused else [job.tiles(step, "k", short) for step in passes.keys]
     whole = job.tiles(fused, "whole", short) if fused else None
     grad_keys = _KeyGradients(job, (key_tiles_of[0] if key_tiles_of or not whole else whole).size * kv_heads, begun)
-    parts = grad_keys.part_size, grad_keys.shares > 1
+    parts = grad_keys.split_size, grad_keys.splits > 1
     if fused and whole:
         launch(
             key_tiles.all_gradients,
             q.device,
-            (whole.most * kv_heads, grad_keys.shares),
-            *(job.q, job.k, job.v, upstream, *job.descriptors(fused, fused.spec.M, job.q, upstream)),
+            (whole.most * kv_heads, grad_keys.splits),
+            *(job.q, job.k, job.v, upstream, *job.descriptors(fused, fused.config.BLOCK_M, job.q, upstream)),
             *(job.rows(attended.out) if call.stateless else None, job.rows(grad_q), *grad_keys.targets, lse),
             *(whole.table, job.scalars, job.features, parts[0]),
-            PARTS=parts[1],
+            SPLIT=parts[1],
             **fused.constants,
         )
     if only_fused:
         return Gradients(grad_q, *grad_keys.results())
 
-    kept = scratch.allocate(call, job.scalars.q_len, passes.query.spec)
+    kept = scratch.allocate(call, job.scalars.q_len, passes.query.config)
     sink_parts = None if call.sinks is None else empty_lse(q, torch.float32)
     step = passes.query
     tiles = job.tiles(step, "q", short)
     launch(
         query_tiles.query_gradient,
         q.device,
-        (tiles.most * (step.spec.HEADS // step.spec.FOLD),),
-        *(job.q, job.k, job.v, *job.descriptors(step, step.spec.N, job.k, job.v)),
+        (tiles.most * (step.config.HEADS // step.config.PACK_GQA),),
+        *(job.q, job.k, job.v, *job.descriptors(step, step.config.BLOCK_N, job.k, job.v)),
         *(
             job.rows(attended.out),
             upstream,
@@ -206,9 +224,9 @@ def backward(
     )
     lists = None
     if call.neighborhood is not None:
-        lists = _shared_lists(call.neighborhood.cells(step.spec.CELL, q.device).query_lists)
+        lists = _shared_lists(call.neighborhood.layout(step.config.MASK_BLOCK, q.device).query_lists)
     elif job.key_lists is not None and job.scan is not None:
-        lists = cells.query_lists(job.scan)
+        lists = mask_blocks.query_lists(job.scan)
     features, bias = job.features, call.bias
     if bias is not None and call.bias_grad and len(bias) == 1 and len(q) >= _BIAS_READERS and 1 not in bias.shape[2:]:
         features = features._replace(bias=arguments.scores(bias.mT.contiguous())._replace(TRANSPOSED=True))
@@ -218,10 +236,10 @@ def backward(
         launch(
             key_tiles.key_gradients,
             q.device,
-            (tiles.most * kv_heads, grad_keys.shares),
-            *(job.q, job.k, job.v, upstream, *job.descriptors(step, step.spec.M, job.q, upstream), *pair),
+            (tiles.most * kv_heads, grad_keys.splits),
+            *(job.q, job.k, job.v, upstream, *job.descriptors(step, step.config.BLOCK_M, job.q, upstream), *pair),
             *(kept, tiles.table, lists, job.scalars, features, parts[0]),
-            PARTS=parts[1],
+            SPLIT=parts[1],
             **step.constants,
         )
     grad_bias = _bias_gradient(job, upstream, kept) if call.bias_grad else None
@@ -239,7 +257,12 @@ def _bias_gradient(job: _Job, upstream: Rows, kept: Scratch) -> Tensor:
     bias, step, batch = job.call.bias, job.passes.bias, len(job.call.q)
     assert bias is not None
     grad = bias.new_empty(bias.shape)
-    sizes = batch, step.spec.HEADS, cdiv(job.scalars.q_len, step.spec.M), cdiv(job.scalars.k_len, step.spec.N)
+    sizes = (
+        batch,
+        step.config.HEADS,
+        cdiv(job.scalars.q_len, step.config.BLOCK_M),
+        cdiv(job.scalars.k_len, step.config.BLOCK_N),
+    )
     programs = math.prod(size for size, own in zip(sizes, bias.shape) if own > 1)
     launch(
         bias_tiles.bias_gradient,

@@ -93,7 +93,7 @@ def load(x: Rows, tokens: Tokens, head: tl.tensor, BOUNDED: tl.constexpr) -> tl.
 def stream(
     x: Rows, descriptor: tl.tensor, tokens: Tokens, head: tl.tensor, end: tl.tensor, BOUNDED: tl.constexpr
 ) -> tl.tuple:
-    """`load` for consecutive tokens of a sequence that stops at token `end`, through the copy engine if described."""
+    """`load` for consecutive tokens of a sequence that stops at token `end`, through TMA if described."""
     if descriptor is None:
         block = load(x, tokens, head, BOUNDED)
     else:
@@ -139,7 +139,7 @@ def scaled(block: tl.tuple, factor: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def row_products(a: tl.tuple, b: tl.tuple) -> tl.tensor:
+def row_dots(a: tl.tuple, b: tl.tuple) -> tl.tensor:
     total = tl.sum(a[0].to(tl.float32) * b[0].to(tl.float32), 1)
     if len(a[1].shape) > 0:
         total += tl.sum(a[1].to(tl.float32) * b[1].to(tl.float32), 1)
@@ -147,7 +147,7 @@ def row_products(a: tl.tuple, b: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def inner(a: tl.tuple, b: tl.tuple, PRECISION: tl.constexpr) -> tl.tensor:
+def matmul_nt(a: tl.tuple, b: tl.tuple, PRECISION: tl.constexpr) -> tl.tensor:
     """`a @ b.T`."""
     product = tl.dot(a[0], b[0].T, input_precision=PRECISION)
     if len(a[1].shape) > 0:
@@ -156,7 +156,7 @@ def inner(a: tl.tuple, b: tl.tuple, PRECISION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def add_product(total: tl.tuple, weights: tl.tensor, block: tl.tuple, PRECISION: tl.constexpr) -> tl.tuple:
+def add_matmul(total: tl.tuple, weights: tl.tensor, block: tl.tuple, PRECISION: tl.constexpr) -> tl.tuple:
     """`total + weights @ block`."""
     weights, rest = weights.to(block[0].dtype), total[1]
     if len(rest.shape) > 0:

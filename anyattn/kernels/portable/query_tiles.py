@@ -6,18 +6,28 @@ import triton.language as tl
 from anyattn.core.call import FAINT_LSE
 from anyattn.kernels.common.tiles import Work, work
 from anyattn.kernels.portable import memory, scores, scratch, walk
-from anyattn.kernels.portable.arguments import Features, Lists, Rows, Scalars, Scratch, Spec, Stats
+from anyattn.kernels.portable.arguments import BlockLists, Config, Features, Rows, Scalars, Scratch, Stats
 from anyattn.kernels.portable.scores import INFINITY, LOG2E, LOWEST
-from anyattn.kernels.portable.walk import ALL, CLEAR
+from anyattn.kernels.portable.walk import ALL, UNMASKED
 
 _FAINT_LSE = tl.constexpr(FAINT_LSE)
 
 
 @triton.jit
-def _query_tile(table: tl.tensor, scalars: Scalars, spec: Spec) -> Work:
+def _query_tile(table: tl.tensor, scalars: Scalars, config: Config) -> Work:
     q_len, k_len = tl.cast(scalars.q_len, tl.int32), tl.cast(scalars.k_len, tl.int32)
-    count = tl.cdiv(q_len * spec.FOLD, spec.M)
-    return work(table, q_len, k_len, count, tl.program_id(0), spec.HEADS // spec.FOLD, spec.M, True, spec.HEADS_FIRST)
+    count = tl.cdiv(q_len * config.PACK_GQA, config.BLOCK_M)
+    return work(
+        table,
+        q_len,
+        k_len,
+        count,
+        tl.program_id(0),
+        config.HEADS // config.PACK_GQA,
+        config.BLOCK_M,
+        True,
+        config.HEADS_FIRST,
+    )
 
 
 @triton.jit
@@ -31,56 +41,56 @@ def forward(
     lse: Stats,
     sinks: tl.tensor,
     table: tl.tensor,
-    lists: Lists,
+    lists: BlockLists,
     scalars: Scalars,
     features: Features,
-    part_size: tl.int64,
-    spec: Spec,
-    PARTS: tl.constexpr,
+    split_size: tl.int64,
+    config: Config,
+    SPLIT: tl.constexpr,
 ) -> None:
-    """With `PARTS`, the grid's second axis shares out the keys, and each share's LSE is `part_size` further on."""
-    tile = _query_tile(table, scalars, spec)
+    """With `SPLIT`, the grid's second axis splits the keys, and each split's LSE is `split_size` further on."""
+    tile = _query_tile(table, scalars, config)
     if tile.q_len == 0:
         return
-    tokens, offset, head, kv_head = walk.query_rows(tile, features, spec)
-    queries = memory.load(q, walk.if_visiting(tokens, tile, lists, spec), head, True)
-    top, mass = tl.full([spec.M], LOWEST, tl.float32), tl.zeros([spec.M], tl.float32)
+    tokens, offset, head, kv_head = walk.query_rows(tile, features, config)
+    queries = memory.load(q, walk.if_visiting(tokens, tile, lists, config), head, True)
+    row_max, row_sum = tl.full([config.BLOCK_M], LOWEST, tl.float32), tl.zeros([config.BLOCK_M], tl.float32)
     if sinks is not None:
         sink = tl.where(tl.program_id(1) == 0, tl.load(sinks + head).to(tl.float32) * scores.unit(features), -INFINITY)
-        top = tl.maximum(top, sink)
-        mass = scores.power(sink - top, features)
-    total = memory.zeros(v, spec.M)
-    for own in tl.static_range(0 if spec.PROMPTS else 1, 2):
-        keys = walk.key_run(tile, spec, own == 1)
-        blocks = walk.over_keys(tile, keys, lists, scalars, features, spec)
-        for loop in tl.static_range(CLEAR if spec.SPLIT else ALL, ALL if spec.SPLIT else ALL + 1):
+        row_max = tl.maximum(row_max, sink)
+        row_sum = scores.power(sink - row_max, features)
+    total = memory.zeros(v, config.BLOCK_M)
+    for own in tl.static_range(0 if config.PROMPTS else 1, 2):
+        keys = walk.key_run(tile, config, own == 1)
+        blocks = walk.over_keys(tile, keys, lists, scalars, features, config)
+        for loop in tl.static_range(UNMASKED if config.TWO_LOOPS else ALL, ALL if config.TWO_LOOPS else ALL + 1):
             first, end = 0, walk.steps(blocks, loop)
-            if PARTS:
-                first, end = walk.share(end)
+            if SPLIT:
+                first, end = walk.split(end)
             for step in range(first, end):
-                key, edge = walk.visit(blocks, step, spec.N, spec, loop)
-                seen, at = walk.key_block(tile, keys, key, offset, head, kv_head, features, spec, loop)
+                key, masked = walk.visit(blocks, step, config.BLOCK_N, config, loop)
+                seen, at = walk.key_block(tile, keys, key, offset, head, kv_head, features, config, loop)
                 block = walk.load_keys(k, k_descriptor, seen, kv_head, keys, features, loop)
-                products = memory.inner(queries, block, spec.PRECISION)
+                products = memory.matmul_nt(queries, block, config.PRECISION)
                 x, factor, _ = scores.logits(
-                    products, at, scalars, features, spec, loop != CLEAR or spec.CLEAR_BIAS, False
+                    products, at, scalars, features, config, loop != UNMASKED or config.LEARNED_BIAS, False
                 )
                 x = scores.hide(
-                    x, -INFINITY, edge if spec.BRANCH else loop != CLEAR, at, scalars, features, spec, False
+                    x, -INFINITY, masked if config.BRANCH else loop != UNMASKED, at, scalars, features, config, False
                 )
-                new_top = tl.maximum(top, tl.max(x, 1) * factor)
-                weights = scores.power(x * factor - new_top[:, None], features)
-                shrink = scores.power(top - new_top, features)
-                top, mass = new_top, mass * shrink + tl.sum(weights, 1)
+                new_max = tl.maximum(row_max, tl.max(x, 1) * factor)
+                weights = scores.power(x * factor - new_max[:, None], features)
+                rescale = scores.power(row_max - new_max, features)
+                row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
                 if features.dropout is not None:
                     weights = scores.dropped(weights, scores.is_kept(at, features.dropout), features.dropout)
                 values = walk.load_keys(v, v_descriptor, seen, kv_head, keys, features, loop)
-                total = memory.add_product(memory.scaled(total, shrink[:, None]), weights, values, spec.PRECISION)
-    shift = tl.program_id(1) * part_size if PARTS else 0
-    empty = mass == 0
-    mass = tl.where(empty, 1.0, mass)
-    memory.store(out, total, (scores.kept_scale(features) / mass)[:, None], tokens, head, shift * out.SIZE)
-    natural = top * (1.0 / scores.unit(features)) + tl.log2(mass) * (1.0 / LOG2E)
+                total = memory.add_matmul(memory.scaled(total, rescale[:, None]), weights, values, config.PRECISION)
+    shift = tl.program_id(1) * split_size if SPLIT else 0
+    empty = row_sum == 0
+    row_sum = tl.where(empty, 1.0, row_sum)
+    memory.store(out, total, (scores.kept_scale(features) / row_sum)[:, None], tokens, head, shift * out.SIZE)
+    natural = row_max * (1.0 / scores.unit(features)) + tl.log2(row_sum) * (1.0 / LOG2E)
     tl.store(memory.stats_at(lse, tokens, head) + shift, tl.where(empty, -INFINITY, natural), tokens.exists)
 
 
@@ -100,59 +110,59 @@ def query_gradient(
     grad_sinks: Stats,
     kept: Scratch,
     table: tl.tensor,
-    lists: Lists,
+    lists: BlockLists,
     scalars: Scalars,
     features: Features,
-    spec: Spec,
+    config: Config,
 ) -> None:
     """Also fills `kept` for the kernels that follow, and `grad_sinks` with each query's part of that gradient."""
-    tile = _query_tile(table, scalars, spec)
+    tile = _query_tile(table, scalars, config)
     if tile.q_len == 0:
         return
-    tokens, offset, head, kv_head = walk.query_rows(tile, features, spec)
-    needed = walk.if_visiting(tokens, tile, lists, spec)
+    tokens, offset, head, kv_head = walk.query_rows(tile, features, config)
+    needed = walk.if_visiting(tokens, tile, lists, config)
     queries, upstream = memory.load(q, needed, head, True), memory.load(grad_out, needed, head, True)
     natural = tl.load(memory.stats_at(lse, tokens, head), tokens.exists, -INFINITY)
-    level = scores.level(natural, scores.unit(features))
-    delta = memory.row_products(memory.load(out, needed, head, True), upstream)
+    row_lse = scores.level(natural, scores.unit(features))
+    delta = memory.row_dots(memory.load(out, needed, head, True), upstream)
     delta = tl.where(tile.k_len + tile.prompt_len > 0, delta, 0.0)  # a token outside every sequence may hold NaN
     if grad_lse is not None:
         delta -= tl.load(memory.stats_at(grad_lse, tokens, head), tokens.exists, 0.0)
     if sinks is not None:
         sink = tl.load(sinks + head).to(tl.float32) * scores.unit(features)
         tl.store(
-            memory.stats_at(grad_sinks, tokens, head), -scores.power(sink - level, features) * delta, tokens.exists
+            memory.stats_at(grad_sinks, tokens, head), -scores.power(sink - row_lse, features) * delta, tokens.exists
         )
-    total, mass = memory.zeros(q, spec.M), tl.zeros([spec.M], tl.float32)
-    for own in tl.static_range(0 if spec.PROMPTS else 1, 2):
-        keys = walk.key_run(tile, spec, own == 1)
-        blocks = walk.over_keys(tile, keys, lists, scalars, features, spec)
-        for loop in tl.static_range(CLEAR if spec.SPLIT else ALL, ALL if spec.SPLIT else ALL + 1):
+    total, row_sum = memory.zeros(q, config.BLOCK_M), tl.zeros([config.BLOCK_M], tl.float32)
+    for own in tl.static_range(0 if config.PROMPTS else 1, 2):
+        keys = walk.key_run(tile, config, own == 1)
+        blocks = walk.over_keys(tile, keys, lists, scalars, features, config)
+        for loop in tl.static_range(UNMASKED if config.TWO_LOOPS else ALL, ALL if config.TWO_LOOPS else ALL + 1):
             for step in range(walk.steps(blocks, loop)):
-                key, edge = walk.visit(blocks, step, spec.N, spec, loop)
-                seen, at = walk.key_block(tile, keys, key, offset, head, kv_head, features, spec, loop)
+                key, masked = walk.visit(blocks, step, config.BLOCK_N, config, loop)
+                seen, at = walk.key_block(tile, keys, key, offset, head, kv_head, features, config, loop)
                 block = walk.load_keys(k, k_descriptor, seen, kv_head, keys, features, loop)
                 values = walk.load_keys(v, v_descriptor, seen, kv_head, keys, features, loop)
                 weights, _, grad_weights, slope = scores.recompute(
-                    memory.inner(queries, block, spec.PRECISION),
-                    memory.inner(upstream, values, spec.PRECISION),
-                    level[:, None],
+                    memory.matmul_nt(queries, block, config.PRECISION),
+                    memory.matmul_nt(upstream, values, config.PRECISION),
+                    row_lse[:, None],
                     0.0,
-                    edge if spec.BRANCH else loop != CLEAR,
+                    masked if config.BRANCH else loop != UNMASKED,
                     at,
                     scalars,
                     features,
-                    spec,
-                    loop != CLEAR or spec.CLEAR_BIAS,
+                    config,
+                    loop != UNMASKED or config.LEARNED_BIAS,
                     False,
                 )
                 if features.bias is not None:
-                    mass += tl.sum(weights, 1)
-                grad_products = weights * slope * (grad_weights - delta[:, None])
-                total = memory.add_product(total, grad_products, block, spec.PRECISION)
-    factor, gain = scalars.scale, mass
+                    row_sum += tl.sum(weights, 1)
+                grad_scores = weights * slope * (grad_weights - delta[:, None])
+                total = memory.add_matmul(total, grad_scores, block, config.PRECISION)
+    factor, gain = scalars.scale, row_sum
     if features.bias is not None:
-        mass = tl.where((level < _FAINT_LSE) & (mass > 0), mass, 1.0)
-        factor, gain = (scalars.scale / mass)[:, None], -tl.log2(mass)
+        row_sum = tl.where((row_lse < _FAINT_LSE) & (row_sum > 0), row_sum, 1.0)
+        factor, gain = (scalars.scale / row_sum)[:, None], -tl.log2(row_sum)
     memory.store(grad_q, total, factor, tokens, head, 0)
-    scratch.write(kept, tile, offset, head, level, delta, gain, spec)
+    scratch.write(kept, tile, offset, head, row_lse, delta, gain, config)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from anyattn.kernels.portable.arguments import Dropout, Features, Scalars, Scores, Spec
+from anyattn.kernels.portable.arguments import Config, Dropout, Features, Scalars, Scores
 from anyattn.kernels.portable.memory import aligned
 
 LOG2E = tl.constexpr(1.4426950408889634)
@@ -102,7 +102,7 @@ def _distance(at: Pairs, features: Features, KEY_TILE: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def in_band(at: Pairs, scalars: Scalars, features: Features, spec: Spec, KEY_TILE: tl.constexpr) -> tl.tensor:
+def in_band(at: Pairs, scalars: Scalars, features: Features, config: Config, KEY_TILE: tl.constexpr) -> tl.tensor:
     """Costs one comparison a pair for each bounded side. In a key tile, keys past the end may pass."""
     left, right = tl.cast(scalars.left, tl.int32), tl.cast(scalars.right, tl.int32)
     if KEY_TILE and features.positions is not None:
@@ -111,29 +111,29 @@ def in_band(at: Pairs, scalars: Scalars, features: Features, spec: Spec, KEY_TIL
     elif KEY_TILE:
         diagonal = at.key + at.keys - at.shift - at.row
         visible = tl.zeros([1, 1], tl.int32) == 0
-        if spec.RIGHT and spec.LEFT:
+        if config.RIGHT and config.LEFT:
             visible = (at.rows - (diagonal - right)).to(tl.uint32) <= (left + right).to(tl.uint32)
-        elif spec.RIGHT:
+        elif config.RIGHT:
             visible = at.rows >= diagonal - right
-        elif spec.LEFT:
+        elif config.LEFT:
             visible = at.rows <= diagonal + left
     else:
         diagonal, last = at.row + at.rows + at.shift - at.key, at.k_len - 1 - at.key
-        visible = at.keys <= (tl.minimum(diagonal + right, last) if spec.RIGHT else last)
-        if spec.LEFT:
+        visible = at.keys <= (tl.minimum(diagonal + right, last) if config.RIGHT else last)
+        if config.LEFT:
             visible &= at.keys >= diagonal - left
     return visible
 
 
 @triton.jit
-def is_visible(at: Pairs, scalars: Scalars, features: Features, spec: Spec, KEY_TILE: tl.constexpr) -> tl.tensor:
+def is_visible(at: Pairs, scalars: Scalars, features: Features, config: Config, KEY_TILE: tl.constexpr) -> tl.tensor:
     if features.neighbors is not None:
         near, row, key = features.neighbors, at.row + at.rows, at.key + at.keys
         code, guard = tl.load(near.code + key), tl.cast(near.guard, tl.int32)
         fields = (code + tl.load(near.lower + row)) & (tl.load(near.upper + row) - code)
         visible = fields & guard == guard
     else:
-        visible = in_band(at, scalars, features, spec, KEY_TILE)
+        visible = in_band(at, scalars, features, config, KEY_TILE)
         if features.mask is not None:
             visible &= element(features.mask, at) != 0
         if features.grid is not None:
@@ -145,16 +145,16 @@ def is_visible(at: Pairs, scalars: Scalars, features: Features, spec: Spec, KEY_
 def hide(
     x: tl.tensor,
     fill: tl.tensor,
-    edge: tl.tensor,
+    masked: tl.tensor,
     at: Pairs,
     scalars: Scalars,
     features: Features,
-    spec: Spec,
+    config: Config,
     KEY_TILE: tl.constexpr,
 ) -> tl.tensor:
-    """`fill` where a pair is not visible. `edge` is False, or a false scalar, for a block where all are."""
-    if edge:
-        x = tl.where(is_visible(at, scalars, features, spec, KEY_TILE), x, fill)
+    """`fill` where a pair is not visible. `masked` is False, or a false scalar, for a block where all are."""
+    if masked:
+        x = tl.where(is_visible(at, scalars, features, config, KEY_TILE), x, fill)
     return x
 
 
@@ -175,16 +175,16 @@ def logits(
     at: Pairs,
     scalars: Scalars,
     features: Features,
-    spec: Spec,
+    config: Config,
     BIASED: tl.constexpr,
     KEY_TILE: tl.constexpr,
 ) -> tl.tuple:
     """(x, factor, slope): the logits are `x * factor` with a positive factor, and `slope` is the cap's derivative."""
     x, factor, slope = products, scalars.scale, 1.0
     if scalars.softcap is not None:
-        x = _tanh(products * (scalars.scale / scalars.softcap), spec.FAST_TANH)
+        x = _tanh(products * (scalars.scale / scalars.softcap), config.FAST_TANH)
         factor, slope = scalars.softcap, 1.0 - x * x
-    if (features.bias is not None or features.slopes is not None) or not spec.POSITIVE:
+    if (features.bias is not None or features.slopes is not None) or not config.POSITIVE:
         x, factor = x * factor, 1.0
     if BIASED and features.bias is not None:
         x += element(features.bias, at).to(tl.float32)
@@ -214,25 +214,25 @@ def dropped(weights: tl.tensor, keep: tl.tensor, noise: Dropout) -> tl.tensor:
 def recompute(
     products: tl.tensor,
     grad_weights: tl.tensor,
-    level: tl.tensor,
+    lse: tl.tensor,
     gain: tl.tensor,
-    edge: tl.tensor,
+    masked: tl.tensor,
     at: Pairs,
     scalars: Scalars,
     features: Features,
-    spec: Spec,
+    config: Config,
     BIASED: tl.constexpr,
     KEY_TILE: tl.constexpr,
 ) -> tl.tuple:
     """The weights, those that dropout kept (not yet scaled up), the weights' gradient, and the cap's derivative."""
-    x, factor, slope = logits(products, at, scalars, features, spec, BIASED, KEY_TILE)
-    exponent = x * factor - level
+    x, factor, slope = logits(products, at, scalars, features, config, BIASED, KEY_TILE)
+    exponent = x * factor - lse
     if features.bias is not None:
         exponent = exponent * LOG2E + gain
-    if (spec.LEFT or spec.RIGHT) or (spec.CELL > 0 or features.bias is not None):
-        exponent = hide(exponent, -INFINITY, edge, at, scalars, features, spec, KEY_TILE)
+    if (config.LEFT or config.RIGHT) or (config.MASK_BLOCK > 0 or features.bias is not None):
+        exponent = hide(exponent, -INFINITY, masked, at, scalars, features, config, KEY_TILE)
     elif not KEY_TILE:  # noqa: SIM102 (the first test is made when compiling)
-        if edge:  # keys past the end are zeros, so any finite weight will do for them
+        if masked:  # keys past the end are zeros, so any finite weight will do for them
             exponent = tl.minimum(exponent, 1.0)
     weights = tl.exp2(exponent)
     kept = weights

@@ -10,29 +10,29 @@ import triton.language as tl
 
 from anyattn.core.call import Call
 from anyattn.kernels.common.tiles import Work
-from anyattn.kernels.portable.arguments import Scratch, Spec
+from anyattn.kernels.portable.arguments import Config, Scratch
 
-_WEIGHTLESS = tl.constexpr(0x7F800000)  # a level of +inf and a delta of 0
+_WEIGHTLESS = tl.constexpr(0x7F800000)  # an LSE of +inf and a delta of 0
 
 
-def allocate(call: Call, q_len: int, spec: Spec) -> Scratch:
+def allocate(call: Call, q_len: int, config: Config) -> Scratch:
     packed = call.packing is not None
-    slots = (q_len + (spec.PAD + 2) * (call.packing.count + 1 if call.packing else 1)) // 2 * 2
-    records = call.q.new_empty((1 if packed else len(call.q), spec.HEADS, slots), dtype=torch.int64)
+    slots = (q_len + (config.PAD + 2) * (call.packing.count + 1 if call.packing else 1)) // 2 * 2
+    records = call.q.new_empty((1 if packed else len(call.q), config.HEADS, slots), dtype=torch.int64)
     return Scratch(
         records, None if call.bias is None else torch.empty_like(records, dtype=torch.float32), slots, packed
     )
 
 
 @triton.jit
-def _first_slot(scratch: Scratch, tile: Work, head: tl.tensor, spec: Spec) -> tl.tensor:
+def _first_slot(scratch: Scratch, tile: Work, head: tl.tensor, config: Config) -> tl.tensor:
     plane = tl.cast(head, tl.int64)
     if not scratch.PACKED:
-        slot = (plane + tile.sequence * spec.HEADS) * scratch.slots
-    elif spec.PROMPTS:
+        slot = (plane + tile.sequence * config.HEADS) * scratch.slots
+    elif config.PROMPTS:
         slot = plane * scratch.slots + tile.q_start
     else:
-        slot = plane * scratch.slots + (tile.q_start + tile.sequence.to(tl.int64) * (spec.PAD + 2) + 1) // 2 * 2
+        slot = plane * scratch.slots + (tile.q_start + tile.sequence.to(tl.int64) * (config.PAD + 2) + 1) // 2 * 2
     return slot
 
 
@@ -42,38 +42,38 @@ def write(
     tile: Work,
     offset: tl.tensor,
     head: tl.tensor,
-    level: tl.tensor,
+    lse: tl.tensor,
     delta: tl.tensor,
     gain: tl.tensor,
-    spec: Spec,
+    config: Config,
 ) -> None:
     """`gain` is the base-2 log of a factor on the weights. A sequence with no keys has no reader, and no slots."""
-    first, has_keys = tile.first // spec.FOLD, tile.k_len + tile.prompt_len > 0
-    slot, inside = _first_slot(scratch, tile, head, spec) + first + offset, (offset < tile.q_len - first) & has_keys
-    low, high = level.to(tl.uint32, bitcast=True).to(tl.int64), delta.to(tl.uint32, bitcast=True).to(tl.int64)
+    first, has_keys = tile.first // config.PACK_GQA, tile.k_len + tile.prompt_len > 0
+    slot, inside = _first_slot(scratch, tile, head, config) + first + offset, (offset < tile.q_len - first) & has_keys
+    low, high = lse.to(tl.uint32, bitcast=True).to(tl.int64), delta.to(tl.uint32, bitcast=True).to(tl.int64)
     tl.store(scratch.records + slot, low | (high << 32), inside)
     if scratch.gains is not None:
         tl.store(scratch.gains + slot, gain, inside)
-    if not spec.PROMPTS:  # noqa: SIM102 (the first test is made when compiling)
-        if has_keys & (tile.first + spec.M >= tile.q_len * spec.FOLD):
-            for folded in range(spec.FOLD):
-                gap = _first_slot(scratch, tile, tile.head * spec.FOLD + folded, spec) + tile.q_len
-                tl.store(scratch.records + gap + tl.arange(0, spec.PAD), _WEIGHTLESS)
+    if not config.PROMPTS:  # noqa: SIM102 (the first test is made when compiling)
+        if has_keys & (tile.first + config.BLOCK_M >= tile.q_len * config.PACK_GQA):
+            for folded in range(config.PACK_GQA):
+                gap = _first_slot(scratch, tile, tile.head * config.PACK_GQA + folded, config) + tile.q_len
+                tl.store(scratch.records + gap + tl.arange(0, config.PAD), _WEIGHTLESS)
                 if scratch.gains is not None:
-                    tl.store(scratch.gains + gap + tl.arange(0, spec.PAD), 0.0)
+                    tl.store(scratch.gains + gap + tl.arange(0, config.PAD), 0.0)
 
 
 @triton.jit
-def read(scratch: Scratch, tile: Work, row: tl.tensor, head: tl.tensor, spec: Spec) -> tl.tuple:
-    """Level, delta and gain of `spec.M` queries from an even `row`. Those past the end get no weight."""
-    slot, offset = _first_slot(scratch, tile, head, spec) + row, tl.arange(0, spec.M)
-    gain = tl.zeros([spec.M], tl.float32)
-    if spec.PROMPTS:
+def read(scratch: Scratch, tile: Work, row: tl.tensor, head: tl.tensor, config: Config) -> tl.tuple:
+    """Level, delta and gain of `config.BLOCK_M` queries from an even `row`. Those past the end get no weight."""
+    slot, offset = _first_slot(scratch, tile, head, config) + row, tl.arange(0, config.BLOCK_M)
+    gain = tl.zeros([config.BLOCK_M], tl.float32)
+    if config.PROMPTS:
         record = tl.load(scratch.records + slot + offset, offset < tile.q_len - row, _WEIGHTLESS)
     else:
         slot = tl.multiple_of(slot, 2)
         record = tl.load(scratch.records + slot + offset)
         if scratch.gains is not None:
             gain = tl.load(scratch.gains + slot + offset)
-    level, delta = record.to(tl.int32), (record >> 32).to(tl.int32)
-    return level.to(tl.float32, bitcast=True), delta.to(tl.float32, bitcast=True), gain
+    lse, delta = record.to(tl.int32), (record >> 32).to(tl.int32)
+    return lse.to(tl.float32, bitcast=True), delta.to(tl.float32, bitcast=True), gain

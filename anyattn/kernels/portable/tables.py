@@ -15,14 +15,14 @@ class Tile(NamedTuple):
     n: int  # keys
     warps: int = 4
     stages: int = 3
-    split: bool = False  # give the blocks that need no mask a loop of their own
+    two_loops: bool = False  # give the blocks that need no mask a loop of their own
     branch: bool = False  # or else let them skip the mask in the one loop
-    registers: int | None = None  # a cap, which lets more programs share a multiprocessor
-    descriptors: bool = False  # stream large calls through the copy engine
+    registers: int | None = None  # a cap, which lets more programs share an SM
+    descriptors: bool = False  # stream large calls through TMA
     heads_first: int = 0  # in walks up to this long, neighbouring programs take the same tile of different heads
 
 
-class Plan(NamedTuple):
+class Tiling(NamedTuple):
     forward: Tile
     query: Tile
     keys: tuple[Tile, ...]  # one kernel for both gradients, or one for the keys' and one for the values'
@@ -31,11 +31,11 @@ class Plan(NamedTuple):
     few_keys: Tile | None = None  # likewise for a dense call
 
 
-def _uniform(m: int, n: int, warps: int, stages: int, apart: bool = False) -> Plan:
+def _uniform(m: int, n: int, warps: int, stages: int, apart: bool = False) -> Tiling:
     """A key tile is the query tile on its side."""
     back, keys = Tile(m, min(n, 32), warps, stages), Tile(min(n, 32), m, warps, stages)
-    return Plan(
-        Tile(m, n, warps, stages, split=True), back, (keys, keys) if apart else (keys,), back._replace(stages=1)
+    return Tiling(
+        Tile(m, n, warps, stages, two_loops=True), back, (keys, keys) if apart else (keys,), back._replace(stages=1)
     )
 
 
@@ -48,10 +48,10 @@ def _narrow(*sizes: int, **rest: Any) -> Tile:
 
 
 def _two_loops(*sizes: int) -> Tile:
-    return _streamed(*sizes, split=True)
+    return _streamed(*sizes, two_loops=True)
 
 
-_HOPPER_64 = Plan(
+_HOPPER_64 = Tiling(
     _narrow(64, 32, registers=80),
     _narrow(64, 32),
     (_narrow(32, 64),),
@@ -59,14 +59,14 @@ _HOPPER_64 = Plan(
     short=Tile(16, 64, registers=128, descriptors=True),
     few_keys=Tile(128, 128, 8, descriptors=True),
 )
-_HOPPER_128 = Plan(_streamed(64, 64), _streamed(128, 64, 8), (_streamed(64, 64, 4, 2),), Tile(64, 64, stages=2))
+_HOPPER_128 = Tiling(_streamed(64, 64), _streamed(128, 64, 8), (_streamed(64, 64, 4, 2),), Tile(64, 64, stages=2))
 
 # Rows are keyed on the bytes in a head, rounded up to a power of two: 128 is 64 half-precision elements.
-TABLES: dict[str, dict[int, Plan]] = {
+TABLES: dict[str, dict[int, Tiling]] = {
     "hopper": {
         128: _HOPPER_64,
         256: _HOPPER_128,
-        512: Plan(
+        512: Tiling(
             _streamed(128, 64, 8, 2),
             _streamed(128, 32, 8),
             (_streamed(32, 128, 8), _streamed(64, 128, 8, 2)),
@@ -108,9 +108,9 @@ TABLES: dict[str, dict[int, Plan]] = {
     },
 }
 
-# Rows that replace a table's for a class of call: long dense sequences, a learned bias, listed cells, or blocks
+# Rows that replace a table's for a class of call: long dense sequences, a learned bias, a scanned mask, or blocks
 # of 128 tokens or more.
-CLASSES: dict[tuple[str, int, str], Plan] = {
+CLASSES: dict[tuple[str, int, str], Tiling] = {
     ("hopper", 128, "long"): _HOPPER_64._replace(
         forward=_streamed(64, 64), query=_streamed(64, 64), keys=(_streamed(64, 64, registers=168),)
     ),
@@ -153,7 +153,7 @@ def family(found: Target) -> str:
     return "cdna" if found.arch.startswith("gfx9") else "rdna2" if found.arch.startswith("gfx10") else "rdna"
 
 
-def table(found: Target) -> dict[int, Plan]:
+def table(found: Target) -> dict[int, Tiling]:
     return TABLES[family(found)]
 
 

@@ -1,4 +1,4 @@
-"""Which blocks a tile visits: those that need no mask ("clear"), and the rest ("edge").
+"""Which blocks a tile visits: those that need no mask, and those that do.
 
 A kernel walks the two kinds in a loop each, or all of them in one.
 """
@@ -9,21 +9,21 @@ import triton
 import triton.language as tl
 
 from anyattn.kernels.common.tiles import Work, part_of
-from anyattn.kernels.portable.arguments import Features, Lists, Rows, Scalars, Spec
+from anyattn.kernels.portable.arguments import BlockLists, Config, Features, Rows, Scalars
 from anyattn.kernels.portable.memory import Tokens, locate, stream
 from anyattn.kernels.portable.scores import Pairs
 
-CLEAR, EDGE, ALL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+UNMASKED, MASKED, ALL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
 class Walk(NamedTuple):
-    """`clear` blocks follow the first `lead` edge blocks from position `first`, or else `cells` lists them."""
+    """`unmasked` blocks follow the first `lead` masked blocks from position `first`, or else `entries` lists them."""
 
-    clear: tl.tensor
-    edge: tl.tensor
+    unmasked: tl.tensor
+    masked: tl.tensor
     first: tl.tensor
     lead: tl.tensor
-    cells: tl.tensor
+    entries: tl.tensor
 
 
 class Keys(NamedTuple):
@@ -35,120 +35,134 @@ class Keys(NamedTuple):
 
 
 @triton.jit
-def listed(lists: Lists, sequence: tl.tensor, head: tl.tensor, cell: tl.tensor, BLOCKS: tl.constexpr) -> Walk:
-    """A cell is `BLOCKS` blocks."""
+def listed(lists: BlockLists, sequence: tl.tensor, head: tl.tensor, block: tl.tensor, BLOCKS: tl.constexpr) -> Walk:
+    """A mask block is `BLOCKS` of the walk's blocks."""
     row = lists.data + sequence.to(tl.int64) * lists.batch_stride + head.to(tl.int64) * lists.head_stride
-    row += cell.to(tl.int64) * lists.cell_stride
-    return Walk(tl.load(row) * BLOCKS, tl.load(row + 1) * BLOCKS, cell * 0, cell * 0, row + 2)
+    row += block.to(tl.int64) * lists.block_stride
+    return Walk(tl.load(row) * BLOCKS, tl.load(row + 1) * BLOCKS, block * 0, block * 0, row + 2)
 
 
 @triton.jit
 def steps(walk: Walk, LOOP: tl.constexpr) -> tl.tensor:
-    return walk.clear if LOOP == CLEAR else walk.edge if LOOP == EDGE else walk.clear + walk.edge
+    return walk.unmasked if LOOP == UNMASKED else walk.masked if LOOP == MASKED else walk.unmasked + walk.masked
 
 
 @triton.jit
-def visit(walk: Walk, step: tl.tensor, BLOCK: tl.constexpr, spec: Spec, LOOP: tl.constexpr) -> tl.tuple:
-    """Where a step's block starts, and whether it is an edge."""
-    if LOOP == CLEAR:
+def visit(walk: Walk, step: tl.tensor, BLOCK: tl.constexpr, config: Config, LOOP: tl.constexpr) -> tl.tuple:
+    """Where a step's block starts, and whether it needs a mask."""
+    if LOOP == UNMASKED:
         index = walk.lead + step
-    elif LOOP == EDGE:
-        index = tl.where(step < walk.lead, step, step + walk.clear)
+    elif LOOP == MASKED:
+        index = tl.where(step < walk.lead, step, step + walk.unmasked)
     else:
         index = walk.lead * 0 + step
-    if spec.CELL > 0:
-        BLOCKS: tl.constexpr = spec.CELL // BLOCK
+    if config.MASK_BLOCK > 0:
+        BLOCKS: tl.constexpr = config.MASK_BLOCK // BLOCK
         place = index.to(tl.uint32)
-        at = tl.load(walk.cells + place // BLOCKS) * spec.CELL + (place % BLOCKS).to(tl.int32) * BLOCK
+        at = tl.load(walk.entries + place // BLOCKS) * config.MASK_BLOCK + (place % BLOCKS).to(tl.int32) * BLOCK
     else:
         at = walk.first + index * BLOCK
-    return at, (index - walk.lead).to(tl.uint32) >= walk.clear.to(tl.uint32)
+    return at, (index - walk.lead).to(tl.uint32) >= walk.unmasked.to(tl.uint32)
 
 
 @triton.jit
-def share(count: tl.tensor) -> tl.tuple:
-    """This program's part of `count` steps, which the grid's second axis shares out."""
+def split(count: tl.tensor) -> tl.tuple:
+    """This program's part of `count` steps, which the grid's second axis splits."""
     return part_of(count, tl.program_id(1), tl.num_programs(1))
 
 
 @triton.jit
-def diagonal_shift(tile: Work, spec: Spec) -> tl.tensor:
-    return tile.k_len * 0 if spec.TOP_LEFT else tile.k_len - tile.q_len
+def diagonal_shift(tile: Work, config: Config) -> tl.tensor:
+    return tile.k_len * 0 if config.TOP_LEFT else tile.k_len - tile.q_len
 
 
 @triton.jit
-def query_rows(tile: Work, features: Features, spec: Spec) -> tl.tuple:
+def query_rows(tile: Work, features: Features, config: Config) -> tl.tuple:
     """A query tile's tokens, the head of each row, and their key head."""
-    row, head = tile.first + tl.arange(0, spec.M), tile.head
-    if spec.FOLD > 1:
-        head = tile.head * spec.FOLD + row % spec.FOLD
-    first = tile.first // spec.FOLD
-    offset = tl.arange(0, spec.M) // spec.FOLD if spec.M % spec.FOLD == 0 else row // spec.FOLD - first
+    row, head = tile.first + tl.arange(0, config.BLOCK_M), tile.head
+    if config.PACK_GQA > 1:
+        head = tile.head * config.PACK_GQA + row % config.PACK_GQA
+    first = tile.first // config.PACK_GQA
+    offset = (
+        tl.arange(0, config.BLOCK_M) // config.PACK_GQA
+        if config.BLOCK_M % config.PACK_GQA == 0
+        else row // config.PACK_GQA - first
+    )
     tokens = locate(features, tile.sequence, tile.q_start, tile.q_len, first, offset, False)
-    return tokens, offset, head, tile.head * spec.FOLD // spec.GROUP
+    return tokens, offset, head, tile.head * config.PACK_GQA // config.GROUP
 
 
 @triton.jit
-def if_visiting(tokens: Tokens, tile: Work, lists: Lists, spec: Spec) -> Tokens:
+def if_visiting(tokens: Tokens, tile: Work, lists: BlockLists, config: Config) -> Tokens:
     """A query tile whose list is empty, as in padding, need not read its tokens."""
     if lists is not None:
-        walk = listed(lists, tile.sequence, tile.head, tile.first // spec.FOLD // spec.CELL, 1)
-        tokens = Tokens(tokens.batch, tokens.start, tokens.offset, tokens.exists & (walk.clear + walk.edge > 0))
+        walk = listed(lists, tile.sequence, tile.head, tile.first // config.PACK_GQA // config.MASK_BLOCK, 1)
+        tokens = Tokens(tokens.batch, tokens.start, tokens.offset, tokens.exists & (walk.unmasked + walk.masked > 0))
     return tokens
 
 
 @triton.jit
-def key_run(tile: Work, spec: Spec, OWN: tl.constexpr) -> Keys:
+def key_run(tile: Work, config: Config, OWN: tl.constexpr) -> Keys:
     if OWN:
-        keys = Keys(tile.k_start, tile.k_len, diagonal_shift(tile, spec))
+        keys = Keys(tile.k_start, tile.k_len, diagonal_shift(tile, config))
     else:
         keys = Keys(tile.prompt_start, tile.prompt_len, tile.prompt_len)
     return keys
 
 
 @triton.jit
-def over_keys(tile: Work, keys: Keys, lists: Lists, scalars: Scalars, features: Features, spec: Spec) -> Walk:
+def over_keys(tile: Work, keys: Keys, lists: BlockLists, scalars: Scalars, features: Features, config: Config) -> Walk:
     if lists is not None:
-        walk = listed(lists, tile.sequence, tile.head, tile.first // spec.FOLD // spec.CELL, spec.CELL // spec.N)
+        walk = listed(
+            lists,
+            tile.sequence,
+            tile.head,
+            tile.first // config.PACK_GQA // config.MASK_BLOCK,
+            config.MASK_BLOCK // config.BLOCK_N,
+        )
     else:
-        top = tile.first // spec.FOLD + keys.shift
-        bottom = tl.minimum((tile.first + spec.M - 1) // spec.FOLD, tile.q_len - 1) + keys.shift
-        first, end, clear_end = top * 0, keys.length, keys.length
+        top = tile.first // config.PACK_GQA + keys.shift
+        bottom = tl.minimum((tile.first + config.BLOCK_M - 1) // config.PACK_GQA, tile.q_len - 1) + keys.shift
+        first, end, unmasked_end = top * 0, keys.length, keys.length
         lead = first
-        if spec.LEFT:
+        if config.LEFT:
             first = tl.maximum(top - tl.cast(scalars.left, tl.int32), 0)
             if features.bias is not None:
                 first = first // 16 * 16
-        if spec.RIGHT:
+        if config.RIGHT:
             end = tl.minimum(bottom + tl.cast(scalars.right, tl.int32) + 1, end)
-            clear_end = tl.minimum(top + tl.cast(scalars.right, tl.int32) + 1, end)
-        blocks = tl.cdiv(tl.maximum(end - first, 0), spec.N)
-        if spec.LEFT:
-            lead = tl.cdiv(tl.maximum(bottom - tl.cast(scalars.left, tl.int32) - first, 0), spec.N)
-        clear = tl.maximum(tl.maximum(clear_end - first, 0) // spec.N - lead, 0)
-        walk = Walk(clear, blocks - clear, first, lead, first)
+            unmasked_end = tl.minimum(top + tl.cast(scalars.right, tl.int32) + 1, end)
+        blocks = tl.cdiv(tl.maximum(end - first, 0), config.BLOCK_N)
+        if config.LEFT:
+            lead = tl.cdiv(tl.maximum(bottom - tl.cast(scalars.left, tl.int32) - first, 0), config.BLOCK_N)
+        unmasked = tl.maximum(tl.maximum(unmasked_end - first, 0) // config.BLOCK_N - lead, 0)
+        walk = Walk(unmasked, blocks - unmasked, first, lead, first)
     return walk
 
 
 @triton.jit
-def over_queries(tile: Work, head: tl.tensor, lists: Lists, scalars: Scalars, features: Features, spec: Spec) -> Walk:
+def over_queries(
+    tile: Work, head: tl.tensor, lists: BlockLists, scalars: Scalars, features: Features, config: Config
+) -> Walk:
     if lists is not None:
-        walk = listed(lists, tile.sequence, head, tile.first // spec.CELL, spec.CELL // spec.M)
+        walk = listed(lists, tile.sequence, head, tile.first // config.MASK_BLOCK, config.MASK_BLOCK // config.BLOCK_M)
     else:
-        diagonal = tile.first - diagonal_shift(tile, spec)
-        first, end, clear_end = diagonal * 0, tile.q_len, tile.q_len + spec.M - 1
+        diagonal = tile.first - diagonal_shift(tile, config)
+        first, end, unmasked_end = diagonal * 0, tile.q_len, tile.q_len + config.BLOCK_M - 1
         lead = first
-        if spec.RIGHT:
+        if config.RIGHT:
             first = tl.maximum(diagonal - tl.cast(scalars.right, tl.int32), 0) // 16 * 16
-            lead = tl.cdiv(tl.maximum(diagonal + spec.N - 1 - tl.cast(scalars.right, tl.int32) - first, 0), spec.M)
-        if spec.LEFT and spec.PROMPTS:  # the positions jump, so any block may hold the window's edge
-            clear_end = first
-        elif spec.LEFT:
-            end = tl.minimum(diagonal + spec.N + tl.cast(scalars.left, tl.int32), end)
-            clear_end = tl.minimum(diagonal + 1 + tl.cast(scalars.left, tl.int32), end)
-        blocks = tl.cdiv(tl.maximum(end - first, 0), spec.M)
-        clear = tl.maximum(tl.minimum(tl.maximum(clear_end - first, 0) // spec.M, blocks) - lead, 0)
-        walk = Walk(clear, blocks - clear, first, lead, first)
+            lead = tl.cdiv(
+                tl.maximum(diagonal + config.BLOCK_N - 1 - tl.cast(scalars.right, tl.int32) - first, 0), config.BLOCK_M
+            )
+        if config.LEFT and config.PROMPTS:  # the positions jump, so any block may hold the window's edge
+            unmasked_end = first
+        elif config.LEFT:
+            end = tl.minimum(diagonal + config.BLOCK_N + tl.cast(scalars.left, tl.int32), end)
+            unmasked_end = tl.minimum(diagonal + 1 + tl.cast(scalars.left, tl.int32), end)
+        blocks = tl.cdiv(tl.maximum(end - first, 0), config.BLOCK_M)
+        unmasked = tl.maximum(tl.minimum(tl.maximum(unmasked_end - first, 0) // config.BLOCK_M, blocks) - lead, 0)
+        walk = Walk(unmasked, blocks - unmasked, first, lead, first)
     return walk
 
 
@@ -172,17 +186,17 @@ def key_block(
     head: tl.tensor,
     kv_head: tl.tensor,
     features: Features,
-    spec: Spec,
+    config: Config,
     LOOP: tl.constexpr,
 ) -> tl.tuple:
     """A query tile's block of keys from position `key`, and the pairs that they make."""
-    column = tl.arange(0, spec.N)
+    column = tl.arange(0, config.BLOCK_N)
     tokens = locate(features, tile.sequence, keys.start, keys.length, key, column, True)
-    if LOOP != CLEAR:
+    if LOOP != UNMASKED:
         tokens = live_only(tokens, kv_head, features)
-    if spec.FOLD > 1:
+    if config.PACK_GQA > 1:
         head = head[:, None]
-    row = tile.first // spec.FOLD
+    row = tile.first // config.PACK_GQA
     return tokens, Pairs(
         tile.sequence,
         head,
@@ -202,8 +216,8 @@ def key_block(
 def load_keys(
     x: Rows, descriptor: tl.tensor, tokens: Tokens, head: tl.tensor, keys: Keys, features: Features, LOOP: tl.constexpr
 ) -> tl.tuple:
-    if LOOP != CLEAR and features.live is not None:
+    if LOOP != UNMASKED and features.live is not None:
         block = stream(x, None, tokens, head, keys.start + keys.length, True)
     else:
-        block = stream(x, descriptor, tokens, head, keys.start + keys.length, LOOP != CLEAR)
+        block = stream(x, descriptor, tokens, head, keys.start + keys.length, LOOP != UNMASKED)
     return block

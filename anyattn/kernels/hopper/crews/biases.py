@@ -184,7 +184,7 @@ def _prepare(
             keys = memory.load(
                 k, memory.Tokens(sequence, key, offset, offset < sizes.k_len - key), head // sizes.group, True
             )
-            x = memory.inner(queries, keys, None) * scalars.scale + scores.element(features.bias, at).to(tl.float32)
+            x = memory.matmul_nt(queries, keys, None) * scalars.scale + scores.element(features.bias, at).to(tl.float32)
             visible = scores.is_visible(at, scalars, features, spec, False) & _is_faint(natural)[:, None]
             mass += tl.sum(scores.power(tl.where(visible, x - natural[:, None], -INFINITY), features), 1)
         tl.store(memory.stats_at(gains, readers, head), -tl.log2(tl.where(mass > 0, mass, 1.0)), readers.exists)

@@ -14,7 +14,7 @@ from anyattn.kernels.hopper.crews import backward_kernel, biases, forward_kernel
 from anyattn.kernels.hopper.crews.keys import Spec
 from anyattn.kernels.launch import cdiv, launch, target
 from anyattn.kernels.portable.arguments import Dropout, dropping, scores, stats
-from anyattn.kernels.portable.shares import add_up
+from anyattn.kernels.portable.splits import add_up
 
 _ROWS, _TILE = ROWS.value, TILE.value
 _FORWARD_KEYS, _BACKWARD_KEYS = 2048, 512  # with more, the larger tiles of the other kernels win

@@ -1,4 +1,4 @@
-"""Lays a neighbourhood out in cells, which the block and tile loops walk.
+"""Lays a neighbourhood out in mask blocks, which the backends walk.
 
 A key is visible when it is visible on every axis, so everything is worked out per axis and then multiplied out.
 """
@@ -21,16 +21,16 @@ Grid = tuple[int, ...]
 _CODE_BITS = 31
 
 
-class Cells(NamedTuple):
-    """A neighbourhood's tokens, reordered into cells of equal size that are compact on the grid.
+class Layout(NamedTuple):
+    """A neighbourhood's tokens, reordered into blocks of equal size that are compact on the grid.
 
-    A slot is a place in a cell. No cell mixes samples or dilation groups. A query sees a key in one of the cells
-    that its own cell lists exactly when `(code[key] + lower[query]) & (upper[query] - code[key]) & guard == guard`
+    A slot is a place in a block. No block mixes samples or dilation groups. A query sees a key in one of the blocks
+    that its own block lists exactly when `(code[key] + lower[query]) & (upper[query] - code[key]) & guard == guard`
     and the key's slot is not empty: each axis has a bit field, whose top bit is in `guard`. All tensors are int32.
     The test alone already fails when either slot is empty.
 
-    A list is a row `(full, partial, cells...)`: first the `full` cells in which every slot sees, or is seen by,
-    every slot of this cell (neither has an empty slot), then the `partial` ones. The rest is 0.
+    A list is a row `(full, partial, blocks...)`: first the `full` blocks in which every slot sees, or is seen by,
+    every slot of this block (neither has an empty slot), then the `partial` ones. The rest is 0.
     """
 
     tokens: Tensor  # [slots]: the token in each slot, or -1
@@ -38,8 +38,8 @@ class Cells(NamedTuple):
     lower: Tensor  # [slots]
     upper: Tensor  # [slots]
     guard: int
-    key_lists: Tensor  # [cells, 2 + longest list]: for a cell of queries, its cells of keys
-    query_lists: Tensor  # likewise, for a cell of keys, its cells of queries
+    key_lists: Tensor  # [blocks, 2 + longest list]: for a block of queries, its blocks of keys
+    query_lists: Tensor  # likewise, for a block of keys, its blocks of queries
 
 
 class Axis(NamedTuple):
@@ -60,7 +60,7 @@ class Axis(NamedTuple):
 
 
 class _Spans:
-    """One axis of one sample, with each dilation group cut into spans of `extent` places: the edges of cells."""
+    """One axis of one sample, with each dilation group cut into spans of `extent` places: the edges of blocks."""
 
     def __init__(self, axis: Axis, length: int, extent: int) -> None:
         groups = torch.arange(min(axis.dilation, length))
@@ -97,7 +97,7 @@ def _visits(axis: Axis, length: int, extent: int) -> int:
 
 
 def best_box(grid: Grid, axes: Sequence[Axis], size: int) -> Grid:
-    """The shape of `size` slots that visits the fewest cells; of equals, the one with the longest runs in memory."""
+    """The shape of `size` slots that visits the fewest blocks; of equals, the one with the longest runs in memory."""
     extents = [1 << power for power in range(size.bit_length())]
     boxes = (box for box in itertools.product(extents, repeat=len(grid)) if math.prod(box) == size)
     return min(boxes, key=lambda box: math.prod(map(_visits, axes, grid, box)))
@@ -116,7 +116,7 @@ def field_widths(grids: Sequence[Grid], dilation: Sequence[int]) -> list[int]:
 
 
 def _outer(tables: Iterable[Tensor], combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """Per-axis tables `[spans, columns]` as one `[cells, product of columns]`, both row-major."""
+    """Per-axis tables `[spans, columns]` as one `[blocks, product of columns]`, both row-major."""
     return functools.reduce(lambda a, b: combine(a[:, None, :, None], b[:, None]).flatten(2).flatten(0, 1), tables)
 
 
@@ -126,15 +126,15 @@ def _row_major(indices: Iterable[Tensor], shape: Sequence[int]) -> Tensor:
 
 def _lists(spans: Sequence[_Spans], of_keys: bool) -> Tensor:
     others, met, full = zip(*(one.pairs(of_keys) for one in spans))
-    cells = _row_major((other.int() for other in others), [len(other) for other in others])
+    blocks = _row_major((other.int() for other in others), [len(other) for other in others])
     is_met, is_full = _outer(met, torch.logical_and), _outer(full, torch.logical_and)
     order = (is_met.byte() + is_full).argsort(dim=1, descending=True, stable=True)
     counts = torch.stack([is_full.sum(1), (is_met & ~is_full).sum(1)], 1)
-    return torch.cat([counts.int(), cells.gather(1, order)], 1)
+    return torch.cat([counts.int(), blocks.gather(1, order)], 1)
 
 
 @functools.lru_cache(64)
-def _sample(grid: Grid, axes: tuple[Axis, ...], size: int, widths: tuple[int, ...]) -> Cells:
+def _sample(grid: Grid, axes: tuple[Axis, ...], size: int, widths: tuple[int, ...]) -> Layout:
     spans = list(map(_Spans, axes, grid, best_box(grid, axes, size)))
     filled = _outer((one.filled for one in spans), torch.logical_and)
     fields = [1 << width for width in widths]
@@ -146,29 +146,29 @@ def _sample(grid: Grid, axes: tuple[Axis, ...], size: int, widths: tuple[int, ..
         guard + _row_major((one.last for one in spans), fields),
     )
     tokens, code, lower, upper = (values.flatten().int() for values in slots)
-    return Cells(tokens, code, lower, upper, guard, _lists(spans, True), _lists(spans, False))
+    return Layout(tokens, code, lower, upper, guard, _lists(spans, True), _lists(spans, False))
 
 
 def _joined_lists(lists: Sequence[Tensor]) -> Tensor:
     width, rows, start = max(one.shape[1] for one in lists), [], 0
     for one in lists:
-        counts, cells = one[:, :2], one[:, 2:]
-        used = torch.arange(cells.shape[1]) < counts.sum(1, keepdim=True)
-        rows.append(F.pad(torch.cat([counts, (cells + start) * used], 1), (0, width - one.shape[1])))
+        counts, blocks = one[:, :2], one[:, 2:]
+        used = torch.arange(blocks.shape[1]) < counts.sum(1, keepdim=True)
+        rows.append(F.pad(torch.cat([counts, (blocks + start) * used], 1), (0, width - one.shape[1])))
         start += len(one)
     return torch.cat(rows)
 
 
-def _build(grids: tuple[Grid, ...], axes: tuple[Axis, ...], size: int, device: torch.device) -> Cells:
+def _build(grids: tuple[Grid, ...], axes: tuple[Axis, ...], size: int, device: torch.device) -> Layout:
     grids = tuple(grid for grid in grids if math.prod(grid))
     if not grids:
         slots, lists = (torch.zeros(shape, dtype=torch.int32, device=device) for shape in ((0,), (0, 2)))
-        return Cells(slots, slots, slots, slots, 0, lists, lists)
+        return Layout(slots, slots, slots, slots, 0, lists, lists)
     widths = tuple(field_widths(grids, [axis.dilation for axis in axes]))
     samples = [_sample(grid, axes, size, widths) for grid in grids]
     starts = itertools.accumulate(map(math.prod, grids), initial=0)
     tokens = [torch.where(one.tokens < 0, -1, one.tokens + start) for one, start in zip(samples, starts)]
-    return Cells(
+    return Layout(
         torch.cat(tokens).to(device),
         torch.cat([one.code for one in samples]).to(device),
         torch.cat([one.lower for one in samples]).to(device),
@@ -180,7 +180,7 @@ def _build(grids: tuple[Grid, ...], axes: tuple[Axis, ...], size: int, device: t
 
 
 @functools.lru_cache(32)
-def _recent(grids: tuple[Grid, ...], axes: tuple[Axis, ...], size: int, device: torch.device) -> Cells:
+def _recent(grids: tuple[Grid, ...], axes: tuple[Axis, ...], size: int, device: torch.device) -> Layout:
     if is_capturing(device):
         raise RuntimeError("run neighborhood_attention once with these shapes before capturing it in a CUDA graph")
     # The tables outlive the call, so they must not belong to its inference mode, transform, default device or graph
@@ -189,11 +189,11 @@ def _recent(grids: tuple[Grid, ...], axes: tuple[Axis, ...], size: int, device: 
         return worker.submit(_build, grids, axes, size, device).result()
 
 
-_captured: dict[int, Cells] = {}  # a graph replays their addresses, so they are never freed
+_captured: dict[int, Layout] = {}  # a graph replays their addresses, so they are never freed
 
 
-def cached_cells(grids: tuple[Grid, ...], axes: tuple[Axis, ...], size: int, device: torch.device) -> Cells:
-    cells = _recent(grids, axes, size, device)
+def cached_layout(grids: tuple[Grid, ...], axes: tuple[Axis, ...], size: int, device: torch.device) -> Layout:
+    blocks = _recent(grids, axes, size, device)
     if is_capturing(device):
-        _captured[id(cells)] = cells
-    return cells
+        _captured[id(blocks)] = blocks
+    return blocks

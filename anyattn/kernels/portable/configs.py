@@ -8,11 +8,11 @@ import torch
 from anyattn.core.call import Call
 from anyattn.kernels.launch import TRITON_VERSION, target
 from anyattn.kernels.portable import tables
-from anyattn.kernels.portable.arguments import Spec
-from anyattn.kernels.portable.cells import scans_bias
+from anyattn.kernels.portable.arguments import Config
+from anyattn.kernels.portable.mask_blocks import scans_bias
 from anyattn.kernels.portable.tables import Tile
 
-_CELL, _BLOCK_CELL = 64, 128
+_MASK_BLOCK, _LARGE_MASK_BLOCK = 64, 128
 _LONG = 1024
 
 
@@ -29,17 +29,17 @@ class Kind(NamedTuple):
     top_left: bool
     prompts: bool
     positive: bool
-    listed: bool  # cell lists choose the blocks
+    listed: bool  # mask-block lists choose the blocks
     headed: bool  # and differ between heads
     bias: bool
-    clear_bias: bool
+    learned_bias: bool
     extras: int  # a rough count of the registers that options need: 1 fits under a cap
     long: bool  # a dense call's lengths; a packed call's tiles never depend on them
-    large_blocks: bool  # a block mask alone chooses the cells, and its blocks are whole large cells
+    large_blocks: bool  # a block mask alone decides, and its blocks are whole large mask blocks
 
 
 class Pass(NamedTuple):
-    spec: Spec
+    config: Config
     tile: Tile
     constants: dict[str, Any]  # for `launch`
 
@@ -51,7 +51,7 @@ class Passes(NamedTuple):
     bias: Pass
     short: Pass | None
     few_keys: Pass | None
-    processors: int
+    num_sms: int
     narrowest: int  # part of a head
 
 
@@ -78,7 +78,7 @@ def passes(call: Call) -> Passes:
         call.bias_grad,
         (call.noise is not None) + 2 * (call.alibi_slopes is not None or call.softcap is not None),
         call.kv_packing is None and call.left is None and q.shape[1] >= _LONG and call.k.shape[1] >= _LONG,
-        blocks is not None and len(scanned) == 1 and not any(size % _BLOCK_CELL for size in blocks.block_size),
+        blocks is not None and len(scanned) == 1 and not any(size % _LARGE_MASK_BLOCK for size in blocks.block_size),
     )
 
 
@@ -88,17 +88,19 @@ def _passes(*fields: Any) -> Passes:
     family, wide = tables.family(target(kind.device)), tables.head_bytes(kind.size, kind.dtype)
     classes = {"blocks": kind.large_blocks, "listed": kind.listed, "bias": kind.bias, "long": kind.long}
     name = next((name for name, fits in classes.items() if fits and (family, wide, name) in tables.CLASSES), "")
-    plan = tables.CLASSES.get((family, wide, name), tables.TABLES[family][wide])
-    cell = _BLOCK_CELL if name == "blocks" else _CELL
+    tiling = tables.CLASSES.get((family, wide, name), tables.TABLES[family][wide])
+    mask_block = _LARGE_MASK_BLOCK if name == "blocks" else _MASK_BLOCK
     fused = not (kind.listed or kind.bias or kind.prompts or kind.dtype == torch.float32)
-    pad = max(cell if kind.listed else 0, *(tile.m for tile in (*plan.keys, plan.bias)))  # the last block's overhang
+    pad = max(
+        mask_block if kind.listed else 0, *(tile.m for tile in (*tiling.keys, tiling.bias))
+    )  # the last block's overhang
     return Passes(
-        _pass(kind, plan.forward, "q", pad, cell),
-        _pass(kind, plan.query, "q", pad, cell),
-        tuple(_pass(kind, tile, "k", pad, cell) for tile in plan.keys),
-        _pass(kind._replace(listed=False), plan.bias, "bias", pad, cell),
-        _pass(kind, plan.short, "k", pad, cell) if plan.short and fused else None,
-        _pass(kind, plan.few_keys, "k", pad, cell) if plan.few_keys and fused else None,
+        _pass(kind, tiling.forward, "q", pad, mask_block),
+        _pass(kind, tiling.query, "q", pad, mask_block),
+        tuple(_pass(kind, tile, "k", pad, mask_block) for tile in tiling.keys),
+        _pass(kind._replace(listed=False), tiling.bias, "bias", pad, mask_block),
+        _pass(kind, tiling.short, "k", pad, mask_block) if tiling.short and fused else None,
+        _pass(kind, tiling.few_keys, "k", pad, mask_block) if tiling.few_keys and fused else None,
         target(kind.device).processors,
         _narrowest(kind, family, wide),
     )
@@ -114,44 +116,47 @@ def _narrowest(kind: Kind, family: str, wide: int) -> int:
     return 16 if pipelined or family != "hopper" else 128 // kind.dtype.itemsize
 
 
-def _pass(kind: Kind, tile: Tile, axis: str, pad: int, cell: int) -> Pass:
+def _pass(kind: Kind, tile: Tile, axis: str, pad: int, mask_block: int) -> Pass:
     found, group = target(kind.device), kind.heads // kind.kv_heads
     nvidia, half = found.backend == "cuda", kind.dtype != torch.float32
-    fold = 1 if kind.headed else group
+    pack_gqa = 1 if kind.headed else group
     if kind.listed and axis == "q":
-        fold = min(fold & -fold, 16)  # so that tiles divide cells
-    tile = _adapted(kind, tile, axis, fold, cell)
-    spec = Spec(
+        pack_gqa = min(pack_gqa & -pack_gqa, 16)  # so that tiles divide mask blocks
+    tile = _adapted(kind, tile, axis, pack_gqa, mask_block)
+    config = Config(
         HEADS=kind.heads,
         GROUP=group,
-        FOLD=fold,
-        M=tile.m,
-        N=tile.n,
-        CELL=cell if kind.listed else 0,
+        PACK_GQA=pack_gqa,
+        BLOCK_M=tile.m,
+        BLOCK_N=tile.n,
+        MASK_BLOCK=mask_block if kind.listed else 0,
         LEFT=kind.left,
         RIGHT=kind.right,
         TOP_LEFT=kind.top_left,
         PROMPTS=kind.prompts,
         POSITIVE=kind.positive,
-        SPLIT=tile.split,
-        BRANCH=tile.branch and not tile.split,
+        TWO_LOOPS=tile.two_loops,
+        BRANCH=tile.branch and not tile.two_loops,
         PAD=pad,
-        CLEAR_BIAS=kind.clear_bias,
+        LEARNED_BIAS=kind.learned_bias,
         HEADS_FIRST=2**30 if kind.left and tile.heads_first else tile.heads_first,
         PRECISION=None if half else "tf32x3" if nvidia else "ieee",
         FAST_TANH=nvidia and half,
     )
-    constants: dict[str, Any] = {"spec": spec, "num_warps": tile.warps, "num_stages": tile.stages}
+    constants: dict[str, Any] = {"config": config, "num_warps": tile.warps, "num_stages": tile.stages}
     if tile.registers and nvidia:
         constants["maxnreg"] = tile.registers
-    return Pass(spec, tile, constants)
+    return Pass(config, tile, constants)
 
 
-def _adapted(kind: Kind, tile: Tile, axis: str, fold: int, cell: int) -> Tile:
+def _adapted(kind: Kind, tile: Tile, axis: str, pack_gqa: int, mask_block: int) -> Tile:
     """A table's tile, cut down to make room for what the call adds."""
     half, wide = kind.dtype != torch.float32, tables.head_bytes(kind.size, kind.dtype)
     if kind.listed:
-        m, n = min(tile.m, cell * fold if axis == "q" else cell), min(tile.n, cell)  # a tile lies within one cell
+        m, n = (
+            min(tile.m, mask_block * pack_gqa if axis == "q" else mask_block),
+            min(tile.n, mask_block),
+        )  # a tile lies within one mask block
         if (m, n) != tile[:2] and wide <= 256:
             m, n = (m, min(n, 32)) if axis == "q" else (min(m, 32), n)
             tile = tile._replace(warps=4)
@@ -162,7 +167,7 @@ def _adapted(kind: Kind, tile: Tile, axis: str, fold: int, cell: int) -> Tile:
         warps = 4 if target(kind.device).backend == "cuda" else tile.warps  # Triton 3.6 faults on 64 x 16 with 8
         m, n = (walked, owned) if axis == "k" else (owned, walked)
         tile = tile._replace(
-            m=min(tile.m, m), n=min(tile.n, n), warps=warps, stages=min(tile.stages, 2), split=False, branch=False
+            m=min(tile.m, m), n=min(tile.n, n), warps=warps, stages=min(tile.stages, 2), two_loops=False, branch=False
         )
     if ((kind.bias and wide > 128) or (kind.listed and wide > 256)) and tile.stages > 1:
         tile = tile._replace(stages=tile.stages - 1 if wide > 256 else 2)
