@@ -55,8 +55,12 @@ def launch(kernel: Any, device: torch.device, grid: Grid, *arguments: Any, **con
     descriptors). No number is specialised on. An int is int32, or int64 inside a tuple or where the parameter is
     annotated `tl.int64`; state alignment with `tl.multiple_of`. A tuple's UPPER_CASE fields are compile-time constants.
 
-    `constants` are the remaining parameters, all compile-time (a named tuple as a whole), and Triton's options.
+    `constants` are the remaining parameters, by name, and Triton's options. UPPER_CASE ones and `spec` are compile-time.
     """
+    for name in kernel.arg_names[len(arguments) :]:
+        if name.isupper() or name == "spec" or name not in constants:
+            break
+        arguments += (constants.pop(name),)
     run = runner(kernel, device, arguments, constants)  # even for an empty grid, so that a later batch compiles nothing
     if 0 not in grid:
         run(grid, arguments)

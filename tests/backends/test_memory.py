@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 import anyattn as aa
 from anyattn.backends import registry
 from anyattn.core.describe import describe
+from anyattn.dispatch import autograd
 from tests.harness import BACKENDS, HALF, device_for, inputs, require
 
 
