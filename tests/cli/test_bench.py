@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from anyattn.cli import main
-from anyattn.cli.bench import ours, peers, recorded, report, runner, workloads
+from anyattn.cli.bench import models, ours, peers, recorded, report, runner, workloads
 from anyattn.cli.bench.check import WrongResultError, check
 from anyattn.cli.bench.problem import Problem
 
 CPU = torch.device("cpu")
-BY_NAME = {workload.name: workload for workload in workloads.HEADLINE + workloads.STRUCTURED}
+BY_NAME = {workload.name: workload for workload in workloads.HEADLINE + workloads.STRUCTURED + models.REAL}
 on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, the benchmark itself is the test")
 
 
@@ -40,14 +40,27 @@ def test_the_draws_that_the_recorded_times_belong_to():
 
 
 @on_cpu
-@pytest.mark.parametrize("suite", ["workloads", "sweep", "interfaces"])
+@pytest.mark.parametrize("suite", ["workloads", "models", "sweep", "interfaces"])
 def test_every_row_is_right_and_timed(suite, tmp_path, monkeypatch):
     monkeypatch.setattr("anyattn.cli.bench.timing.REPEATS", 1)
     status, run = bench(tmp_path, "--suite", suite, "--tokens", 256)
     results = {(row["name"], name): figures for row in run["rows"] for name, figures in row["results"].items()}
     assert {key: figures for key, figures in results.items() if not figures.get("forward", 0) > 0} == {}
     assert status == 0 and len(run["rows"]) >= 7
-    assert all(len(row["results"]) > 1 for row in run["rows"] if row["name"] != "first-call")
+    alone = [row["name"] for row in run["rows"] if len(row["results"]) == 1]
+    assert all(name == "first-call" or (name.startswith("drawn") and "-dense-" in name) for name in alone)
+
+
+def test_draws_follow_their_seed_and_span_the_space():
+    assert models.draw(5) == models.draw(5, 60)[:40] != models.draw(6)
+    drawn = [workload for seed in range(5) for workload in models.draw(seed)]
+    assert {workload.layout for workload in drawn} == {"packed", "dense", "masked", "padded"}
+    assert {workload.dtype for workload in drawn} == {"bfloat16", "float16", "float32"}
+    assert {workload.head_dim for workload in drawn} >= {32, 64, 72, 80, 96, 128, 192, 256}
+    for option in ("window", "softcap", "sinks", "bias", "alibi", "dropout", "additive", "value_dim", "kv_seqlen"):
+        assert any(getattr(workload, option) for workload in drawn), option
+    built_in = [name for name, peer in peers.PEERS.items() if peer.distribution == "torch"]
+    assert all(peers.serving(built_in, workload, torch.device("cuda")) for workload in drawn + models.REAL)
 
 
 @pytest.mark.parametrize(
@@ -58,6 +71,10 @@ def test_every_row_is_right_and_timed(suite, tmp_path, monkeypatch):
         ("softcap-256", {"softcap": 0.0}),
         ("encoder-dropout", {"dropout": 0.0}),
         ("encoder-dropout", {"dropout": 0.3}),
+        ("alibi-packed", {"alibi": False}),
+        ("modernbert-local", {"window": 64}),
+        ("triangle", {"layout": "dense"}),
+        ("gpt2-dropout", {"dropout": 0.0}),
         ("neighborhood-2d", {"neighbors": (13, 12)}),
     ],
 )
@@ -91,7 +108,9 @@ def test_flex_gets_the_block_mask_that_torch_would_build(name):
         assert torch.equal(getattr(built, table), getattr(expected, table)), table
 
 
-@pytest.mark.parametrize("name", ["unet-cross", "encoder-dropout", "softcap-256", "grpo-prefix"])
+@pytest.mark.parametrize(
+    "name", ["unet-cross", "encoder-dropout", "softcap-256", "grpo-prefix", "alibi-packed", "modernbert-local"]
+)
 def test_flash_attn_is_called_by_its_conventions(name):
     """The shim stands in for the package, which needs a GPU."""
     problem = small(name)
@@ -167,6 +186,15 @@ def test_means_cover_the_headline_rows_and_keep_recorded_times_apart():
     assert "timed in this run" in alone and "backward **5.66x** (geometric mean of 2, worst 4.00x)" in alone
     assert "cudnn / fa4 (recorded)" in text
     assert "takes 1.000 / 4.000 ms in this run" in text
+
+
+def test_real_and_drawn_calls_have_their_own_means_and_missing_peers_are_named():
+    run = _run() | {"suite": "models", "absent": ["ffpa"]}
+    run["rows"][2]["name"] = "drawn00-dense"
+    real, drawn = (line for line in report.markdown(run).splitlines() if "timed in this run" in line)
+    assert "real models" in real and "backward **5.66x**" in real
+    assert "drawn calls" in drawn and "backward **0.50x**" in drawn
+    assert "failed: flex on 3 of 3" in report.markdown(run) and "not installed: ffpa" in report.markdown(run)
 
 
 def test_a_saved_run_replaces_its_own_section_and_draws_a_chart(tmp_path):

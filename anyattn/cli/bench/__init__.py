@@ -15,14 +15,14 @@ from pathlib import Path
 import torch
 
 import anyattn as aa
-from anyattn.cli.bench import interfaces, recorded, report, runner, steps, workloads
+from anyattn.cli.bench import interfaces, models, recorded, report, runner, steps, workloads
 from anyattn.cli.bench.peers import PEERS, serving
 from anyattn.cli.bench.report import Record
 from anyattn.cli.bench.rows import OURS, Row, WorkloadRow
 from anyattn.core.settings import normalize
 
 CPU_TOKENS = 4096
-_SUITES = ("workloads", "sweep", "steps", "interfaces")
+_SUITES = ("workloads", "models", "sweep", "steps", "interfaces")
 _SWEEP_PEERS = ("sdpa", "cudnn", "torch-fa2")
 
 
@@ -56,6 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--peers", nargs="+", metavar="NAME", help=f"none, or some of {', '.join(PEERS)} (default: all installed)")
     add("--backend", help="a filter on anyattn's backends, as in ANYATTN_BACKENDS")
     add("--tokens", type=int, help=f"shrink the workloads to about this size (default on a CPU: {CPU_TOKENS})")
+    add("--draws", type=int, default=models.DRAWS, help="how many calls the models suite draws for each seed")
     add("--steps", type=int, help="how many different batches a row of the steps suite trains on")
     add("--jobs", type=int, default=1, help="compile in this many processes, then time one contender at a time")
     add("--timeout", type=float, default=300, help="with --jobs, seconds after which a contender is given up")
@@ -74,6 +75,8 @@ def _check_options(options: argparse.Namespace) -> None:
         aa.use_backends(options.backend).undo()
     if options.tokens is not None and options.tokens < 128:
         raise ValueError(f"--tokens must be at least 128, got {options.tokens}")
+    if options.draws < 0:
+        raise ValueError(f"--draws must be at least 0, got {options.draws}")
     if options.steps is not None and (options.steps < 2 or options.suite != "steps"):
         raise ValueError(f"--steps must be at least 2, and goes with --suite steps; got {options.steps}")
     if options.suite == "steps" and not options.load and not importlib.util.find_spec("transformers"):
@@ -107,7 +110,8 @@ def _rows(options: argparse.Namespace, device: torch.device) -> list[Row]:
         if options.suite == "steps":
             rows += steps.rows(seed, tokens, options.steps, peers)
             continue
-        for workload in workloads.SWEEP if options.suite == "sweep" else workloads.HEADLINE + workloads.STRUCTURED:
+        listed = {"workloads": workloads.HEADLINE + workloads.STRUCTURED, "sweep": workloads.SWEEP}
+        for workload in listed.get(options.suite) or models.REAL + models.draw(seed, options.draws):
             if tokens and options.suite == "sweep" and workload.seqlen > tokens:
                 continue
             contenders = OURS, *serving(peers, workload, device)
@@ -126,6 +130,8 @@ def _run(options: argparse.Namespace) -> Record:
         run["machine"]["software"]["transformers"] = importlib.metadata.version("transformers")
     if options.backend:
         run["backend"] = normalize(options.backend)
+    if options.suite == "models" and device.type == "cuda":
+        run["absent"] = [name for name, peer in PEERS.items() if not peer.installed()]
     comparable = run["machine"]["device"] == recorded.DEVICE and not options.tokens
     start = time.monotonic()
     _save(run, options.json)
@@ -160,7 +166,7 @@ def _save(run: Record, path: Path | None) -> None:
 def _command(options: argparse.Namespace) -> str:
     """The options that decide what is measured."""
     words, defaults = ["anyattn", "bench"], _parser().parse_args([])
-    for name in ("suite", "only", "seed", "peers", "backend", "tokens", "steps", "jobs"):
+    for name in ("suite", "only", "seed", "peers", "backend", "tokens", "draws", "steps", "jobs"):
         if (value := getattr(options, name)) != getattr(defaults, name):
             words += [f"--{name}", *(value if isinstance(value, list) else [str(value)])]
     return shlex.join(words)

@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from anyattn.cli.bench.problem import Contender, Problem
+from anyattn.cli.bench.problem import Contender, Problem, alibi_bias
 
 SAMPLED_QUERIES = 256
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 4e-3, torch.bfloat16: 1.5e-2}
@@ -59,7 +59,7 @@ def check(problem: Problem, contender: Contender) -> None:
     mask = problem.mask(queries)
     # Libraries disagree about a query that sees no key, so such queries take no part.
     counted = torch.tensor(True, device=problem.device) if mask is None else mask.any(-1)[:, 0, :, None, None]
-    grad = torch.randn_like(problem.q[rows, queries]) * counted
+    grad = problem.v.new_empty(*queries.shape, problem.workload.heads, problem.v.shape[-1]).normal_() * counted
 
     leaves = [x.detach().requires_grad_() for x in (problem.q, problem.k, problem.v, *problem.learned)]
     out = contender.restore(contender.attend(*map(contender.arrange, leaves[:3]), *leaves[3:]))[rows, queries]
@@ -88,6 +88,9 @@ def _expected(problem: Problem, queries: Tensor, mask: Tensor | None, grad: Tens
         heads = slice(kv_head * group, (kv_head + 1) * group)
         q, k, v = leaves[0][:, :, heads].transpose(1, 2), leaves[1][:, None, :, kv_head], leaves[2][:, None, :, kv_head]
         bias = leaves[3][0, heads][:, queries].transpose(0, 1) if workload.bias else None
+        if problem.slopes is not None:
+            keys = problem.arange(problem.k_length)
+            bias = alibi_bias(problem.slopes[heads, None, None], queries[:, None, :, None], keys)
         sinks = leaves[3][heads] if workload.sinks else None
         out = formula(q, k, v, mask, bias, sinks, workload.softcap).transpose(1, 2)
         out.backward(grad[:, :, heads].float())

@@ -1,6 +1,7 @@
 """anyattn as a contender: the public functions, with default settings unless a backend is named."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -23,7 +24,9 @@ def build_packing(problem: Problem) -> aa.Packing:
     return packing.to(problem.device)
 
 
-def packed_attention(problem: Problem, packing: aa.Packing, q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Tensor:
+def attention(
+    problem: Problem, packing: aa.Packing | None, q: Tensor, k: Tensor, v: Tensor, *learned: Tensor, mask: Any = None
+) -> Tensor:
     workload = problem.workload
     return aa.attention(
         q,
@@ -31,9 +34,12 @@ def packed_attention(problem: Problem, packing: aa.Packing, q: Tensor, k: Tensor
         v,
         packing=packing,
         causal=workload.causal,
-        window=(workload.window - 1, 0) if workload.window else None,
+        window=workload.sides,
+        mask=mask,
+        bias=learned[0] if workload.bias else None,
+        alibi_slopes=problem.slopes,
         softcap=workload.softcap or None,
-        sinks=sinks[0] if sinks else None,
+        sinks=learned[0] if workload.sinks else None,
         dropout=workload.dropout,
         deterministic=workload.deterministic,
     )
@@ -43,7 +49,7 @@ def contender(problem: Problem) -> Contender:
     workload = problem.workload
     if workload.ragged:
         packing = build_packing(problem)
-        return Contender(lambda *inputs: packed_attention(problem, packing, *inputs), lambda x: x[0], lambda x: x[None])
+        return Contender(functools.partial(attention, problem, packing), lambda x: x[0], lambda x: x[None])
     if workload.layout == "neighborhood":
         return Contender(
             lambda q, k, v: aa.neighborhood_attention(q, k, v, workload.neighbors),
@@ -53,6 +59,9 @@ def contender(problem: Problem) -> Contender:
     if workload.layout == "blocks":
         blocks = aa.BlockMask(problem.block_grid[None, None], BLOCK)
         return Contender(lambda q, k, v: aa.attention(q, k, v, block_mask=blocks), unchanged, unchanged)
+    mask = None if workload.layout == "dense" else problem.mask()
+    if workload.window or workload.softcap or workload.sinks or workload.alibi or (workload.bias and mask is not None):
+        return Contender(functools.partial(attention, problem, None, mask=mask), unchanged, unchanged)
     return peers.through_sdpa(problem, aa.sdpa)
 
 

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
 from anyattn.cli.bench.check import formula
-from anyattn.cli.bench.problem import Contender, Layout, Problem, heads_first, unchanged
+from anyattn.cli.bench.problem import Contender, Layout, Problem, alibi_bias, band_rule, heads_first, unchanged
 from anyattn.cli.bench.workloads import BLOCK, Workload
 
 
@@ -23,9 +23,10 @@ class Peer(NamedTuple):
     layouts: tuple[str, ...]
     options: tuple[str, ...] = ()  # those of OPTIONS that it takes
     distribution: str = "torch"
+    fits: Callable[[Workload], bool] = lambda workload: True  # its limits on head size and dtype
 
     def serves(self, workload: Workload, device: torch.device) -> bool:
-        takes = all(option in self.options for option in OPTIONS if getattr(workload, option))
+        takes = self.fits(workload) and all(option in self.options for option in OPTIONS if getattr(workload, option))
         return takes and workload.layout in self.layouts and device.type in self.devices and self.installed()
 
     def installed(self) -> bool:
@@ -37,19 +38,30 @@ def through_sdpa(problem: Problem, sdpa: Callable[..., Tensor]) -> Contender:
     workload = problem.workload
     mask = None if workload.layout == "dense" else problem.mask()
     options = {"is_causal": workload.causal and mask is None, "enable_gqa": workload.heads != workload.kv_heads}
-    return Contender(lambda q, k, v, given=mask: sdpa(q, k, v, given, **options), heads_first, heads_first)
+    if mask is not None and (workload.additive or workload.bias):
+        mask = problem.q.new_zeros(mask.shape).masked_fill_(~mask, torch.finfo(problem.dtype).min)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
+        given = mask if bias is None else bias if mask is None else bias + mask
+        return sdpa(q, k, v, given, workload.dropout, **options)
+
+    return Contender(attend, heads_first, heads_first)
 
 
 def _torch_kernel(backend: SDPBackend, problem: Problem) -> Contender:
-    def sdpa(*inputs: Any, **options: Any) -> Tensor:
+    def sdpa(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Tensor:
+        if backend == SDPBackend.EFFICIENT_ATTENTION and options.pop("enable_gqa"):  # which that kernel lacks
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         with sdpa_kernel(backend):
-            return F.scaled_dot_product_attention(*inputs, **options)
+            return F.scaled_dot_product_attention(q, k, v, *rest, **options)
 
     return through_sdpa(problem, sdpa)
 
 
 def _as_sequences(problem: Problem) -> tuple[list[int], Layout, Layout]:
     """Lengths, arrange and restore for separate sequences `[T, H, D]`: each response repeats its prompt."""
+    if not problem.workload.ragged:
+        return problem.lengths, unchanged, unchanged
     if problem.workload.layout != "grouped":
         return problem.lengths, lambda x: x[0], lambda x: x[None]
     parts, step = problem.arange(problem.q_length).split(problem.lengths), problem.workload.group + 1
@@ -62,14 +74,23 @@ def _as_sequences(problem: Problem) -> tuple[list[int], Layout, Layout]:
 
 def _torch_flash(problem: Problem) -> Contender:
     workload = problem.workload
-    if not workload.ragged:
-        return _torch_kernel(SDPBackend.FLASH_ATTENTION, problem)
+    if not workload.ragged and not workload.window:
+        return _with_wide_values(problem, _torch_kernel(SDPBackend.FLASH_ATTENTION, problem))
     lengths, arrange, restore = _as_sequences(problem)
-    offsets = problem.offsets(lengths)
+    offsets = problem.offsets(lengths) if workload.ragged else None
     arguments = offsets, offsets, max(lengths), max(lengths), workload.dropout, workload.causal, False
-    window = {"window_size_left": workload.window - 1, "window_size_right": 0} if workload.window else {}
+    window = dict(zip(("window_size_left", "window_size_right"), workload.sides or ()))
     operator = torch.ops.aten._flash_attention_forward
-    return Contender(lambda q, k, v: operator(q, k, v, *arguments, **window)[0], arrange, restore)
+    contender = Contender(lambda q, k, v: operator(q, k, v, *arguments, **window)[0], arrange, restore)
+    return _with_wide_values(problem, contender)
+
+
+def _with_wide_values(problem: Problem, contender: Contender) -> Contender:
+    """FlashAttention-2 has one head size, so models pad narrower values."""
+    if not (size := problem.workload.value_dim):
+        return contender
+    padding = 0, problem.workload.head_dim - size
+    return contender._replace(attend=lambda q, k, v: contender.attend(q, k, F.pad(v, padding))[..., :size])
 
 
 def flash_package(module_name: str, problem: Problem) -> Contender:
@@ -77,12 +98,12 @@ def flash_package(module_name: str, problem: Problem) -> Contender:
     given = {"dropout_p": workload.dropout, "softcap": workload.softcap, "deterministic": workload.deterministic}
     options: dict[str, Any] = {"causal": workload.causal} | {name: value for name, value in given.items() if value}
     if workload.window:
-        options["window_size"] = workload.window - 1, 0
+        options["window_size"] = workload.sides
+    if workload.alibi:
+        options["alibi_slopes"] = problem.slopes
     function = module.flash_attn_func
-    arrange: Layout = unchanged
-    restore: Layout = unchanged
+    lengths, arrange, restore = _as_sequences(problem)
     if workload.ragged:
-        lengths, arrange, restore = _as_sequences(problem)
         function, offsets = module.flash_attn_varlen_func, problem.offsets(lengths)
         options.update(cu_seqlens_q=offsets, cu_seqlens_k=offsets, max_seqlen_q=max(lengths), max_seqlen_k=max(lengths))
 
@@ -90,7 +111,13 @@ def flash_package(module_name: str, problem: Problem) -> Contender:
         result = function(q, k, v, **options, **({} if sinks is None else {"learnable_sink": sinks.to(q.dtype)}))
         return result if isinstance(result, Tensor) else result[0]
 
-    return Contender(attend, arrange, restore)
+    contender = Contender(attend, arrange, restore)
+    return _with_wide_values(problem, contender) if module_name == "flash_attn" else contender
+
+
+def _ffpa(backend: str, problem: Problem) -> Contender:
+    function = functools.partial(importlib.import_module("ffpa_attn").ffpa_attn_func, backend=backend)
+    return through_sdpa(problem, function)._replace(arrange=lambda x: heads_first(x).contiguous())
 
 
 def causal_mask(length: int, window: int, device: torch.device) -> Tensor:
@@ -116,12 +143,17 @@ def _loop(problem: Problem) -> Contender:
     """One call a sequence: torch's fused operator, or the masked formula for the options that it lacks."""
     workload = problem.workload
     lengths, arrange, restore = _as_sequences(problem)
-    plain = workload.window or workload.softcap or workload.sinks
-    masks = {length: causal_mask(length, workload.window, problem.device) for length in lengths if plain}
+    plain = workload.window or workload.softcap or workload.sinks or workload.alibi
+    places = {length: (problem.arange(length)[:, None], problem.arange(length)) for length in lengths if plain}
+    masks = {
+        length: band_rule(workload)(*pair) for length, pair in places.items() if workload.causal or workload.window
+    }
+    slopes = None if problem.slopes is None else problem.slopes[:, None, None]
+    biases = {length: alibi_bias(slopes, *pair) for length, pair in places.items() if slopes is not None}
 
     def one(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
         if plain:
-            return formula(q, k, v, masks[q.shape[2]], sinks=sinks, softcap=workload.softcap)
+            return formula(q, k, v, masks.get(q.shape[2]), biases.get(q.shape[2]), sinks, workload.softcap)
         return F.scaled_dot_product_attention(q, k, v, None, workload.dropout, workload.causal, enable_gqa=True)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
@@ -151,21 +183,23 @@ def flex_block_mask(problem: Problem) -> Any:
     return BlockMask.from_kv_blocks(*arguments)
 
 
-def _flex(problem: Problem) -> Contender:
+def _flex(kernel_options: Any, problem: Problem) -> Contender:
     from torch.nn.attention.flex_attention import flex_attention
 
     workload, blocks = problem.workload, flex_block_mask(problem)
     softcap, has_bias, has_sinks = workload.softcap, workload.bias, workload.sinks
-    grouped = workload.heads != workload.kv_heads
+    slopes, grouped = problem.slopes, workload.heads != workload.kv_heads
+    flex = functools.partial(flex_attention, block_mask=blocks, enable_gqa=grouped, kernel_options=kernel_options)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, *learned: Tensor) -> Tensor:
         def modify(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             score = softcap * torch.tanh(score / softcap) if softcap else score
+            score = score if slopes is None else score + alibi_bias(slopes[head], query, key)
             return score + learned[0][head, query, key] if has_bias else score
 
         if not has_sinks:
-            return flex_attention(q, k, v, modify, blocks, enable_gqa=grouped)
-        out, lse = flex_attention(q, k, v, modify, blocks, enable_gqa=grouped, return_lse=True)
+            return flex(q, k, v, modify)
+        out, lse = flex(q, k, v, modify, return_lse=True)
         return (out * torch.sigmoid(lse - learned[0][:, None])[..., None]).to(q.dtype)
 
     torch._dynamo.config.cache_size_limit = 256  # each workload is one more compilation of the same function
@@ -175,25 +209,47 @@ def _flex(problem: Problem) -> Contender:
     return Contender(compiled, heads_first, heads_first)
 
 
-OPTIONS = ("window", "softcap", "sinks", "bias", "dropout", "deterministic")
-_BATCHED, _RAGGED, _STRUCTURED = ("dense", "masked"), ("packed", "grouped"), ("neighborhood", "blocks")
+def _fits_flash(workload: Workload) -> bool:
+    return workload.dtype != "float32" and workload.head_dim <= 256
+
+
+def _fits_ffpa(workload: Workload) -> bool:
+    """It hands smaller heads to torch."""
+    return workload.dtype != "float32" and workload.head_dim > 256
+
+
+def _sdpa(problem: Problem) -> Contender:
+    return through_sdpa(problem, F.scaled_dot_product_attention)
+
+
+OPTIONS = ("window", "softcap", "sinks", "bias", "alibi", "dropout", "deterministic")
+_BATCHED, _RAGGED, _STRUCTURED = ("dense", "masked", "padded"), ("packed", "grouped"), ("neighborhood", "blocks")
 _FLASH = ("cuda",), ("dense", *_RAGGED)
 _FLASH_OPTIONS = ("window", "softcap", "deterministic")
 
 # fmt: off
 PEERS = {
-    "flex": Peer(_flex, ("cuda",), _BATCHED + _RAGGED + _STRUCTURED, (*_FLASH_OPTIONS, "sinks", "bias")),
+    "flex": Peer(functools.partial(_flex, None), ("cuda",), _BATCHED + _RAGGED + _STRUCTURED,
+                 (*_FLASH_OPTIONS, "sinks", "bias", "alibi")),
+    "flex-flash": Peer(functools.partial(_flex, {"BACKEND": "FLASH"}), ("cuda",), _BATCHED + _RAGGED + _STRUCTURED,
+                       ("window", "softcap", "sinks", "alibi"), "flash-attn-4", _fits_flash),
     "fa4": Peer(functools.partial(flash_package, "flash_attn.cute"), *_FLASH, (*_FLASH_OPTIONS, "sinks"),
-                "flash-attn-4"),
-    "fa3": Peer(functools.partial(flash_package, "flash_attn_interface"), *_FLASH, _FLASH_OPTIONS, "flash-attn-3"),
-    "fa2": Peer(functools.partial(flash_package, "flash_attn"), *_FLASH, (*_FLASH_OPTIONS, "dropout"), "flash-attn"),
-    "torch-fa2": Peer(_torch_flash, *_FLASH, ("window", "dropout")),
-    "cudnn": Peer(functools.partial(_torch_kernel, SDPBackend.CUDNN_ATTENTION), ("cuda",), _BATCHED),
-    "sdpa": Peer(lambda problem: through_sdpa(problem, F.scaled_dot_product_attention), ("cuda", "npu", "cpu"),
-                 _BATCHED, ("bias",)),
-    "masked": Peer(lambda problem: through_sdpa(problem, F.scaled_dot_product_attention), ("npu", "cpu"), _STRUCTURED),
+                "flash-attn-4", _fits_flash),
+    "fa3": Peer(functools.partial(flash_package, "flash_attn_interface"), *_FLASH, _FLASH_OPTIONS, "flash-attn-3",
+                _fits_flash),
+    "fa2": Peer(functools.partial(flash_package, "flash_attn"), *_FLASH, (*_FLASH_OPTIONS, "dropout", "alibi"),
+                "flash-attn", _fits_flash),
+    "ffpa": Peer(functools.partial(_ffpa, "triton"), ("cuda",), _BATCHED, ("bias", "dropout"), "ffpa-attn", _fits_ffpa),
+    "ffpa-cute": Peer(functools.partial(_ffpa, "cutedsl"), ("cuda",), ("dense",), (), "ffpa-attn", _fits_ffpa),
+    "torch-fa2": Peer(_torch_flash, *_FLASH, ("window", "dropout"), fits=_fits_flash),
+    "cudnn": Peer(functools.partial(_torch_kernel, SDPBackend.CUDNN_ATTENTION), ("cuda",), _BATCHED, ("dropout",),
+                  fits=_fits_flash),
+    "efficient": Peer(functools.partial(_torch_kernel, SDPBackend.EFFICIENT_ATTENTION), ("cuda",), _BATCHED,
+                      ("bias", "dropout")),
+    "sdpa": Peer(_sdpa, ("cuda", "npu", "cpu"), _BATCHED, ("bias", "dropout")),
+    "masked": Peer(_sdpa, ("npu", "cpu"), _STRUCTURED),
     "padded": Peer(_padded, ("npu", "cpu"), _RAGGED, ("dropout", "deterministic")),
-    "loop": Peer(_loop, ("npu", "cpu"), _RAGGED, (*_FLASH_OPTIONS, "sinks", "dropout")),
+    "loop": Peer(_loop, ("npu", "cpu"), _RAGGED, (*_FLASH_OPTIONS, "sinks", "alibi", "dropout")),
 }
 # fmt: on
 

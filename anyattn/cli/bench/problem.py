@@ -36,19 +36,22 @@ class Problem:
 
     def __init__(self, workload: Workload, seed: int, device: torch.device) -> None:
         self.workload, self.seed, self.device = workload, seed, device
-        self.dtype = torch.float32 if device.type == "cpu" else getattr(torch, workload.half)
+        self.dtype = torch.float32 if device.type == "cpu" else getattr(torch, workload.dtype)
         self.lengths = workload.lengths(seed)
         if workload.layout == "grouped":
             size = workload.group
             self.responses = [self.lengths[start : start + size] for start in range(0, len(self.lengths), size)]
             self.lengths = [length for group in self.responses for length in (workload.seqlen, *group)]
-        self.rows, self.q_length = (1, sum(self.lengths)) if workload.ragged else (workload.batch, self.lengths[0])
+        row_length = workload.seqlen or self.lengths[0]
+        self.rows, self.q_length = (1, sum(self.lengths)) if workload.ragged else (workload.batch, row_length)
         self.k_length = workload.kv_seqlen or self.q_length
 
         torch.manual_seed(seed)
         randn = functools.partial(torch.randn, device=device, dtype=self.dtype)
         self.q = randn(self.rows, self.q_length, workload.heads, workload.head_dim)
-        self.k, self.v = (randn(self.rows, self.k_length, workload.kv_heads, workload.head_dim) for _ in range(2))
+        self.k = randn(self.rows, self.k_length, workload.kv_heads, workload.head_dim)
+        self.v = randn(*self.k.shape[:-1], workload.value_dim or workload.head_dim)
+        self.slopes = 2 ** (-8 * self.arange(1, workload.heads + 1) / workload.heads) if workload.alibi else None
         self.learned = [randn(1, workload.heads, self.q_length, self.k_length)] if workload.bias else []
         self.learned += [randn(workload.heads, dtype=torch.float32)] if workload.sinks else []
 
@@ -78,7 +81,8 @@ class Problem:
             grid = self.block_grid
             return lambda row, query, key: grid[query // BLOCK, key // BLOCK]
         if workload.layout == "dense":
-            return (lambda row, query, key: key <= query) if workload.causal else None
+            band = band_rule(workload)
+            return (lambda row, query, key: band(query, key)) if workload.causal or workload.window else None
         lengths = torch.tensor(self.lengths, dtype=torch.int32, device=self.device)
         padding = self.k_length - lengths
         if workload.causal:
@@ -95,20 +99,28 @@ class Problem:
         )
 
     def _ragged_rule(self) -> Rule:
-        workload, causal, window = self.workload, self.workload.causal, self.workload.window
+        workload, band = self.workload, band_rule(self.workload)
         sequence = torch.repeat_interleave(torch.tensor(self.lengths)).to(self.device, torch.int32)
         if workload.layout == "grouped":
             prompt = sequence - sequence % (workload.group + 1)
             return lambda row, query, key: (
                 (key <= query) & ((sequence[key] == sequence[query]) | (sequence[key] == prompt[query]))
             )
+        if workload.causal or workload.window:
+            return lambda row, query, key: (sequence[query] == sequence[key]) & band(query, key)
+        return lambda row, query, key: sequence[query] == sequence[key]
 
-        def rule(row: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            visible = sequence[query] == sequence[key]
-            visible = visible & (key <= query) if causal else visible
-            return visible & (key > query - window) if window else visible
 
-        return rule
+def band_rule(workload: Workload) -> Callable[[Tensor, Tensor], Tensor]:
+    """`(query, key) -> visible` for a workload that is causal, has a window, or both."""
+    if workload.sides is None:
+        return lambda query, key: key <= query
+    left, right = workload.sides
+    return lambda query, key: (key >= query - left) & (key <= query + right)
+
+
+def alibi_bias(slopes: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    return -slopes * (query - key).abs()
 
 
 def neighborhood_rule(grid: tuple[int, ...], neighbors: tuple[int, ...]) -> Rule:

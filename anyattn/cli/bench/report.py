@@ -1,15 +1,16 @@
 """Tables of results, in Markdown that also reads well in a terminal.
 
-A run is `{"suite", "command", "machine", "rows"}`, and "backend" if it had a filter. A row is
+A run is `{"suite", "command", "machine", "rows"}`, "backend" if it had a filter, and perhaps "absent" peers. A row is
 `{"name", "seed", "results", "recorded"}`, whose last two map a contender to its figures: milliseconds under "forward"
 and "both" (in the steps suite, under "step" and "cold"), or a message under "error".
 """
 
 import statistics
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from anyattn.cli.bench import recorded, steps
+from anyattn.cli.bench import models, recorded, steps
 from anyattn.cli.bench.rows import OURS
 from anyattn.cli.bench.workloads import HEADLINE
 
@@ -126,18 +127,40 @@ def _summary(run: Record) -> Iterable[str]:
             yield from _step_summary(seed, rows)
         if run["suite"] in ("interfaces", "steps"):
             continue
-        rows = [row for row in rows if run["suite"] != "workloads" or row["name"] in headline]
-        for with_recorded in (True, False) if any(row["recorded"] for row in rows) else (False,):
-            peers = "the best peer, recorded ones included" if with_recorded else "the best peer timed in this run"
-            if means := [mean for step in PASSES if (mean := _mean(rows, step, with_recorded))]:
-                yield f"Seed {seed}, over {peers}: {'; '.join(means)}."
-        behind = [row for row in rows if any((speedup(row, step) or 1) < 1 / 1.05 for step in PASSES)]
-        yield f"Seed {seed}: {len(behind)} of {len(rows)} are more than 5% slower than the best peer in either pass."
+        if run["suite"] == "models":
+            drawn = [row for row in rows if row["name"].startswith(models.DRAWN)]
+            yield from _call_summary(f"Seed {seed}, real models", [row for row in rows if row not in drawn])
+            yield from _call_summary(f"Seed {seed}, drawn calls", drawn)
+        else:
+            counted = [row for row in rows if run["suite"] != "workloads" or row["name"] in headline]
+            yield from _call_summary(f"Seed {seed}", counted)
+    if run["suite"] == "models":
+        yield from _untimed_peers(run)
     name, peer, expected = recorded.CALIBRATION
     if any(row["recorded"] for row in run["rows"]):
         timed = [row["results"][peer] for row in run["rows"] if row["name"] == name and peer in row["results"]]
         now = f"takes {_times(timed[0])} ms" if timed else "was not timed"
         yield f"Calibration: {peer} on `{name}` {now} in this run, and took {_times(expected)} ms in the recorded one."
+
+
+def _call_summary(title: str, rows: list[Record]) -> Iterable[str]:
+    for with_recorded in (True, False) if any(row["recorded"] for row in rows) else (False,):
+        peers = "the best peer, recorded ones included" if with_recorded else "the best peer timed in this run"
+        if means := [mean for step in PASSES if (mean := _mean(rows, step, with_recorded))]:
+            yield f"{title}, over {peers}: {'; '.join(means)}."
+    if rows:
+        behind = [row for row in rows if any((speedup(row, step) or 1) < 1 / 1.05 for step in PASSES)]
+        yield f"{title}: {len(behind)} of {len(rows)} are more than 5% slower than the best peer in either pass."
+
+
+def _untimed_peers(run: Record) -> Iterable[str]:
+    """A ratio says little without the peers that are missing from it."""
+    results = [(name, figures) for row in run["rows"] for name, figures in row["results"].items() if name != OURS]
+    tried, errors = Counter(name for name, _ in results), Counter(name for name, one in results if "error" in one)
+    if errors:
+        yield f"Peers that failed: {', '.join(f'{name} on {count} of {tried[name]}' for name, count in errors.items())}."
+    if run.get("absent"):
+        yield f"Peers that were not installed: {', '.join(run['absent'])}."
 
 
 def _mean(rows: list[Record], step: str, with_recorded: bool) -> str | None:

@@ -81,7 +81,7 @@ def _packing_ms(problem: Problem, shared: Contender, inputs: list[torch.Tensor])
         return timing.wall_ms(functools.partial(ours.build_packing, problem), problem.device)
 
     def fresh(*inputs: torch.Tensor) -> torch.Tensor:
-        return ours.packed_attention(problem, ours.build_packing(problem), *inputs)
+        return ours.attention(problem, ours.build_packing(problem), *inputs)
 
     first, later = (
         timing.wall_ms(functools.partial(_both_passes, attend, inputs), problem.device)
@@ -92,4 +92,4 @@ def _packing_ms(problem: Problem, shared: Contender, inputs: list[torch.Tensor])
 
 def _both_passes(attend: Any, inputs: list[torch.Tensor]) -> object:
     out = attend(*inputs)
-    return torch.autograd.grad(out, inputs, inputs[0].detach())
+    return torch.autograd.grad(out, inputs, out.detach())

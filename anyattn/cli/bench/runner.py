@@ -52,7 +52,9 @@ def run(
         idle.put(worker)
         return worker, outcome
 
-    slowest_first = sorted(tasks, key=lambda task: {"flex": 0, "fa4": 1, OURS: 2}.get(task[1][0], 3))
+    slowest_first = sorted(
+        tasks, key=lambda task: {"flex": 0, "flex-flash": 0, "ffpa": 0, "fa4": 1, OURS: 2}.get(task[1][0], 3)
+    )
     try:
         with concurrent.futures.ThreadPoolExecutor(len(workers)) as threads:
             warmed = dict(zip(slowest_first, threads.map(warm, slowest_first)))

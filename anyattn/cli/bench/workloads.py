@@ -16,18 +16,21 @@ def draw_length(rng: random.Random, median: int, longest: int) -> int:
 @dataclass(frozen=True)
 class Workload:
     name: str
-    layout: str  # dense, packed, masked, grouped, neighborhood or blocks
+    layout: str  # dense, packed, masked, padded, grouped, neighborhood or blocks
     heads: int
     kv_heads: int
     head_dim: int
     causal: bool
     batch: int = 0  # rows; grouped: prompts
     seqlen: int = 0  # row length; packed: longest sequence; grouped: prompt length
-    kv_seqlen: int = 0  # dense cross attention only
+    kv_seqlen: int = 0  # cross attention, dense or padded
     tokens: int = 0  # packed: total tokens
     median: int = 0  # of the log-normal sequence (grouped: response) lengths
     group: int = 0  # grouped: responses per prompt
-    window: int = 0  # keys that a query sees, itself included; 0 is unlimited
+    value_dim: int = 0  # if not the head size
+    window: int = 0  # keys that a query sees on each open side, itself included; 0 is unlimited
+    additive: bool = False  # the mask is a float tensor
+    alibi: bool = False
     softcap: float = 0.0
     sinks: bool = False
     bias: bool = False  # a learned [1, heads, seqlen, seqlen] bias that needs its gradient
@@ -36,22 +39,29 @@ class Workload:
     grid: tuple[int, ...] = ()  # neighborhood: the token axes
     neighbors: tuple[int, ...] = ()  # neighborhood: the window on each axis
     density: float = 0.0  # blocks: the share of key blocks that a query block sees
-    half: str = "bfloat16"  # the dtype on an accelerator
+    dtype: str = "bfloat16"  # on an accelerator
 
     @property
     def ragged(self) -> bool:
         """Whether the sequences share one token axis."""
         return self.layout in ("packed", "grouped")
 
+    @property
+    def sides(self) -> tuple[int, int] | None:
+        """The window as `(left, right)`."""
+        return (self.window - 1, 0 if self.causal else self.window - 1) if self.window else None
+
     def lengths(self, seed: int = 0) -> list[int]:
         """One batch. Another seed gives another of the same kind, so that nothing can be tuned to one draw."""
         rng = random.Random(f"{self.name}/{seed}")
 
         def draw() -> int:
-            return draw_length(rng, self.median, self.seqlen)
+            return draw_length(rng, self.median, self.kv_seqlen or self.seqlen)
 
         if self.layout == "masked":
             return [self.seqlen] + [draw() for _ in range(self.batch - 1)]
+        if self.layout == "padded":  # the keys' lengths
+            return [draw() for _ in range(self.batch)]
         if self.layout == "grouped":
             return [draw() for _ in range(self.batch * self.group)]
         if self.layout != "packed":
@@ -75,8 +85,8 @@ class Workload:
                 grid[grid.index(max(grid))] //= 2
             neighbors = tuple(map(min, self.neighbors, grid))
             return dataclasses.replace(small, batch=1, grid=tuple(grid), neighbors=neighbors)
-        seqlen = min(self.seqlen, tokens // 2 if self.layout == "masked" else tokens)
-        median = max(1, self.median * seqlen // self.seqlen)
+        seqlen = min(self.seqlen, tokens // 2 if self.layout in ("masked", "padded") else tokens)
+        median = self.median if self.kv_seqlen else max(1, self.median * seqlen // self.seqlen)
         return dataclasses.replace(small, batch=tokens // seqlen, seqlen=seqlen, median=median)
 
 
@@ -116,7 +126,7 @@ def _sweep_point(length: int, head_dim: int, causal: bool, half: str) -> Workloa
     sequences = max(1, min(2**18 // length, 2**31 // length**2))  # enough to fill a GPU, and no more
     heads = min(sequences, 12)
     name = f"s{length}-d{head_dim}-{half}-{'causal' if causal else 'full'}"
-    return Workload(name, "dense", heads, heads, head_dim, causal, batch=sequences // heads, seqlen=length, half=half)
+    return Workload(name, "dense", heads, heads, head_dim, causal, batch=sequences // heads, seqlen=length, dtype=half)
 
 
 SWEEP = [
