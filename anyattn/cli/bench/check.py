@@ -59,6 +59,8 @@ def check(problem: Problem, contender: Contender) -> None:
     mask = problem.mask(queries)
     # Libraries disagree about a query that sees no key, so such queries take no part.
     counted = torch.tensor(True, device=problem.device) if mask is None else mask.any(-1)[:, 0, :, None, None]
+    if mask is not None and problem.workload.dropout:  # or the few queries that see few keys would rule the statistics
+        counted = mask.sum(-1)[:, 0, :, None, None].sqrt().to(problem.dtype)
     grad = problem.v.new_empty(*queries.shape, problem.workload.heads, problem.v.shape[-1]).normal_() * counted
 
     leaves = [x.detach().requires_grad_() for x in (problem.q, problem.k, problem.v, *problem.learned)]

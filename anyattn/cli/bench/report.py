@@ -158,7 +158,8 @@ def _untimed_peers(run: Record) -> Iterable[str]:
     results = [(name, figures) for row in run["rows"] for name, figures in row["results"].items() if name != OURS]
     tried, errors = Counter(name for name, _ in results), Counter(name for name, one in results if "error" in one)
     if errors:
-        yield f"Peers that failed: {', '.join(f'{name} on {count} of {tried[name]}' for name, count in errors.items())}."
+        counts = (f"{name} on {count} of {tried[name]}" for name, count in errors.items())
+        yield f"Peers that failed: {', '.join(counts)}."
     if run.get("absent"):
         yield f"Peers that were not installed: {', '.join(run['absent'])}."
 

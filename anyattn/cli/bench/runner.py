@@ -22,6 +22,7 @@ Figures = dict[str, Any]
 Heat = tuple[str, ...]  # contenders that one process times
 
 _MOST_ROUNDS, _ROUNDS_SECONDS = 9, 0.7
+_COMPILE_ORDER = {"flex": 0, "flex-flash": 0, "ffpa": 0, "ffpa-cute": 0, "fa4": 1, OURS: 2}
 
 
 def run(
@@ -52,9 +53,7 @@ def run(
         idle.put(worker)
         return worker, outcome
 
-    slowest_first = sorted(
-        tasks, key=lambda task: {"flex": 0, "flex-flash": 0, "ffpa": 0, "fa4": 1, OURS: 2}.get(task[1][0], 3)
-    )
+    slowest_first = sorted(tasks, key=lambda task: _COMPILE_ORDER.get(task[1][0], 3))
     try:
         with concurrent.futures.ThreadPoolExecutor(len(workers)) as threads:
             warmed = dict(zip(slowest_first, threads.map(warm, slowest_first)))
