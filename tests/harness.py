@@ -81,6 +81,7 @@ def compare(ours, definition, tensors, names=None, lse_grad=False, least_steps=1
     assert results[0][0].dtype == dtype
     for name, got, exact, plain in zip(["out", "lse", *(names or ["dq", "dk", "dv"])], *results):
         steps = 8 if name in ("bias", "sinks") else least_steps  # these sum the output's rounding over many rows
+        steps += lse_grad and name in ("dq", "dk")  # fused operators take the LSE's gradient in the inputs' precision
         if got is not None:
             assert_close(got.detach(), exact.detach(), plain.detach().to(dtype), name, steps)
 

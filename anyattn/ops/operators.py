@@ -15,7 +15,7 @@ from anyattn.core.dropout import draw_noise
 from anyattn.core.neighborhood import Neighborhood
 from anyattn.core.packing import Packing
 from anyattn.dispatch import autograd, replay
-from anyattn.ops import flops, traced
+from anyattn.ops import flops, selective_checkpoint, traced
 
 _TENSORS = "bias sinks mask grid alibi_slopes noise cu_q cu_k groups starts block_table"
 _ARGUMENTS = (
@@ -162,3 +162,4 @@ _library.impl("attention_backward", functools.partial(replay.repeat, _backward),
 torch.library.register_fake("anyattn::attention", _fake_forward, lib=_library)
 torch.library.register_fake("anyattn::attention_backward", _empty_gradients, lib=_library)
 torch.library.register_autograd("anyattn::attention", _differentiate, setup_context=_save, lib=_library)
+selective_checkpoint.register("anyattn::attention", _library)

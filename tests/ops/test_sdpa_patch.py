@@ -89,7 +89,7 @@ def test_another_librarys_patch_on_top_survives(x):
         torch.testing.assert_close(attend(x), 2 * TORCH(x, x, x))
         assert not router.routes
         with aa.patch_sdpa() as again:
-            torch.testing.assert_close(attend(x), TORCH(x, x, x))
+            torch.testing.assert_close(attend(x), 2 * TORCH(x, x, x))
         assert F.scaled_dot_product_attention is theirs and again.routes.total() == 1
     finally:
         F.scaled_dot_product_attention = TORCH

@@ -2,29 +2,41 @@
 
 import functools
 import operator
+import pkgutil
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode
 
+from anyattn.compat.interception import first_interceptor, intercept, is_intercepted, script_as
 from anyattn.core.call import Call
 from anyattn.core.errors import BackendError
 from anyattn.core.undo import Undo
 from anyattn.dispatch import routing
-from anyattn.dispatch.sdpa.arguments import Arguments, call_torch, only_torch_serves, translate
+from anyattn.dispatch.sdpa.arguments import (
+    TORCH_SDPA,
+    Arguments,
+    call_torch,
+    is_causal_bias,
+    only_torch_serves,
+    translate,
+)
 from anyattn.dispatch.sdpa.handoff import repeat
 from anyattn.ops.sdpa import causal_bias, routed
+from anyattn.ops.sdpa.interceptors import expects_torchs_own
 from anyattn.platforms.selection import current_platform, init, platform_for
 
 _TYPICAL_LENGTH = 1024
 
 _lock = threading.Lock()
 _active: list["Router"] = []
-_originals: dict[Callable[..., Tensor], Callable[..., Tensor]] = {}  # what each of our functions replaced
 _last_undo = ExitStack()  # what ends with the last patch
 
 
@@ -53,8 +65,8 @@ class Router(Undo):
             _active.remove(self)
             if not _active:
                 # If another library has wrapped ours since, ours stays inside theirs and passes calls on.
-                current = F.scaled_dot_product_attention
-                F.scaled_dot_product_attention = _originals.pop(current, current)
+                if isinstance(F.scaled_dot_product_attention, _Replacement):
+                    F.scaled_dot_product_attention = F.scaled_dot_product_attention.replaced
                 _last_undo.close()
 
 
@@ -79,15 +91,40 @@ def install(backends: str | Iterable[str] | None = None) -> Router:
         if not _active:
             causal_bias.mend(_last_undo)
         _active.append(router)
-        if (original := F.scaled_dot_product_attention) not in _originals:
-            F.scaled_dot_product_attention = _replacement(original)
-            _originals[F.scaled_dot_product_attention] = original
+        if not isinstance(current := F.scaled_dot_product_attention, _Replacement):
+            F.scaled_dot_product_attention = _replacement(current)
     return router
 
 
-@functools.cache  # TorchScript remembers the function by its address, so it must never be freed
-def _replacement(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def scaled_dot_product_attention(
+class _Replacement:
+    """Stands for torch's function. Like that built-in, and unlike a Python function, it binds to no instance."""
+
+    def __init__(self, replaced: Callable[..., Tensor]) -> None:
+        self.replaced = replaced
+        self.__name__ = self.__qualname__ = TORCH_SDPA.__name__
+        self.__doc__ = TORCH_SDPA.__doc__
+        script_as(self, "aten::scaled_dot_product_attention")
+
+    def __call__(self, *arguments: Any, **options: Any) -> Tensor:
+        if not _active:
+            return self.replaced(*arguments, **options)
+        given = (*arguments, *options.values())
+        if is_intercepted(given):
+            # We serve a CausalBias ourselves. Whatever else overrides the function gets the call first.
+            given = tuple([x for x in given if type(x) is not Tensor and not is_causal_bias(x)])
+            if is_intercepted(given):
+                return self._hand_over(given, arguments, options)
+        return _serve(self._by_position(*arguments, **options))
+
+    def _hand_over(self, given: tuple[Any, ...], arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
+        if is_compiling() or not expects_torchs_own(first_interceptor(given), self):
+            return intercept(self, given, arguments, options)
+        for router in _active:
+            router.routes["original"] += 1
+        return call_torch(*self._by_position(*arguments, **options))
+
+    @staticmethod
+    def _by_position(
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -97,23 +134,49 @@ def _replacement(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
         *,
         scale: float | None = None,
         enable_gqa: bool = False,
-    ) -> Tensor:
-        arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
-        served = repeat(arguments) if _active else None
-        if served is None:
-            ours = len(_active) > 0 and not only_torch_serves(query, key, value, attn_mask) and _is_ours(query)
-            if torch.compiler.is_compiling():
-                serves = ours and _will_serve(arguments)
-                return routed(arguments)[0] if serves else call_torch(*arguments, function=original)
-            if ours:
-                with suppress(BackendError):
-                    served = routed(arguments)
-        for router in _active:
-            router.routes["original" if served is None else served[1]] += 1
-        return call_torch(*arguments, function=original) if served is None else served[0]
+    ) -> Arguments:
+        return query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
 
-    torch.jit._builtins._register_builtin(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
-    return scaled_dot_product_attention
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle names torch's function, so it loads with or without anyattn."""
+        return pkgutil.resolve_name, (f"{F.__name__}:{self.__name__}",)
+
+
+class _AroundWrapper(_Replacement):
+    """Stands for another library's wrapper. That runs as before, and we serve its calls of torch's function."""
+
+    def __call__(self, *arguments: Any, **options: Any) -> Tensor:
+        if not _active or is_compiling():
+            return self.replaced(*arguments, **options)
+        with _Redirect():
+            return self.replaced(*arguments, **options)
+
+
+class _Redirect(TorchFunctionMode):
+    def __init__(self) -> None:
+        self.ours = _replacement(TORCH_SDPA)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self.ours if func is TORCH_SDPA else func)(*args, **kwargs or {})
+
+
+@functools.cache  # TorchScript remembers it by its address, so it must never be freed
+def _replacement(replaced: Callable[..., Tensor]) -> _Replacement:
+    return (_Replacement if replaced is TORCH_SDPA else _AroundWrapper)(replaced)
+
+
+def _serve(arguments: Arguments) -> Tensor:
+    served = repeat(arguments)
+    if served is None:
+        ours = not only_torch_serves(*arguments[:4]) and _is_ours(arguments[0])
+        if is_compiling():
+            return routed(arguments)[0] if ours and _will_serve(arguments) else call_torch(*arguments)
+        if ours:
+            with suppress(BackendError):
+                served = routed(arguments)
+    for router in _active:
+        router.routes["original" if served is None else served[1]] += 1
+    return call_torch(*arguments) if served is None else served[0]
 
 
 def _is_ours(x: Tensor) -> bool:
