@@ -69,13 +69,13 @@ class Pointer:
         assert ((at[mask] >= 0) & (at[mask] < len(self.memory))).all(), "an access is out of bounds"
         return at[mask], mask, *others
 
-    def load(self, mask=True, other=0):
+    def load(self, mask=True, other=0, cache_modifier=None):
         at, mask = self._selected(mask)
         loaded = np.full(mask.shape, other, self.memory.dtype)
         loaded[mask] = self.memory[at]
         return value(loaded)
 
-    def store(self, x, mask=True):
+    def store(self, x, mask=True, cache_modifier=None):
         at, mask, x = self._selected(mask, x)
         self.memory[at] = x[mask]
 
@@ -290,6 +290,9 @@ class Machine:
             **{name: lifted(getattr(np, name)) for name in ("where", "minimum", "exp2")},
             **dict.fromkeys(("BlockedLayout", "SliceLayout", "DotOperandLayout", "num_warps"), nothing),
             join=lambda a, b: value(np.stack((a, b), -1)),
+            fma=lambda a, b, c: value(
+                np.asarray(np.float64(a) * np.float64(np.float32(b)) + np.float64(c), np.float32)
+            ),
             int1=np.bool_,
             shared_memory_descriptor=Buffer,
             maximum=lifted(np.fmax),

@@ -7,6 +7,7 @@ from torch import Tensor
 
 ROWS = tl.constexpr(64)  # of a warpgroup's products
 TILE = tl.constexpr(128)  # rows that a program owns at a time, half to each warpgroup; also the side of a mask's cell
+RUN = tl.constexpr(16)  # queries whose LSEs, and then deltas, lie together in the backward's statistics
 
 
 class Spec(NamedTuple):
@@ -16,6 +17,7 @@ class Spec(NamedTuple):
     FOLD: int  # query heads that share a forward tile: a token is this many rows
     SOFTCAP: bool
     PROMPTS: bool
+    EXACT_SCALE: bool = False  # a power of two, so that a logit needs no rounding of its own
 
 
 class Sizes(NamedTuple):
@@ -30,7 +32,7 @@ class Sizes(NamedTuple):
     left: Any
     right: Any
     top_left: Any
-    head_slots: Any = 0  # the backward's slots for one head's queries
+    head_slots: Any = 0  # the backward's slots for one head's blocks of queries
     tickets: Any = 0
     units: Any = 0  # programs' tickets per tile
     together: Any = 0  # this over a sequence's length is how many units advance through its tiles side by side
@@ -47,7 +49,7 @@ class Strided(NamedTuple):
 
 
 class Scales(NamedTuple):
-    logits: float  # turns a product, or its tanh under a soft cap, into a base-2 logit
+    logits: float  # turns a product, or its tanh under a soft cap, into a logit
     tanh: float  # turns a product into the soft cap's argument
     gradient: float
 

@@ -83,9 +83,7 @@ def _step(
             x, total_k, total_v, _, _ = warpgroup_mma_wait(1, deps=(scores,) + running)  # noqa: RUF005
         edges = low + (HALF - chunk) * ROWS, high + (HALF - chunk) * ROWS, state // KEY - HALF * ROWS, ROWS
         partial = False if cells is None else word >= 0
-        kept, sloped = weights.recompute(
-            x, level, edges if MASK else None, words, partial, scales, spec.SOFTCAP, k.dtype
-        )
+        kept, sloped = weights.recompute(x, level, edges if MASK else None, words, partial, scales, spec, k.dtype)
         delta = statistics.slice(spec.BLOCK + chunk * ROWS, ROWS).load(weights.COLUMNS)[None, :]
         kept = products.operand(kept, k.dtype, D)
         grad_scores = (sloped * (warpgroup_mma_wait(0, deps=[grad_weights]) - delta)).to(k.dtype)
@@ -249,7 +247,7 @@ def differentiate(
         Ring(gl.allocate_shared_memory(q.dtype, [TILES, TILE, D], SWIZZLED), pipeline.barriers(TILES, 1), FREE + 3),
         Ring(gl.allocate_shared_memory(q.dtype, [1, TILE, D], SWIZZLED), pipeline.barriers(1, 1), FREE + 2),
         Ring(gl.allocate_shared_memory(q.dtype, [2 * STAGES, M, D], SWIZZLED), pipeline.barriers(STAGES, 1), FREE + 5),
-        gl.allocate_shared_memory(gl.float32, [STAGES, 2 * M], statistics.layout),
+        gl.allocate_shared_memory(gl.float32, [STAGES, 2 * M], copies.FLOATS),
         gl.allocate_shared_memory(q.dtype, [2, TILE, M], SWIZZLED),
         pipeline.barriers(2, 2),
         pipeline.new_notes(CUES, 4),

@@ -20,7 +20,7 @@ from anyattn.kernels.hopper import copies, masks, pipeline, schedule, sums
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Cells, Sizes, Spec, Split
 from anyattn.kernels.hopper.copies import Place, feed_keys
 from anyattn.kernels.hopper.pipeline import Queue, Ring, post, stage
-from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER, copy_in
+from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER
 
 ENDS, EDGE, IDLE, KEY = gl.constexpr(8), gl.constexpr(16), gl.constexpr(32), gl.constexpr(64)
 # At most four steps' cues and two tiles' last ones are in use, so only the latter are handed back.
@@ -64,14 +64,14 @@ def _feed_queries(
     shared: Shared,
     n: gl.tensor,
     at: Place,
-    slot: gl.tensor,
+    runs: gl.tuple,
 ) -> None:
     pipeline.reclaim(shared.q, n)
     full = stage(shared.q.full, n)
     mbarrier.expect(full, 2 * q.block_type.nbytes + statistics.block_type.nbytes)
     copies.load(q, at, full, pipeline.paired(shared.q, n, 0))
     copies.load(grad_out, at, full, pipeline.paired(shared.q, n, 1))
-    copy_in(statistics, [slot * statistics.block_shape[0]], full, stage(shared.statistics, n))
+    copies.load_statistics(statistics, *runs, full, stage(shared.statistics, n))
 
 
 @gluon.jit
@@ -173,7 +173,8 @@ def load(
                     row, rank, last, senders, word, hidden = _visit(cells, sizes, tile, readers, top - block, spec)
                     if cells is None or row < readers.length:
                         head, gap = first_head + member, tile.first - readers.shift - row
-                        slot = schedule.query_slot(table, sizes, readers.sequence, readers.start, row, head, M)
+                        k_start = None if spec.PROMPTS else tile.k_start
+                        slot = schedule.sum_slot(table, sizes, readers.sequence, readers.start, k_start, row, head, M)
                         at = copies.place(q, readers.sequence, readers.start, readers.length, row, head)
                         role = sums.role(slot, rank, last, split.ordered)
                         if table is None and cells is None:
@@ -186,7 +187,8 @@ def load(
                         state = role[0] + gl.where(edge, EDGE, 0) + gl.where(idle, IDLE, 0) + present
                         _cue(shared, c, (state, low, high, word))
                         post(sends, m, role + at)
-                        _feed_queries(q, grad_out, statistics, shared, n, at, slot)
+                        run = schedule.first_run(table, sizes, readers.sequence, readers.start, head)
+                        _feed_queries(q, grad_out, statistics, shared, n, at, (run, readers.length, row))
                         if n == first_step:
                             keys = copies.place(k, tile.sequence, tile.k_start, tile.k_len, tile.first, kv_head)
                             feed_keys(v, keys, shared.v, t, cells, sizes, True, shared.spare)

@@ -10,13 +10,14 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from anyattn.kernels.hopper import masks, products
-from anyattn.kernels.hopper.arguments import TILE, Cells, Sizes, Strided
+from anyattn.kernels.hopper.arguments import RUN, TILE, Cells, Sizes, Strided
 from anyattn.kernels.hopper.pipeline import LANES, PLAIN, Ring, nought, reclaim, stage
 from anyattn.kernels.hopper.primitives import add_out, copy_in, copy_out, sync_warps, view
 from anyattn.kernels.portable import descriptors, memory
 
 FAR = memory.FAR
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
+FLOATS = gl.constexpr(gl.NVMMASharedLayout(0, 32, rank=1))
 
 
 class Place(NamedTuple):
@@ -39,6 +40,14 @@ def blocks_of(x: Tensor, tokens: int, columns: int, heads: int = 1) -> TensorDes
         for listed in (shape, strides, box):
             listed[-3], listed[-2] = listed[-2], listed[-3]
     return TensorDescriptor(x, shape, strides, [1] * (len(shape) - 3) + box, _layout(128, 16, len(shape)))
+
+
+def statistics_of(x: Tensor, queries: int) -> TensorDescriptor:
+    """x: `[runs, 2, RUN]`. A block is so many queries' LSEs, and then their deltas."""
+    shape, strides = descriptors.axes(x)
+    for listed in (shape, strides):
+        listed[-3], listed[-2] = listed[-2], listed[-3]
+    return TensorDescriptor(x, shape, strides, [1, 1, 2, queries // RUN.value, RUN.value], _layout(0, 32, 5))
 
 
 def strided(x: Tensor) -> Strided:
@@ -101,6 +110,21 @@ def fetch(
     """Arrives once on the barrier."""
     mbarrier.expect(barrier, blocks.block_type.nbytes)
     load(blocks, at, barrier, buffer, column)
+
+
+@gluon.jit
+def load_statistics(
+    blocks: tma.tensor_descriptor,
+    first_run: gl.tensor,
+    length: gl.tensor,
+    token: gl.tensor,
+    barrier: gl.shared_memory_descriptor,
+    buffer: gl.shared_memory_descriptor,
+) -> None:
+    """Past the sequence's last run they are zeros, like the queries and the output's gradient, and so add nothing."""
+    runs, zero = gl.cdiv(length, RUN), gl.to_tensor(0)
+    at = gl.to_tensor(FAR), first_run + runs, zero, FAR - runs + token // RUN, zero
+    copy_in(blocks, at, barrier, view(buffer, blocks.dtype, blocks.block_shape, blocks.layout))
 
 
 @gluon.jit

@@ -85,7 +85,7 @@ def _advance(
     SETTLE: gl.constexpr,
 ) -> gl.tuple:
     """The new weights, total, top and mass, from the next block's scores and block `n`'s running product."""
-    x, top, mass, shrink = softmax.advance(x, top, mass, scales)
+    x, top, mass, shrink = softmax.advance(x, top, mass, scales.logits)
     if SETTLE:
         settle(mass)
     total, _ = warpgroup_mma_wait(0, deps=[values, weights])
@@ -110,7 +110,7 @@ def _normalizer(
     """Stores the rows' LSE, and gives what their totals are multiplied by."""
     row = products.row_index(spec.BLOCK)
     token, head = at.token + row // spec.FOLD, at.head + row % spec.FOLD
-    factor, natural = softmax.finish(top, mass, sinks, head, scales)
+    factor, natural = softmax.finish(top, mass, sinks, head, scales.logits)
     if PACKED:
         gl.store(lse + head * sizes.q_len + (token - FAR + at.outer), natural, token < FAR)
     elif cut is not None and at.outer < 0:
@@ -155,7 +155,7 @@ def _multiply(
     wait(shared.q.full, t)
     tile, q = pipeline.read_note(shared.tile_notes, t), paired(shared.q, t, HALF)
     x, clear = _masked_scores(_start_scores(q, shared, n), cells, scales, shared, n, spec, HALF, 0)
-    x, top, mass = softmax.weigh(x, softmax.begin(spec.BLOCK)[0], scales)
+    x, top, mass = softmax.weigh(x, softmax.begin(spec.BLOCK)[0], scales.logits)
     weights = products.operand(x, out.dtype, D)
     while tile[0] > 0:
         at, total = Place(tile[1], tile[2] + HALF * (ROWS // spec.FOLD), tile[3]), products.zeros(D)
@@ -179,7 +179,7 @@ def _multiply(
         scores, values = _start_scores(q, shared, n + 1), _start_values(weights, shared, n, total)
         factor = _normalizer(lse, sinks, cut, sizes, at, top, mass, scales, spec, HALF, len(out.block_shape) == 5)
         x, clear = _masked_scores(scores, cells, scales, shared, n + 1, spec, HALF, 1)
-        x, top, mass = softmax.weigh(x, softmax.begin(spec.BLOCK)[0], scales)
+        x, top, mass = softmax.weigh(x, softmax.begin(spec.BLOCK)[0], scales.logits)
         settle(mass)
         total, _ = warpgroup_mma_wait(0, deps=[values, weights])
         release(shared.v, n)

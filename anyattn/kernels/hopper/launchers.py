@@ -20,8 +20,8 @@ from anyattn.kernels.hopper import (
     sums,
     wide_kernel,
 )
-from anyattn.kernels.hopper.arguments import ROWS, TILE, Cells, Sizes, Spec
-from anyattn.kernels.hopper.copies import blocks_of, floats_of, strided
+from anyattn.kernels.hopper.arguments import ROWS, RUN, TILE, Cells, Sizes, Spec
+from anyattn.kernels.hopper.copies import blocks_of, floats_of, statistics_of, strided
 from anyattn.kernels.hopper.crews import launchers as crews
 from anyattn.kernels.hopper.ledger import Ledger
 from anyattn.kernels.launch import launch, target
@@ -85,7 +85,8 @@ class _Backward(NamedTuple):
     def prepare(self, sizes: Sizes, block: int, cells: Cells | None, counters: int) -> tuple[Tensor, Tensor, Any]:
         """The queries' statistics, that many zeros, and the sinks' gradient."""
         call, tiles = self.call, tile_list(self.call, "q", block)
-        levels = call.q.new_empty(max(1, sizes.head_slots * sizes.heads) * 2 * block, dtype=torch.float32)
+        runs = plans.slots(call, sizes, sizes.q_len, RUN.value) * sizes.heads
+        levels = call.q.new_empty((max(1, runs), 2, RUN.value), dtype=torch.float32)
         zeros = call.q.new_empty(counters, dtype=torch.int32)
         sinks = None if call.sinks is None else call.sinks.contiguous()
         sink_parts: Any = None if sinks is None else levels.new_empty((tiles.size, sizes.heads))
@@ -153,17 +154,17 @@ def _one_pass(job: _Backward, sizes: Sizes, size: int) -> Tensor | None:
         call.q.device,
         (min(split.intact + (sizes.tickets - split.intact) * split.parts, processors),),
         *(*job.inputs(block, _TILE), blocks_of(job.grads[0], _ROWS, _ROWS)),
-        *(floats_of(slots, list(sums.BOX)), floats_of(levels, [2 * block]), *map(strided, job.grads[1:])),
+        *(floats_of(slots, list(sums.BOX)), statistics_of(levels, block), *map(strided, job.grads[1:])),
         None if call.packing is None and cells is None else slots,
         *(tiles.table, offsets, counters, cells, sizes, split, plans.scales(call)),
-        spec=Spec(block, 1, call.softcap is not None, offsets is not None),
+        spec=Spec(block, 1, call.softcap is not None, offsets is not None, plans.has_exact_scale(call)),
     )
     return grad_sinks
 
 
 def _three_passes(job: _Backward, sizes: Sizes) -> Tensor | None:
     call = job.call
-    sizes, planned = plans.with_slots(call, sizes, _ROWS), ledger.plan(call, sizes, target(call.q.device).processors)
+    planned = ledger.plan(call, sizes, target(call.q.device).processors)
     levels, zeros, grad_sinks = job.prepare(sizes, _ROWS, None, 4 * sizes.kv_heads)
     if planned is None:
         for gradient in (wide_kernel.QUERIES, wide_kernel.KEYS, wide_kernel.VALUES):
@@ -173,7 +174,7 @@ def _three_passes(job: _Backward, sizes: Sizes) -> Tensor | None:
     for first in range(0, sizes.kv_heads, planned[0]):
         count = min(planned[0], sizes.kv_heads - first)
         part, part_sizes = job.of_key_heads(first, count), sizes._replace(heads=count * sizes.group, kv_heads=count)
-        part_levels = levels[first * sizes.group * sizes.head_slots * 2 * _ROWS :]
+        part_levels = levels[first * (len(levels) // sizes.kv_heads) :]
         scratch = scratch._replace(used=zeros[4 * first :])  # aligned, so that every part runs the same kernels
         for gradient in (wide_kernel.VALUES, wide_kernel.KEYS):
             _wide_pass(part, part_sizes, part_levels, scratch, gradient.value)
@@ -186,14 +187,15 @@ def _wide_pass(job: _Backward, sizes: Sizes, levels: Tensor, scratch: Ledger | N
     size, value_size = padded_sizes(call.q.shape[-1], call.v.shape[-1])
     tiles, units = tile_list(call, "q" if by_query else "k", _TILE), sizes.heads if by_query else sizes.kv_heads
     streamed = 2 * (size + value_size) * (1 / sizes.group if by_query else sizes.group)
+    recomputes = scratch is None or gradient == wide_kernel.VALUES.value
     launch(
         wide_kernel.one_gradient,
         call.q.device,
         (tiles.size * units,),
         *job.inputs(_ROWS, _ROWS),
         blocks_of(job.grads[gradient], _ROWS, value_size if gradient == wide_kernel.VALUES.value else size),
-        *(floats_of(levels, [2 * _ROWS]), levels, scratch, tiles.table),
+        *(statistics_of(levels, _ROWS), levels, scratch, tiles.table),
         *(plans.independent(sizes, tiles.size, units, streamed), plans.scales(call)),
         GRADIENT=gradient,
-        SOFTCAP=call.softcap is not None and (scratch is None or gradient == wide_kernel.VALUES.value),
+        spec=Spec(_ROWS, 1, recomputes and call.softcap is not None, False, recomputes and plans.has_exact_scale(call)),
     )

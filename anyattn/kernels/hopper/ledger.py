@@ -101,7 +101,7 @@ def start_of(
     ledger: Ledger, table: tl.tensor, sizes: Sizes, tile: Work, kv_head: tl.tensor, key: tl.tensor
 ) -> tl.tensor:
     """Where the first entry is noted for the tile that has this key."""
-    skipped = tile.sequence * tl.cdiv(sizes.k_len, TILE) if table is None else tile.sequence + tile.k_start // TILE
+    skipped = schedule.first_slot(table, sizes.k_len, tile.sequence, tile.k_start, TILE)
     return ledger.starts + (kv_head * ledger.slots.to(tl.int32) + skipped + key // TILE)
 
 

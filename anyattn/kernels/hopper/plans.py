@@ -1,10 +1,11 @@
 """How a call's work is shared out among the programs."""
 
+import math
+
 from anyattn.core.call import Call
 from anyattn.kernels.hopper.arguments import TILE, Scales, Sizes, Split
 from anyattn.kernels.launch import cdiv
 from anyattn.kernels.portable.arguments import UNBOUNDED, band
-from anyattn.kernels.portable.scores import LOG2E
 
 _TILE = TILE.value
 _SHARED_BYTES = 2**23  # of the streamed tensors, that programs read at one time
@@ -28,8 +29,12 @@ def measure(call: Call) -> Sizes:
 
 def scales(call: Call) -> Scales:
     if call.softcap is None:
-        return Scales(call.scale * LOG2E.value, 0.0, call.scale)
-    return Scales(call.softcap * LOG2E.value, call.scale / call.softcap, call.scale)
+        return Scales(call.scale, 0.0, call.scale)
+    return Scales(call.softcap, call.scale / call.softcap, call.scale)
+
+
+def has_exact_scale(call: Call) -> bool:
+    return math.frexp(scales(call).logits)[0] == 0.5
 
 
 def is_narrow(sizes: Sizes) -> bool:
@@ -54,7 +59,11 @@ def slots(call: Call, sizes: Sizes, length: int, block: int) -> int:
 
 
 def with_slots(call: Call, sizes: Sizes, block: int) -> Sizes:
-    return Sizes(*sizes[:-4], slots(call, sizes, sizes.q_len, block))
+    """Makes room for `schedule.sum_slot`."""
+    head_slots = slots(call, sizes, sizes.q_len, block)
+    if call.packing is not None and not call.has_prompts:
+        head_slots = min(head_slots, sizes.q_len // block + sizes.k_len // _TILE)
+    return sizes._replace(head_slots=head_slots)
 
 
 def _walks(call: Call) -> int:

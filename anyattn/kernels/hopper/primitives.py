@@ -105,11 +105,9 @@ def count_when_written(counter: gl.tensor) -> None:
 
 @gluon.jit
 def add_vectors(pointers: gl.tensor, x: gl.tensor) -> None:
-    """Adds to global memory, and waits for nothing. Each thread holds runs of 8 half-precision elements."""
-    KIND: gl.constexpr = "bf16x2" if x.dtype == gl.bfloat16 else "f16x2"
-    code: gl.constexpr = "red.global.add.noftz.v4." + KIND + " [$4], {$12, $13, $14, $15};"
-    constraints: gl.constexpr = "=r,=r,=r,=r,l,l,l,l,l,l,l,l,r,r,r,r"
-    gl.inline_asm_elementwise(code, constraints, [pointers.to(gl.int64), x], gl.int16, False, 8)
+    """Adds to global memory, and waits for nothing. Each thread holds runs of 4 float32 elements."""
+    code: gl.constexpr = "red.relaxed.gpu.global.add.v4.f32 [$4], {$8, $9, $10, $11};"
+    gl.inline_asm_elementwise(code, "=r,=r,=r,=r,l,l,l,l,f,f,f,f", [pointers.to(gl.int64), x], gl.int32, False, 4)
 
 
 @gluon.jit

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from anyattn.kernels.common.tiles import Work, work
-from anyattn.kernels.hopper.arguments import TILE, Sizes
+from anyattn.kernels.hopper.arguments import RUN, TILE, Sizes
 
 
 @triton.jit
@@ -83,15 +83,32 @@ def query_blocks(
 
 
 @triton.jit
-def query_slot(
+def first_slot(
+    table: tl.tensor, tokens: tl.tensor, sequence: tl.tensor, start: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """Of a sequence, when a token axis of that length is cut into blocks and each sequence starts a new one."""
+    return sequence * tl.cdiv(tokens, BLOCK) if table is None else sequence + start // BLOCK
+
+
+@triton.jit
+def sum_slot(
     table: tl.tensor,
     sizes: Sizes,
     sequence: tl.tensor,
     start: tl.tensor,
+    k_start: tl.tensor,
     row: tl.tensor,
     head: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The backward's slot for a block of queries. Each sequence starts on a slot of its own."""
-    skipped = sequence * tl.cdiv(sizes.q_len, BLOCK) if table is None else sequence + start // BLOCK
-    return head * sizes.head_slots + skipped + row // BLOCK
+    """Where tiles add up a block's dq. Given `k_start`, only sequences of several tiles have slots of their own."""
+    if table is not None and k_start is not None:
+        sequence = tl.minimum(sequence, k_start // TILE)
+    return head * sizes.head_slots + first_slot(table, sizes.q_len, sequence, start, BLOCK) + row // BLOCK
+
+
+@triton.jit
+def first_run(table: tl.tensor, sizes: Sizes, sequence: tl.tensor, start: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """Of a sequence's statistics."""
+    runs = first_slot(table, sizes.q_len, sizes.sequences, sizes.q_len, RUN)
+    return head * runs + first_slot(table, sizes.q_len, sequence, start, RUN)

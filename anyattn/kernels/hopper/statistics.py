@@ -1,14 +1,20 @@
-"""The pass before the backward: each query's LSE and delta, in the slots that the copy engine reads them from."""
+"""The pass before the backward: each query's LSE and delta, in the runs that TMA reads them from."""
 
 import triton
 import triton.language as tl
 
 from anyattn.kernels.common.tiles import work
 from anyattn.kernels.hopper import masks, schedule
-from anyattn.kernels.hopper.arguments import TILE, Cells, Sizes
+from anyattn.kernels.hopper.arguments import RUN, TILE, Cells, Sizes
 from anyattn.kernels.portable import memory, scores
 from anyattn.kernels.portable.arguments import Rows, Stats
-from anyattn.kernels.portable.scores import INFINITY, LOG2E
+from anyattn.kernels.portable.scores import INFINITY
+
+
+@triton.jit
+def pointers(statistics: tl.tensor, first_run: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """To the LSEs of a sequence's rows. Their deltas are `RUN` further on."""
+    return statistics + (first_run + row // RUN).to(tl.int64) * (2 * RUN) + row % RUN
 
 
 @triton.jit
@@ -41,16 +47,17 @@ def prepare(
         senders = tl.load(masks.query_list(cells, sizes, masks.plane(cells, block.sequence, head), row // TILE))
     tokens = memory.Tokens(block.sequence, block.q_start + row, offset, offset < block.q_len - row)
     natural = tl.load(memory.stats_at(lse, tokens, head), tokens.exists, -INFINITY)
-    level = scores.level(natural, LOG2E)
+    level = scores.level(natural, 1.0)
     delta = tl.zeros([M], tl.float32)
     if grad_lse is not None:
         delta -= tl.load(memory.stats_at(grad_lse, tokens, head), tokens.exists, 0.0)
     if senders > 0:
         delta += memory.row_dots(memory.load(out, tokens, head, True), memory.load(grad_out, tokens, head, True))
-        slot = schedule.query_slot(table, sizes, block.sequence, block.q_start, row, head, M)
-        tl.store(statistics + slot.to(tl.int64) * (2 * M) + offset, level)
-        tl.store(statistics + slot.to(tl.int64) * (2 * M) + M + offset, delta)
+        at = pointers(statistics, schedule.first_run(table, sizes, block.sequence, block.q_start, head), row + offset)
+        in_run = offset // RUN * RUN < block.q_len - row
+        tl.store(at, level, in_run)
+        tl.store(at + RUN, delta, in_run)
     else:
         memory.store(grad_q, memory.zeros(grad_q, M), 1.0, tokens, head, 0)
     if sinks is not None:
-        tl.store(sink_parts + program, -tl.sum(tl.exp2(tl.load(sinks + head).to(tl.float32) * LOG2E - level) * delta))
+        tl.store(sink_parts + program, -tl.sum(tl.exp(tl.load(sinks + head).to(tl.float32) - level) * delta))

@@ -15,7 +15,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from anyattn.kernels.hopper import copies, pipeline, primitives
+from anyattn.kernels.hopper import copies, fragments, pipeline, primitives
 from anyattn.kernels.hopper.arguments import ROWS
 from anyattn.kernels.hopper.copies import SWIZZLED, Place
 from anyattn.kernels.hopper.pipeline import Queue, signal, wait
@@ -51,15 +51,8 @@ def _narrow(box: Outbox, DTYPE: gl.constexpr) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def _in_register_order(piece: gl.tensor) -> gl.tensor:
-    return piece.reshape(4, 2, 8, 8, 4, 2).permute(0, 3, 2, 4, 1, 5).reshape(32, 128)
-
-
-@gluon.jit
 def _completed(box: Outbox, piece: gl.tensor) -> gl.tensor:
-    others = box.staging.load(_in_register_order(piece).type.layout)
-    others = others.reshape(4, 8, 8, 4, 2, 2).permute(0, 4, 2, 1, 3, 5).reshape(ROWS, ROWS)
-    return piece + gl.convert_layout(others, piece.type.layout, assert_trivial=True)
+    return piece + fragments.from_register_order(box.staging.load(fragments.in_register_order(piece).type.layout))
 
 
 @gluon.jit
@@ -67,7 +60,7 @@ def fill(box: Outbox, m: gl.tensor, action: gl.tensor, piece: gl.tensor, scale: 
     """With a piece of the queries' gradient, ready for `dispatch`."""
     wait(box.ready, m)
     if action <= ADD:
-        box.staging.store(_in_register_order(piece))
+        box.staging.store(fragments.in_register_order(piece))
     else:
         if action == FINISH:
             piece = _completed(box, piece)
@@ -88,7 +81,7 @@ def exchange(box: Outbox, m: gl.tensor, action: gl.tensor, piece: gl.tensor) -> 
     if action == FINISH:
         piece = _completed(box, piece)
     else:
-        box.staging.store(_in_register_order(piece))
+        box.staging.store(fragments.in_register_order(piece))
     dispatch(box)
     return piece
 
@@ -146,5 +139,5 @@ def write(
                 at = Place(outer, token if SIDE_BY_SIDE else token + HALF * ROWS, head)
                 copies.store(grad_q, at, HALF * ROWS if SIDE_BY_SIDE else 0, _narrow(box, grad_q.dtype))
             if spent is not None and action == FINISH:
-                primitives.discard(spent + slot.to(gl.int64) * (ROWS * ROWS) + 32 * gl.arange(0, 128, pipeline.LANES))
+                fragments.forget(spent, slot)
         m, uncounted = m + 1, gl.where(counted != 0, slot, -1)

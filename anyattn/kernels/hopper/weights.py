@@ -3,8 +3,8 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anyattn.kernels.hopper import products
-from anyattn.kernels.hopper.arguments import ROWS, Scales
+from anyattn.kernels.hopper import products, softmax
+from anyattn.kernels.hopper.arguments import ROWS, Scales, Spec
 from anyattn.kernels.hopper.primitives import tanh
 
 COLUMNS = gl.constexpr(gl.SliceLayout(0, products.layout(ROWS.value)))
@@ -38,17 +38,17 @@ def recompute(
     words: gl.tensor,
     partial: gl.tensor,
     scales: Scales,
-    SOFTCAP: gl.constexpr,
+    spec: Spec,
     DTYPE: gl.constexpr,
 ) -> gl.tuple:
-    """From products and their base-2 LSE: the weights, and the weights times the soft cap's slope.
+    """From products and their LSE: the weights, and the weights times the soft cap's slope.
 
     `edges` is (low, high, rows, columns): row 0 sees the columns `low` to `high`, and only so many of each exist.
     """
-    if SOFTCAP:
+    if spec.SOFTCAP:
         x = tanh(x * scales.tanh)
-    weights = gl.exp2(x * scales.logits - level)
-    results = (weights.to(DTYPE), weights * (1.0 - x * x)) if SOFTCAP else (weights,)
+    weights = gl.exp2(softmax.exponent(x, scales.logits, level, spec.EXACT_SCALE))
+    results = (weights.to(DTYPE), weights * (1.0 - x * x)) if spec.SOFTCAP else (weights,)
     if edges is not None:
         results = _masked(results, edges, words, partial)
     return results[0], results[len(results) - 1]

@@ -19,11 +19,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from anyattn.kernels.common.tiles import Work
 from anyattn.kernels.hopper import copies, ledger, pipeline, products, schedule, weights
-from anyattn.kernels.hopper.arguments import ROWS, TILE, Scales, Sizes
+from anyattn.kernels.hopper.arguments import ROWS, RUN, TILE, Scales, Sizes, Spec
 from anyattn.kernels.hopper.copies import SWIZZLED
 from anyattn.kernels.hopper.ledger import Ledger
 from anyattn.kernels.hopper.pipeline import Ring, release, stage, wait
-from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER, copy_in, sync_warps, view
+from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER, sync_warps, view
+from anyattn.kernels.hopper.statistics import pointers
 
 QUERIES, KEYS, VALUES = (gl.constexpr(gradient) for gradient in range(3))
 
@@ -93,9 +94,9 @@ def _load(
         full = stage(shared.first.full, n)
         copies.fetch(streamed[0], rows, full, stage(shared.first.buffers, n))
         if GRADIENT != QUERIES:
-            slot = schedule.query_slot(table, sizes, tile.sequence, tile.q_start, token, head, ROWS)
+            run = schedule.first_run(table, sizes, tile.sequence, tile.q_start, head)
             mbarrier.expect(full, statistics.block_type.nbytes)
-            copy_in(statistics, [slot * 2 * ROWS], full, stage(shared.statistics, n))
+            copies.load_statistics(statistics, run, tile.q_len, token, full, stage(shared.statistics, n))
         pipeline.reclaim(shared.second, n)
         copies.fetch(streamed[1], rows, stage(shared.second.full, n), stage(shared.second.buffers, n))
 
@@ -157,18 +158,18 @@ def _multiply(
     walk: _Walk,
     shared: _Shared,
     GRADIENT: gl.constexpr,
-    SOFTCAP: gl.constexpr,
+    spec: Spec,
     HALF: gl.constexpr,
 ) -> None:
     D: gl.constexpr = grad.block_shape[len(grad.block_shape) - 1]
     tile, total = walk.tile, products.zeros(D)
     own, half = tile.first + HALF * ROWS, gl.to_tensor(HALF)
     if GRADIENT == QUERIES:
-        slot = schedule.query_slot(table, sizes, tile.sequence, tile.q_start, own, tile.head, ROWS)
+        run = schedule.first_run(table, sizes, tile.sequence, tile.q_start, tile.head)
+        row = own + products.row_index(ROWS)
         senders = schedule.key_blocks(own, ROWS, tile.q_len, tile.k_len, walk.shift, sizes, TILE)[1]
-        kept_at, exists = levels + slot.to(gl.int64) * (2 * ROWS) + products.row_index(ROWS), own < tile.q_len
-        exists &= senders > 0
-        level, delta = gl.load(kept_at, exists, float("inf"))[:, None], gl.load(kept_at + ROWS, exists, 0.0)[:, None]
+        kept_at, exists = pointers(levels, run, row), (row < tile.q_len) & (senders > 0)
+        level, delta = gl.load(kept_at, exists, float("inf"))[:, None], gl.load(kept_at + RUN, exists, 0.0)[:, None]
     mbarrier.wait(shared.own_full.index(HALF), 0)
     for n in range(walk.steps):
         token = _visit(walk, sizes, n, GRADIENT)[0]
@@ -198,7 +199,7 @@ def _multiply(
         x = warpgroup_mma_wait(0, deps=[scores])
         if GRADIENT == VALUES:
             release(shared.first, n)
-        kept, sloped = weights.recompute(x, level, edges, None, False, scales, SOFTCAP, grad.dtype)
+        kept, sloped = weights.recompute(x, level, edges, None, False, scales, spec, grad.dtype)
         if GRADIENT == VALUES:
             wait(shared.second.full, n)
         left = products.operand(kept if GRADIENT == VALUES else sloped * grad_kept, grad.dtype, D)
@@ -222,13 +223,13 @@ def _run(
     walk: _Walk,
     shared: _Shared,
     GRADIENT: gl.constexpr,
-    SOFTCAP: gl.constexpr,
+    spec: Spec,
     HALF: gl.constexpr,
 ) -> None:
     if scratch is not None and GRADIENT == KEYS:
         _multiply_from_ledger(grad, v, scratch, scales, walk, shared, HALF)
     else:
-        _multiply(grad, scratch, levels, table, sizes, scales, walk, shared, GRADIENT, SOFTCAP, HALF)
+        _multiply(grad, scratch, levels, table, sizes, scales, walk, shared, GRADIENT, spec, HALF)
 
 
 @gluon.jit
@@ -251,7 +252,7 @@ def one_gradient(
     sizes: Sizes,
     scales: Scales,
     GRADIENT: gl.constexpr,
-    SOFTCAP: gl.constexpr,
+    spec: Spec,
 ) -> None:
     """`statistics` describes `levels`."""
     sizes = schedule.narrowed(sizes)
@@ -283,18 +284,18 @@ def one_gradient(
             pipeline.barriers(2, len(own)),
             Ring(_allocate(streamed[0], 2), pipeline.barriers(2, 1 if GRADIENT == QUERIES else 2), FIRST_FREE_BARRIER),
             Ring(_allocate(streamed[1], SECONDS), pipeline.barriers(SECONDS, 1), FIRST_FREE_BARRIER + 2),
-            gl.allocate_shared_memory(gl.float32, [2, 2 * ROWS], statistics.layout),
+            gl.allocate_shared_memory(gl.float32, [2, 2 * ROWS], copies.FLOATS),
         )
         fence_async_shared()
         gl.warp_specialize(
             [
                 (
                     _run,
-                    (grad, v, scratch, levels, table, sizes, scales, walk, shared, GRADIENT, SOFTCAP, gl.constexpr(0)),
+                    (grad, v, scratch, levels, table, sizes, scales, walk, shared, GRADIENT, spec, gl.constexpr(0)),
                 ),
                 (
                     _run,
-                    (grad, v, scratch, levels, table, sizes, scales, walk, shared, GRADIENT, SOFTCAP, gl.constexpr(1)),
+                    (grad, v, scratch, levels, table, sizes, scales, walk, shared, GRADIENT, spec, gl.constexpr(1)),
                 ),
                 (_load, (own, streamed, statistics, table, sizes, walk, shared, GRADIENT)),
             ],

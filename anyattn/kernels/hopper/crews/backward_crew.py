@@ -42,7 +42,7 @@ class Step(NamedTuple):
     sequence: Any
     token: Any
     head: Any
-    slot: Any  # of the block's counter and deltas
+    slot: Any  # of the block's counter, deltas and float32 sum
     turn: Any  # 0 for the first to give the block a gradient
     flags: Any
     gap: Any  # the round's first key is on the diagonal of this row
@@ -62,6 +62,7 @@ class Crew(NamedTuple):
     measured: Any  # those four are written
     grad_scores: Any  # one for each block of keys; the second then takes the queries' gradient
     sent: Any  # that has left it
+    turn_came: Any  # the earlier turns' parts of the queries' gradient are in its slot
 
 
 @gluon.jit
@@ -80,6 +81,7 @@ def allocate(DTYPE: gl.constexpr) -> Crew:
         gl.allocate_shared_memory(gl.float32, [_STAGES, ROWS], PLAIN),
         pipeline.barriers(_STAGES, 1),
         gl.allocate_shared_memory(DTYPE, [2, ROWS, ROWS], SWIZZLED),
+        pipeline.barriers(1, 1),
         pipeline.barriers(1, 1),
     )
 

@@ -4,17 +4,21 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from anyattn.kernels.hopper import copies, pipeline, products
+from anyattn.kernels.hopper import copies, fragments, pipeline, products
 from anyattn.kernels.hopper.arguments import ROWS, Scales, Sizes, Strided
 from anyattn.kernels.hopper.copies import Place
 from anyattn.kernels.hopper.crews import backward_crew, backward_loader, backward_rows, biases, keys
 from anyattn.kernels.hopper.crews.backward_crew import (
+    AWAITED,
     FEW,
     FIRST_ONLY,
     MORE,
     SECOND_ONLY,
+    STEPPED,
+    WARPGROUP_AND_WRITER,
     Crew,
     Round,
+    Step,
     next_round,
     next_step,
 )
@@ -22,11 +26,32 @@ from anyattn.kernels.hopper.crews.backward_step import Cursor, differentiate, re
 from anyattn.kernels.hopper.crews.biases import Learned
 from anyattn.kernels.hopper.crews.keys import Padding, Spec
 from anyattn.kernels.hopper.pipeline import release, signal, wait
+from anyattn.kernels.hopper.primitives import arrive_at
 from anyattn.kernels.portable.arguments import Dropout, Stats
 
 
 @gluon.jit
+def _send_queries(piece: gl.tensor, slots: gl.tensor, n: gl.tensor, scale: gl.tensor, crew: Crew) -> None:
+    """A step's part of dq. The first turn stores it in float32, the next ones add, and the last hands on the sum."""
+    step = Step(*pipeline.read_note(crew.steps, n))
+    if step.turn > 0:
+        wait(crew.turn_came, n)
+    if step.flags & AWAITED != 0:
+        if step.turn == 0:
+            fragments.store(slots, step.slot, piece)
+        else:
+            fragments.add(slots, step.slot, piece)
+    else:
+        if step.turn > 0:
+            piece += fragments.load(slots, step.slot)
+        crew.grad_scores.index(1 + pipeline.nought(n, 0)).store((piece * scale).to(crew.grad_scores.dtype))
+        fence_async_shared()
+    arrive_at(gl.to_tensor(STEPPED), gl.to_tensor(WARPGROUP_AND_WRITER))
+
+
+@gluon.jit
 def _steps(
+    slots: gl.tensor,
     note: Round,
     t: gl.tensor,
     n: gl.tensor,
@@ -46,17 +71,19 @@ def _steps(
         at, few = Cursor(t, n, taken, step.gap, step.flags), step.flags & FEW != 0
         if step.flags & FIRST_ONLY != 0:
             if spec.NARROW and few:
-                first = differentiate(totals[:2], at, bias, noise, sizes, scales, crew, spec, ROWS // 2, 3)
+                first, grad_q = differentiate(totals[:2], at, bias, noise, sizes, scales, crew, spec, ROWS // 2, 3)
             else:
-                first = differentiate(totals[:2], at, bias, noise, sizes, scales, crew, spec, ROWS, 1)
+                first, grad_q = differentiate(totals[:2], at, bias, noise, sizes, scales, crew, spec, ROWS, 1)
             totals = first + totals[2:]
         elif (spec.LEFT and bias is None) and step.flags & SECOND_ONLY != 0:
             later = Cursor(t + 1, n, taken, step.gap + ROWS, step.flags)
-            totals = totals[:2] + differentiate(totals[2:], later, bias, noise, sizes, scales, crew, spec, ROWS, 2)
+            second, grad_q = differentiate(totals[2:], later, bias, noise, sizes, scales, crew, spec, ROWS, 2)
+            totals = totals[:2] + second
         elif spec.NARROW and few:
-            totals = differentiate(totals, at, bias, noise, sizes, scales, crew, spec, ROWS // 2, 2)
+            totals, grad_q = differentiate(totals, at, bias, noise, sizes, scales, crew, spec, ROWS // 2, 2)
         else:
-            totals = differentiate(totals, at, bias, noise, sizes, scales, crew, spec, ROWS, 0)
+            totals, grad_q = differentiate(totals, at, bias, noise, sizes, scales, crew, spec, ROWS, 0)
+        _send_queries(grad_q, slots, n, with_dropout(scales.gradient, noise), crew)
         n, taken, more = n + 1, taken + gl.where(step.flags & FIRST_ONLY != 0, 1, 2), step.flags & MORE != 0
     return totals, n, taken
 
@@ -85,6 +112,7 @@ def _write_keys(
 @gluon.jit
 def _multiply(
     grads: gl.tuple,
+    slots: gl.tensor,
     padding: Padding,
     bias: gl.tuple,
     noise: Dropout,
@@ -104,7 +132,7 @@ def _multiply(
             if padding is not None and note.holes != 0:
                 for which in gl.static_range(2):
                     keys.clear_hidden(crew.keys, use, which)
-        totals, n, taken = _steps(note, t, n, taken, bias, noise, sizes, scales, crew, spec)
+        totals, n, taken = _steps(slots, note, t, n, taken, bias, noise, sizes, scales, crew, spec)
         note = Round(*pipeline.read_note(crew.rounds.notes, r)[:7])  # it would take registers throughout
         for use in range(t, t + note.blocks):
             release(crew.keys.ring, use)
@@ -130,7 +158,8 @@ def differentiate_in_crews(
     lse: Stats,
     grad_lse: Stats,
     sinks: gl.tensor,
-    sink_parts: gl.tensor,
+    sink_parts: Stats,
+    slots: gl.tensor,
     deltas: gl.tensor,
     table: gl.tensor,
     counters: gl.tensor,
@@ -146,18 +175,15 @@ def differentiate_in_crews(
     `stray` is `grad_q`, if tiles may be outside every sequence. With `shares`, the keys' and values' gradients are
     float32 parts, one batch after another.
     """
-    blocks, crew = (q, k, v, grad_out, out), backward_crew.allocate(q.dtype)
+    blocks, grads, crew = (q, k, v, grad_out, out), (grad_k, grad_v, stray), backward_crew.allocate(q.dtype)
     bias = None if squares is None else (squares, biases.allocate(squares), learned)
     fence_async_shared()
     gl.warp_specialize(
         [
-            (
-                _multiply,
-                ((grad_k, grad_v, stray), padding, None if squares is None else bias, noise, sizes, scales, crew, spec),
-            ),
+            (_multiply, (grads, slots, padding, None if squares is None else bias, noise, sizes, scales, crew, spec)),
             (backward_loader.load, (blocks, table, counters, padding, noise, sizes, shares, crew)),
             (backward_rows.measure, (lse, grad_lse, deltas, sinks, sink_parts, learned, noise, crew)),
-            (backward_rows.write, (grad_q, counters + 1, crew)),
+            (backward_rows.write, (grad_q, slots, counters + 1, crew)),
         ],
         [1, 2, 1],
         [24, 24, 24],

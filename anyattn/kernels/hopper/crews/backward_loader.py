@@ -74,7 +74,7 @@ def _step(
     """The round from `key` meets a block of queries of one member of the group."""
     row, head = block * ROWS, tile.head * sizes.group + member
     diagonal = row + schedule.diagonal(tile.q_len, tile.k_len, sizes)
-    slot = schedule.query_slot(table, sizes, tile.sequence, tile.q_start, row, head, ROWS)
+    slot = schedule.sum_slot(table, sizes, tile.sequence, tile.q_start, tile.k_start, row, head, ROWS)
     turn = key // TILE - gl.minimum(gl.maximum(diagonal - sizes.left, low), high) // TILE
     flags |= gl.where(tile.first + TILE <= gl.minimum(diagonal + ROWS - 1 + sizes.right, high), AWAITED, 0)
     flags |= gl.where(key >= diagonal + sizes.right, FIRST_ONLY, 0) | gl.where(tile.q_len - row <= ROWS // 2, FEW, 0)

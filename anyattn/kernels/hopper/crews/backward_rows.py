@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from anyattn.kernels.hopper import copies, primitives
+from anyattn.kernels.hopper import copies, fragments, primitives
 from anyattn.kernels.hopper.arguments import ROWS
 from anyattn.kernels.hopper.crews import keys
 from anyattn.kernels.hopper.crews.backward_crew import AWAITED, STEPPED, WARPGROUP_AND_WRITER, Crew, Step, next_step
@@ -48,15 +48,12 @@ def measure(
     grad_lse: Stats,
     deltas: gl.tensor,
     sinks: gl.tensor,
-    sink_parts: gl.tensor,
+    sink_parts: Stats,
     learned: Learned,
     noise: Dropout,
     crew: Crew,
 ) -> None:
-    """Each query's LSE, `delta = out . grad_out` and dropout noise, and each warp's part of the sinks' gradient.
-
-    The LSE is in base 2, except with a bias.
-    """
+    """Each query's LSE, `delta = out . grad_out` and dropout noise, and each warp's part of the sinks' gradient."""
     n = gl.to_tensor(0)
     step = next_step(crew, n)
     while step.present > 0:
@@ -72,36 +69,37 @@ def measure(
             stage(crew.noise, n).store(drawn)
         if learned is not None:
             stage(crew.gains, n).store(gain)
-        stage(crew.levels, n).store(scores.level(natural, LOG2E if learned is None else 1.0))
+        stage(crew.levels, n).store(scores.level(natural, 1.0))
         stage(crew.deltas, n).store(delta if noise is None else delta / noise.scale)
         signal(crew.measured, n)
         if sinks is not None and step.turn == 0:
             weight = gl.exp2((gl.load(sinks + step.head).to(gl.float32) - scores.level(natural, 1.0)) * LOG2E)
             parts = gl.sum((-weight * delta).reshape(2, ROWS // 2), 1)
-            gl.store(sink_parts + 2 * step.slot + gl.arange(0, 2, parts.type.layout), parts)
+            first = step.sequence * sink_parts.batch_stride + step.head * sink_parts.head_stride
+            gl.store(sink_parts.data + (first + step.token // ROWS * 2) + gl.arange(0, 2, parts.type.layout), parts)
         n += 1
         step = next_step(crew, n)
 
 
 @gluon.jit
-def write(grad_q: tma.tensor_descriptor, counters: gl.tensor, crew: Crew) -> None:
-    """Later turns add in the gradient's own precision; there are at most four."""
+def write(grad_q: tma.tensor_descriptor, slots: gl.tensor, counters: gl.tensor, crew: Crew) -> None:
+    """Waits for each step's turn, and then passes it on, or stores the finished gradient."""
     n, piece = gl.to_tensor(0), crew.grad_scores.index(1)
     step = next_step(crew, n)
     while step.present > 0:
         count = n * 0
-        if step.turn > 0:
+        while count < step.turn:
             count = primitives.observe(counters + step.slot)
+        signal(crew.turn_came, n)
         primitives.meet_at(gl.to_tensor(STEPPED), gl.to_tensor(WARPGROUP_AND_WRITER))
-        if step.turn == 0:
-            copies.store(grad_q, keys.place(grad_q, step, 0, 0), 0, piece)
-        else:
-            while count < step.turn:
-                count = primitives.observe(counters + step.slot)
-            copies.add(grad_q, keys.place(grad_q, step, 0, 0), piece)
-        tma.store_wait(0)
-        signal(crew.sent, n)
         if step.flags & AWAITED != 0:
+            signal(crew.sent, n)
             primitives.count_when_written(counters + step.slot)
+        else:
+            copies.store(grad_q, keys.place(grad_q, step, 0, 0), 0, piece)
+            if step.turn > 0:
+                fragments.forget(slots, step.slot)
+            tma.store_wait(0)
+            signal(crew.sent, n)
         n += 1
         step = next_step(crew, n)

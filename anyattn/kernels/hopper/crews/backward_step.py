@@ -6,14 +6,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from anyattn.kernels.hopper import pipeline, products, schedule
+from anyattn.kernels.hopper import pipeline, products, schedule, softmax
 from anyattn.kernels.hopper.arguments import ROWS, Scales, Sizes
 from anyattn.kernels.hopper.copies import Place
 from anyattn.kernels.hopper.crews import biases
-from anyattn.kernels.hopper.crews.backward_crew import HOLES, MORE, STEPPED, WARPGROUP_AND_WRITER, Crew, Step, next_step
+from anyattn.kernels.hopper.crews.backward_crew import HOLES, MORE, Crew, Step, next_step
 from anyattn.kernels.hopper.crews.keys import Spec
 from anyattn.kernels.hopper.pipeline import nought, paired, release, stage, wait
-from anyattn.kernels.hopper.primitives import arrive_at, if_kept, sync_warps, tanh
+from anyattn.kernels.hopper.primitives import if_kept, sync_warps, tanh
 from anyattn.kernels.portable.arguments import Dropout
 from anyattn.kernels.portable.scores import INFINITY, LOG2E
 
@@ -111,9 +111,9 @@ def differentiate(
     QUERIES: gl.constexpr,
     BRANCH: gl.constexpr,
 ) -> gl.tuple:
-    """Adds to the keys' and the values' gradients of one or two blocks. Queries past `QUERIES` must not exist.
+    """Adds to the keys' and the values' gradients of one or two blocks. Also gives their part of the queries'.
 
-    `BRANCH` differs between the callers.
+    Queries past `QUERIES` must not exist. `BRANCH` differs between the callers.
     """
     HALVES: gl.constexpr = len(totals) // 2
     wait(crew.queries.full, at.n)
@@ -130,7 +130,7 @@ def differentiate(
             done = warpgroup_mma_wait(1, deps=running)[:2]
         if bias is not None:  # added before the next product starts, which leaves it registers
             square = _take_bias(bias, at, sizes, crew, half, half == HALVES - 1)
-            x = warpgroup_mma_wait(0, deps=[scores]) * scales.gradient + square.to(gl.float32)
+            x = gl.fma(warpgroup_mma_wait(0, deps=[scores]), scales.gradient, square.to(gl.float32))
         level = _by_query(crew.levels, n, QUERIES)
         tags = stage(crew.keys.tags, t + half).load(gl.SliceLayout(1, products.layout(QUERIES)))
         if bias is not None:
@@ -140,9 +140,11 @@ def differentiate(
             x = warpgroup_mma_wait(1, deps=[scores])
             if spec.SOFTCAP:
                 x = tanh(x * scales.tanh)
-            exponent = x * scales.logits - level
+            exponent = softmax.exponent(x, scales.logits, level, spec.EXACT_SCALE)
         weights = gl.exp2(_masked(exponent, tags, at.gap + half * ROWS, at.flags & HOLES != 0, noise, sizes, spec))
         kept, grad_scores = _through_softmax(weights, grad_weights, tags, crew, n, noise)
+        if bias is not None:
+            biases.send(bias[2], *_square(sizes, Step(*pipeline.read_note(crew.steps, n)), half), grad_scores)
         grad_scores = (grad_scores * (1.0 - x * x) if spec.SOFTCAP else grad_scores).to(q.dtype)
         kept, passed = products.operand(kept, q.dtype, ROWS), products.operand(grad_scores, q.dtype, ROWS)
         values = warpgroup_mma(kept, grad_out, totals[2 * half + 1], is_async=True)
@@ -150,8 +152,6 @@ def differentiate(
         if half > 0:
             pipeline.wait_empty(crew.sent, n)
         crew.grad_scores.index(half + zero).store(products.widened(grad_scores))
-        if bias is not None:
-            biases.send(bias[2], *_square(sizes, Step(*pipeline.read_note(crew.steps, n)), half), grad_scores)
     fence_async_shared()
     sync_warps()
     total_q, zero = products.zeros(ROWS), nought(at.n, 3 * BRANCH + 2)
@@ -163,7 +163,4 @@ def differentiate(
         pipeline.wait_empty(crew.sent, n)
     total_k, total_v, _, _, total_q = warpgroup_mma_wait(0, deps=running + (total_q,))  # noqa: RUF005
     release(crew.queries, n)
-    crew.grad_scores.index(1 + zero).store((total_q * with_dropout(scales.gradient, noise)).to(q.dtype))
-    fence_async_shared()
-    arrive_at(gl.to_tensor(STEPPED), gl.to_tensor(WARPGROUP_AND_WRITER))
-    return done + (total_k, total_v)  # noqa: RUF005
+    return done + (total_k, total_v), total_q  # noqa: RUF005

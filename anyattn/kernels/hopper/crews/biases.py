@@ -1,9 +1,10 @@
 """A learned bias that a batch shares, and its gradient, in squares of 64 by 64.
 
 A crew has room for one square, and its warpgroup requests the next as soon as it has read one. In the backward it adds
-each square's gradient to a part in global memory, in the order of its registers. A last pass adds up the parts.
+each square's gradient to a float32 part in global memory. A last pass adds up the parts.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -16,21 +17,20 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from anyattn.core.alignment import with_aligned_rows
 from anyattn.core.call import FAINT_LSE, Call, empty_lse
-from anyattn.kernels.hopper import copies, pipeline, primitives, products, schedule
+from anyattn.kernels.hopper import copies, fragments, pipeline, products, schedule
 from anyattn.kernels.hopper.arguments import ROWS, Sizes
 from anyattn.kernels.hopper.copies import SWIZZLED, Place
 from anyattn.kernels.hopper.crews.keys import Spec
+from anyattn.kernels.hopper.fragments import LINE, LINES
 from anyattn.kernels.launch import cdiv, launch
 from anyattn.kernels.portable import arguments, memory, scores
-from anyattn.kernels.portable.arguments import Features, Rows, Scalars, Scores, Stats, operand, stats
+from anyattn.kernels.portable.arguments import Features, Rows, Scalars, Stats, operand, stats
 from anyattn.kernels.portable.scores import INFINITY, Pairs
 
 _AREA = tl.constexpr(ROWS.value**2)
-_LINES, _LINE = tl.constexpr(16), tl.constexpr(256)  # of a square in the order of registers; a warp adds a line at once
 _FAINT_LSE = tl.constexpr(FAINT_LSE)
 _CHECKED = tl.constexpr(512)  # queries to a program that looks for faint ones
-# 2 to this power sequences add to a part, in its own precision and in any order. For two, the order changes nothing.
-_SHARING, _DETERMINISTIC_SHARING = 3, 1
+_LEAST_SQUARES = 128  # that sequences add to, so that few wait for the same line of L2
 
 
 class Inbox(NamedTuple):
@@ -46,7 +46,8 @@ class Learned(NamedTuple):
     group_stride: Any
     head_stride: Any
     row_stride: Any
-    sharing: Any
+    group_shift: Any  # a sequence's group is `sequence >> group_shift & group_mask`
+    group_mask: Any
 
 
 def fits(call: Call, bias: Tensor) -> bool:
@@ -61,9 +62,14 @@ def squares_of(bias: Tensor) -> Any:
 
 
 def prepare(call: Call, bias: Tensor, sizes: Sizes, lse: Tensor, spec: Spec) -> Learned:
-    sharing, gains = _DETERMINISTIC_SHARING if call.deterministic else _SHARING, stats(empty_lse(call.q, lse.dtype))
-    squares = cdiv(sizes.q_len, ROWS.value), cdiv(sizes.k_len, ROWS.value)
-    parts = call.q.new_empty((cdiv(sizes.sequences, 2**sharing), sizes.heads, *squares, _AREA.value))
+    gains = stats(empty_lse(call.q, lse.dtype))
+    squares = sizes.heads, cdiv(sizes.q_len, ROWS.value), cdiv(sizes.k_len, ROWS.value)
+    if call.deterministic:  # the order in which two sequences add changes nothing
+        groups, grouping = cdiv(sizes.sequences, 2), (1, -1)
+    else:
+        groups = 1 << max(min(_LEAST_SQUARES // math.prod(squares), sizes.sequences).bit_length() - 1, 0)
+        grouping = 0, groups - 1
+    parts = lse.new_empty((groups, *squares, _AREA.value), dtype=torch.float32)
     launch(
         _prepare,
         lse.device,
@@ -75,12 +81,12 @@ def prepare(call: Call, bias: Tensor, sizes: Sizes, lse: Tensor, spec: Spec) -> 
         spec=spec,
         num_stages=1,
     )
-    return Learned._make((parts, gains, *(stride // _AREA.value for stride in parts.stride()[:3]), sharing))
+    return Learned._make((parts, gains, *(stride // _AREA.value for stride in parts.stride()[:3]), *grouping))
 
 
 def gradient(bias: Tensor, sizes: Sizes, learned: Learned, factor: float) -> Tensor:
     grad, (groups, heads, rows, keys, _) = bias.new_empty(bias.shape), learned.parts.shape
-    given = learned, arguments.scores(grad), groups, heads // bias.shape[1], sizes, factor
+    given = learned, grad, groups, heads // bias.shape[1], sizes, factor
     launch(_add_up, grad.device, (bias.shape[1] * rows * keys,), *given)
     return grad
 
@@ -107,18 +113,13 @@ def take(inbox: Inbox, taken: gl.tensor, BY_KEY: gl.constexpr) -> gl.tensor:
 @triton.jit
 def _part(x: Learned, group: tl.tensor, head: tl.tensor, row: tl.tensor, key: tl.tensor) -> tl.tensor:
     plane = group * x.group_stride.to(tl.int32) + head * x.head_stride.to(tl.int32)
-    return x.parts + (plane + row // ROWS * x.row_stride.to(tl.int32) + key // ROWS).to(tl.int64) * _AREA
+    return plane + row // ROWS * x.row_stride.to(tl.int32) + key // ROWS
 
 
 @gluon.jit
 def send(x: Learned, at: Place, key: gl.tensor, grad: gl.tensor) -> None:
-    LAYOUT: gl.constexpr = gl.BlockedLayout([4, 8], [1, 32], [4, 1], [1, 0])
-    lines = grad.reshape(4, 2, 8, 4, 2, 4, 2).permute(0, 3, 2, 5, 4, 1, 6).reshape(_LINES, _LINE)
-    line = gl.arange(0, _LINES, gl.SliceLayout(1, LAYOUT))[:, None]
-    # With a thread's own offset in one address, its lines' are constants.
-    own, constant = line // 4 * (4 * _LINE) + gl.arange(0, _LINE, gl.SliceLayout(0, LAYOUT))[None, :], line % 4 * _LINE
-    part = _part(x, at.outer >> x.sharing.to(gl.int32), at.head, at.token, key)
-    primitives.add_vectors(part + own + constant, gl.convert_layout(lines, LAYOUT, assert_trivial=True))
+    group = at.outer >> x.group_shift.to(gl.int32) & x.group_mask.to(gl.int32)
+    fragments.add(x.parts, _part(x, group, at.head, at.token, key), grad)
 
 
 @triton.jit
@@ -130,19 +131,19 @@ def _pairs(sizes: Sizes, sequence: tl.tensor, head: tl.tensor, row: tl.tensor, k
 
 
 @triton.jit
-def _add_up(x: Learned, grad: Scores, groups: tl.tensor, heads: tl.tensor, sizes: Sizes, factor: tl.tensor) -> None:
-    """So many groups and heads share each square."""
+def _add_up(x: Learned, grad: tl.tensor, groups: tl.tensor, heads: tl.tensor, sizes: Sizes, factor: tl.tensor) -> None:
+    """So many groups and heads share each square. `grad` is contiguous."""
     sizes = schedule.narrowed(sizes)
     row, key = tl.program_id(0) // tl.cdiv(sizes.k_len, ROWS), tl.program_id(0) % tl.cdiv(sizes.k_len, ROWS) * ROWS
     head, row = row // tl.cdiv(sizes.q_len, ROWS), row % tl.cdiv(sizes.q_len, ROWS) * ROWS
-    lines = tl.arange(0, _LINES)[:, None] * _LINE + tl.arange(0, _LINE)[None, :]
-    total = tl.zeros([_LINES, _LINE], tl.float32)
+    lines = tl.arange(0, LINES)[:, None] * LINE + tl.arange(0, LINE)[None, :]
+    total = tl.zeros([LINES, LINE], tl.float32)
     for part in tl.range(groups * heads, loop_unroll_factor=4):
-        total += tl.load(_part(x, part // heads + row * 0, head + part % heads, row, key) + lines).to(tl.float32)
-    total = (total * factor).to(grad.data.dtype.element_ty)  # type: ignore[attr-defined]
-    square = total.reshape(4, 4, 8, 4, 2, 2, 2).permute(1, 4, 3, 6, 0, 5, 2).reshape(ROWS, ROWS)
-    offsets, exists = scores.offsets(grad, _pairs(sizes, row * 0, head, row, key))
-    tl.store(grad.data + offsets, square, exists)
+        slot = _part(x, part // heads + row * 0, head + part % heads, row, key)
+        total += tl.load(x.parts + slot.to(tl.int64) * _AREA + lines)
+    keys, rows = key + tl.arange(0, ROWS)[:, None], row + tl.arange(0, ROWS)[None, :]
+    at = (head.to(tl.int64) * sizes.q_len + rows) * sizes.k_len + keys
+    tl.store(grad + at, fragments.in_row_order(total * factor), (rows < sizes.q_len) & (keys < sizes.k_len))
 
 
 @triton.jit
@@ -184,7 +185,8 @@ def _prepare(
             keys = memory.load(
                 k, memory.Tokens(sequence, key, offset, offset < sizes.k_len - key), head // sizes.group, True
             )
-            x = memory.matmul_nt(queries, keys, None) * scalars.scale + scores.element(features.bias, at).to(tl.float32)
+            bias = scores.element(features.bias, at).to(tl.float32)
+            x = tl.fma(memory.matmul_nt(queries, keys, None), scalars.scale, bias)
             visible = scores.is_visible(at, scalars, features, spec, False) & _is_faint(natural)[:, None]
             mass += tl.sum(scores.power(tl.where(visible, x - natural[:, None], -INFINITY), features), 1)
         tl.store(memory.stats_at(gains, readers, head), -tl.log2(tl.where(mass > 0, mass, 1.0)), readers.exists)

@@ -96,11 +96,11 @@ def _block(
             _request_bias(bias, crew, at.r, at.block + (half + 1) // HALVES, (half + 1) % HALVES, spec)
         x = warpgroup_mma_wait(0, deps=[scores])
         if bias is not None:
-            x = x * scales.gradient + square.to(gl.float32)
+            x = gl.fma(x, scales.gradient, square.to(gl.float32))
         if spec.SOFTCAP:
             x = tanh(x * scales.tanh)
         x = _masked(x, note, skipped_by(half, spec)[0], padding, crew, at.t, spec)
-        x, top, mass, shrink = softmax.advance(x, top, mass, scales if bias is None else None)
+        x, top, mass, shrink = softmax.advance(x, top, mass, scales.logits if bias is None else 1.0)
         if noise is not None:
             tags = products.by_column(stage(crew.keys.tags, at.t), KEYS)
             x = if_kept(x, products.by_row(drawn[half], x), tags, noise.threshold)
@@ -155,7 +155,7 @@ def _tile(
         tokens, heads = skipped_by(half, spec)
         at, row = Place(tile.sequence, tile.token + tokens, tile.head + heads), products.row_index(ROWS)
         factor, natural = softmax.finish(
-            states[half][1], states[half][2], sinks, at.head, scales if bias is None else None
+            states[half][1], states[half][2], sinks, at.head, scales.logits if bias is None else 1.0
         )
         first = at.outer * lse.batch_stride + at.head * lse.head_stride + at.token
         gl.store(lse.data + first + row, natural, row < tile.present - tokens)

@@ -30,6 +30,7 @@ class Spec(NamedTuple):
     SOFTCAP: bool
     NARROW: bool  # a last block that is at most half full has code of its own
     FOLD: int  # query heads that share a forward tile
+    EXACT_SCALE: bool  # a power of two, so that a logit needs no rounding of its own
 
 
 class Padding(NamedTuple):

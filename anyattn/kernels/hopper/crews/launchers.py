@@ -13,7 +13,7 @@ from anyattn.kernels.hopper.copies import blocks_of, strided
 from anyattn.kernels.hopper.crews import backward_kernel, biases, forward_kernel, keys
 from anyattn.kernels.hopper.crews.keys import Spec
 from anyattn.kernels.launch import cdiv, launch, target
-from anyattn.kernels.portable.arguments import Dropout, dropping, scores, stats
+from anyattn.kernels.portable.arguments import Dropout, Stats, dropping, scores, stats
 from anyattn.kernels.portable.splits import add_up
 
 _ROWS, _TILE = ROWS.value, TILE.value
@@ -69,7 +69,7 @@ def _registers(crews: int) -> int:
 def _spec(call: Call, fold: int, backward: bool) -> Spec:
     left, right = call.left is not None, call.right is not None
     long_code = left or right or call.bias is not None or (backward and call.dropout > 0)  # more would miss its cache
-    return Spec(left, right, call.softcap is not None, not long_code, fold)
+    return Spec(left, right, call.softcap is not None, not long_code, fold, backward and plans.has_exact_scale(call))
 
 
 def _noise(call: Call) -> Dropout | None:
@@ -127,11 +127,15 @@ def backward(call: Call, sizes: Sizes, attended: Attended, grad_out: Tensor, gra
     sizes = sizes._replace(tickets=tiles.size * sizes.kv_heads, units=sizes.kv_heads, together=together)
     shares = _shares(sizes, crews) if call.packing is None and not windowed else 1
     grads = [empty_output(q, q.shape[-1]), _key_gradient(call.k, shares), _key_gradient(call.v, shares)]
-    slots, takes_turns = sizes.head_slots * sizes.heads, (limit or sizes.k_len) > _TILE
+    slots = sizes.head_slots * sizes.heads if (limit or sizes.k_len) > _TILE else 0
+    sums = q.new_empty((max(slots, 1), _ROWS, _ROWS), dtype=torch.float32)
     # Each starts on 16 bytes, so that no size compiles another kernel.
-    lengths = slots * _ROWS * takes_turns + 4, cdiv(slots, 2) * 4 * (call.sinks is not None), 1 + slots * takes_turns
+    blocks = plans.slots(call, sizes, sizes.q_len, _ROWS) * (call.sinks is not None)
+    lengths = slots * _ROWS + 4, cdiv(blocks * sizes.heads, 2) * 4, 1 + slots
     zeros, padding = keys.start(call, sum(lengths))
     deltas, sink_parts, counters = zeros.split(lengths)
+    per_sequence = cdiv(sizes.q_len, _ROWS) if call.packing is None else 1
+    by_block = Stats(sink_parts.view(torch.float32), 2 * per_sequence, 2 * blocks)
     learned = None if bias is None else biases.prepare(call, bias, sizes, attended.lse, spec)
     launch(
         backward_kernel.differentiate_in_crews,
@@ -141,8 +145,8 @@ def backward(call: Call, sizes: Sizes, attended: Attended, grad_out: Tensor, gra
         *(strided(grads[1]), strided(grads[2]), strided(grads[0]) if windowed and call.packing is not None else None),
         *(None if bias is None else biases.squares_of(bias), learned),
         *(stats(attended.lse), None if grad_lse is None else stats(grad_lse)),
-        *((None, None) if call.sinks is None else (call.sinks.contiguous(), sink_parts.view(torch.float32))),
-        *(deltas, tiles.table, counters, padding),
+        *((None, None) if call.sinks is None else (call.sinks.contiguous(), by_block)),
+        *(sums, deltas, tiles.table, counters, padding),
         *(noise, sizes, shares if shares > 1 else None, plans.scales(call)),
         spec=spec,
         maxnreg=_registers(_BACKWARD_CREWS),
@@ -153,7 +157,7 @@ def backward(call: Call, sizes: Sizes, attended: Attended, grad_out: Tensor, gra
         grads[1:] = add_up([x.unflatten(0, (shares, -1)) for x in grads[1:]], q.dtype)
     grad_bias = grad_sinks = None
     if call.sinks is not None:
-        grad_sinks = sink_parts[: 2 * slots].view(torch.float32).view(sizes.heads, -1).sum(1).to(call.sinks.dtype)
+        grad_sinks = by_block.data[: 2 * blocks * sizes.heads].view(sizes.heads, -1).sum(1).to(call.sinks.dtype)
     if bias is not None and learned is not None:
         grad_bias = biases.gradient(bias, sizes, learned, noise.scale if noise else 1.0)
     return Gradients(grads[0], grads[1], grads[2], grad_bias, grad_sinks)

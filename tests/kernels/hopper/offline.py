@@ -1,6 +1,6 @@
 """Compiles the Gluon kernels for the H100 without one, and fails if a kernel would not fit or is unsound.
 
-    python -m tests.hopper_offline
+    python -m tests.kernels.hopper.offline
 
 It needs a process of its own, without TRITON_INTERPRET, and takes whichever Triton comes first on the path.
 """
@@ -26,6 +26,7 @@ WIDE = {"packing": aa.Packing(OFFSETS), "softcap": 30.0, "sinks": meta(8)}
 CASES = [
     ((2, 4096), 64, 64, torch.float16, {}),
     ((2, 512), 64, 64, torch.bfloat16, {"mask": meta(2, 1, 1, 512, dtype=torch.bool), "dropout": 0.1, "bias": BIAS}),
+    ((2, 1), 64, 64, torch.float16, {"bias": meta(1, 8, 1, 1).requires_grad_()}),
     ((2, 200), 64, 64, torch.float16, {"causal": False}),  # the most branches in a step
     ((999,), 64, 64, torch.bfloat16, {"packing": aa.Packing(OFFSETS), "window": (127, 0), "sinks": meta(8)}),
     ((1, 2304), 128, 128, torch.bfloat16, {"causal": False}),  # the last wave is cut
@@ -66,8 +67,8 @@ def main():
     compile_kernel, found = launch._compile, []
 
     def inspect(kernel, arguments, constants):
+        compiled = compile_kernel(kernel, arguments, constants)[0]
         if type(kernel).__name__.startswith("Gluon"):
-            compiled = compile_kernel(kernel, arguments, constants)[0]
             found.extend(f"{compiled.name} {constants} {fault}" for fault in faults(compiled))
             print(f"Triton {triton.__version__} built {compiled.name}", flush=True)
 

@@ -11,42 +11,15 @@ import torch
 import anyattn as aa
 from anyattn.backends.cudnn import backend as cudnn
 from anyattn.backends.hopper import backend
+from anyattn.core.call import Attended
 from anyattn.core.describe import describe
-from anyattn.dispatch import autograd
 from tests import harness
-from tests.harness import DEVICE, check, compare, device_for, inputs
+from tests.harness import DEVICE, check, compare, inputs
+from tests.kernels.hopper.running import run
 
-pytest.importorskip("triton", minversion="3.6")
+from anyattn.kernels.hopper import launchers, self_check  # isort: skip
 
-from anyattn.kernels.hopper import launchers, self_check
-
-
-@pytest.fixture(autouse=True)
-def _kernels(monkeypatch, poisoned):
-    if DEVICE.type == "cuda":
-        device_for("hopper")
-        return
-    from tests.stand_ins import gluon
-
-    real, target = launchers.launch, launchers.target(DEVICE)
-
-    def launch(kernel, *arguments, **constants):
-        (gluon.launch if type(kernel).__name__.startswith("Gluon") else real)(kernel, *arguments, **constants)
-
-    def attend(_, *tensors, **options):
-        results = autograd.run(backend, describe(*tensors, **options))
-        return results if options.get("return_lse") else results[0]
-
-    for module in (launchers, launchers.crews):
-        monkeypatch.setattr(module, "launch", launch)
-        monkeypatch.setattr(module, "target", lambda device: target._replace(processors=4))
-    monkeypatch.setattr(harness, "attend", attend)
-
-
-def run(tensors, grad, **options):
-    leaves = [x.detach().requires_grad_() for x in tensors]
-    out = harness.attend("hopper", *leaves[:3], **dict(zip(["bias"], leaves[3:])), **options)
-    return out.detach(), *torch.autograd.grad(out, leaves, grad)
+pytestmark = pytest.mark.usefixtures("kernels")
 
 
 def random_band(draw):
@@ -235,13 +208,6 @@ def test_many_queries_of_few_keys_are_shared_out(keys, heads, causal):
     check("hopper", *inputs(DEVICE, (2, 1100), (2, keys), heads=heads, kv_heads=1), causal=causal)
 
 
-@pytest.fixture
-def bias_gradients(monkeypatch):
-    """Spies on the crews' last pass, since the plain kernels take any bias that they leave."""
-    monkeypatch.setattr(launchers.crews.biases, "gradient", spy := mock.Mock(wraps=launchers.crews.biases.gradient))
-    return spy
-
-
 @pytest.mark.parametrize("seed", range(6))
 def test_random_learned_biases(bias_gradients, seed):
     draw = random.Random(seed)
@@ -332,6 +298,27 @@ def test_deterministic_gradients_do_not_depend_on_timing():
     assert all(all(map(torch.equal, a, b)) for a, b in itertools.pairwise(runs))
 
 
+@pytest.mark.parametrize("queries, keys", [(70, 1), (1, 70), (1, 1)])
+def test_a_learned_bias_of_one_key_or_one_query(bias_gradients, queries, keys):
+    bias = torch.randn(1, 2, queries, keys).to(DEVICE, harness.HALF).requires_grad_()
+    check("hopper", *inputs(DEVICE, (2, queries), (2, keys), heads=2), bias=bias, lse_grad=True)
+    assert bias_gradients.called
+
+
+@pytest.mark.parametrize("size, options", [(128, {"causal": True}), (64, {"causal": True}), (64, {}), (256, {})])
+def test_the_backwards_memory_does_not_grow_with_empty_sequences(monkeypatch, size, options):
+    q = inputs(DEVICE, (1024,), heads=2, kv_heads=2, size=size)[0]
+    call = describe(q, q, q, packing=aa.Packing.from_lengths([0] * 500 + [64] * 16), **options)
+    attended = Attended(q, q[..., 0].float())
+    monkeypatch.setattr(launchers, "launch", mock.Mock())
+    monkeypatch.setattr(launchers.crews, "launch", mock.Mock())
+    monkeypatch.setattr(launchers.plain, "backward", mock.Mock())
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        launchers.backward(call, attended, q, None)
+    sizes = [max(event.self_cpu_memory_usage, event.self_device_memory_usage, 0) for event in profile.events()]
+    assert 3 * q.nbytes <= sum(sizes) < 8 * q.nbytes  # three are the gradients
+
+
 def broken(*_):
     raise RuntimeError("no such operation")
 
@@ -391,11 +378,18 @@ def test_a_thousand_repeats(kind, size):
     if kind == "biased":
         tensors.append(torch.randn(1, 16, 330, 330).to(tensors[0]))
     grad = torch.randn_like(tensors[0])
-    first = torch.cat([x.flatten() for x in run(tensors, grad, deterministic=True, **options)])
+
+    def results(deterministic):
+        return torch.cat([x.flatten() for x in run(tensors, grad, deterministic=deterministic, **options)])
+
+    ordered = unordered = results(True)
+    if (kind, size) == ("packed", 256):  # other passes serve it, which round the weights once more
+        unordered = results(False)
+        assert (unordered - ordered).float().norm() < ordered.float().norm() / 256
     changed = torch.zeros((), dtype=torch.int64, device=DEVICE)
-    for repeat in range(1000):
-        again = torch.cat([x.flatten() for x in run(tensors, grad, deterministic=repeat % 2 == 0, **options)])
-        changed += (~((again - first).abs() <= (first.abs() / 64 + 1e-4) * (repeat % 2))).sum()
+    for _ in range(500):
+        changed += (results(True) != ordered).sum()
+        changed += (~((results(False) - unordered).abs() <= unordered.abs() / 64 + 1e-4)).sum()
     assert changed.item() == 0
 
 

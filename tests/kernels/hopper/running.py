@@ -1,0 +1,50 @@
+"""Runs the Gluon kernels: on a Hopper GPU as they are, and elsewhere in a stand-in that runs their source."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from anyattn.backends.hopper import backend
+from anyattn.core.describe import describe
+from anyattn.dispatch import autograd
+from tests import harness
+from tests.harness import DEVICE, device_for
+
+pytest.importorskip("triton", minversion="3.6")
+
+from anyattn.kernels.hopper import launchers
+
+
+def use_kernels(monkeypatch):
+    if DEVICE.type == "cuda":
+        device_for("hopper")
+        return
+    from tests.stand_ins import gluon
+
+    real, target = launchers.launch, launchers.target(DEVICE)
+
+    def launch(kernel, *arguments, **constants):
+        (gluon.launch if type(kernel).__name__.startswith("Gluon") else real)(kernel, *arguments, **constants)
+
+    def attend(_, *tensors, **options):
+        results = autograd.run(backend, describe(*tensors, **options))
+        return results if options.get("return_lse") else results[0]
+
+    for module in (launchers, launchers.crews):
+        monkeypatch.setattr(module, "launch", launch)
+        monkeypatch.setattr(module, "target", lambda device: target._replace(processors=4))
+    monkeypatch.setattr(harness, "attend", attend)
+
+
+def spy_on_bias_gradients(monkeypatch):
+    """The portable kernels take any bias that these leave, so a test must see which ran."""
+    monkeypatch.setattr(launchers.crews.biases, "gradient", spy := mock.Mock(wraps=launchers.crews.biases.gradient))
+    return spy
+
+
+def run(tensors, grad, **options):
+    """The output and the gradients. A fourth tensor is a bias."""
+    leaves = [x.detach().requires_grad_() for x in tensors]
+    out = harness.attend("hopper", *leaves[:3], **dict(zip(["bias"], leaves[3:])), **options)
+    return out.detach(), *torch.autograd.grad(out, leaves, grad)
