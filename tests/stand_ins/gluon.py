@@ -146,7 +146,7 @@ class Barrier:
             self.missing, self.phase = self.count, self.phase ^ 1
 
 
-class Product:
+class Matmul:
     def __init__(self, a, b, total):
         self.operands, self.total, self.result = (a, b), total, None
         self.at_issue = self._read()
@@ -157,7 +157,7 @@ class Product:
     def finish(self):
         a, b = self._read()
         assert all(np.array_equal(*pair, equal_nan=True) for pair in zip((a, b), self.at_issue)), "an operand changed"
-        self.result = value(a @ b + (self.total.result if isinstance(self.total, Product) else self.total))
+        self.result = value(a @ b + (self.total.result if isinstance(self.total, Matmul) else self.total))
 
 
 class Machine:
@@ -166,9 +166,9 @@ class Machine:
         self.waiting, self.paused, self.errors = [], threading.Semaphore(0), []
         self.scopes, self.numbered = {}, collections.defaultdict(lambda: [0, 0])
 
-    def run(self, kernel, arguments, constants):
+    def run(self, kernel, arguments):
         for program in range(self.programs):
-            self._spawn(program, functools.partial(self._translate(kernel), *arguments, **constants))
+            self._spawn(program, functools.partial(self._translate(kernel), **arguments))
         while self.waiting and not self.errors:
             ready = [item for item in self.waiting if item[0]()]
             assert ready, "deadlock"
@@ -188,12 +188,12 @@ class Machine:
 
         def body():
             turn.acquire()
-            vars(self.own).update(program=program, warps=warps, turn=turn, pace=pace, products=[], seen=None)
+            vars(self.own).update(program=program, warps=warps, turn=turn, pace=pace, matmuls=[], seen=None)
             self.own.copies, self.own.issued = [], []
             try:
                 with np.errstate(all="ignore"):
                     function()
-                assert not self.own.copies and not self.own.products, "a partition ends with work under way"
+                assert not self.own.copies and not self.own.matmuls, "a partition ends with work under way"
             except Exception as error:
                 self.errors.append(error)
             self.paused.release()
@@ -253,15 +253,15 @@ class Machine:
         self._until(lambda: not any(copy in earlier for copy in copies))
 
     def _multiply(self, a, b, total, use_acc=True, is_async=True):
-        self.own.products.append(Product(a, b, total if use_acc else 0))
-        return self.own.products[-1]
+        self.own.matmuls.append(Matmul(a, b, total if use_acc else 0))
+        return self.own.matmuls[-1]
 
-    def _wait_products(self, pending, deps):
+    def _wait_matmuls(self, pending, deps):
         self._until(lambda: True)
-        while len(self.own.products) > pending:
-            self.own.products.pop(0).finish()
-        results = [x.result if isinstance(x, Product) else x for x in deps]
-        assert all(x is not None for x in results), "a product is used while it runs"
+        while len(self.own.matmuls) > pending:
+            self.own.matmuls.pop(0).finish()
+        results = [x.result if isinstance(x, Matmul) else x for x in deps]
+        assert all(x is not None for x in results), "a matmul is used while it runs"
         return results[0] if len(results) == 1 else tuple(results)
 
     def _observe(self, counter):
@@ -332,7 +332,7 @@ class Machine:
             "range": lambda *bounds: map(value, range(*map(int, bounds))),
             **dict.fromkeys(("fence_async_shared", "sync_warps", "settle", "layout"), nothing),
             "warpgroup_mma": self._multiply,
-            "warpgroup_mma_wait": self._wait_products,
+            "warpgroup_mma_wait": self._wait_matmuls,
             "copy_in": self._copy_in,
             "copy_out": functools.partial(self._copy_out, Pointer.store),
             "add_out": functools.partial(self._copy_out, Pointer.add),
@@ -376,6 +376,7 @@ def _argument(x, integer=np.int32):
     return x if x is None else value(integer(x) if isinstance(x, int) else x)
 
 
-def launch(kernel, device, grid, *arguments, maxnreg=None, **constants):
+def launch(kernel, device, grid, maxnreg=None, **named):
     """As `anyattn.kernels.launch.launch`. The order of events follows torch's seed."""
-    Machine(grid[0], torch.randint(2**31, ()).item()).run(kernel, [*map(_argument, arguments)], constants)
+    named = {name: x if name.isupper() or name == "spec" else _argument(x) for name, x in named.items()}
+    Machine(grid[0], torch.randint(2**31, ()).item()).run(kernel, named)

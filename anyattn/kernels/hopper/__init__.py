@@ -1,4 +1,4 @@
-"""Attention in Gluon for NVIDIA Hopper: persistent kernels in which warps load, multiply and write side by side."""
+"""Attention in Gluon for NVIDIA Hopper: persistent, warp-specialised kernels on TMA and wgmma."""
 
 from anyattn.kernels.ahead import compiling_ahead
 from anyattn.kernels.hopper import launchers

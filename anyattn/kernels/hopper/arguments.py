@@ -5,19 +5,23 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from torch import Tensor
 
-ROWS = tl.constexpr(64)  # of a warpgroup's products
-TILE = tl.constexpr(128)  # rows that a program owns at a time, half to each warpgroup; also the side of a mask's cell
+ROWS = tl.constexpr(64)  # of a warpgroup's matmuls
+TILE = tl.constexpr(128)  # rows that a program owns at a time, half to each warpgroup; also the side of a mask block
 RUN = tl.constexpr(16)  # queries whose LSEs, and then deltas, lie together in the backward's statistics
 
 
-class Spec(NamedTuple):
+class Config(NamedTuple):
     """What a compiled kernel is specialised to, beyond the boxes of its descriptors."""
 
-    BLOCK: int  # keys that the forward streams past a tile at a time, or queries that the backward does
-    FOLD: int  # query heads that share a forward tile: a token is this many rows
     SOFTCAP: bool
-    PROMPTS: bool
+    BLOCK: int = 64  # keys that the forward streams past a tile at a time, or queries that the backward does
+    PACK_GQA: int = 1  # query heads that share a forward tile: a token is this many rows
+    PROMPTS: bool = False
     EXACT_SCALE: bool = False  # a power of two, so that a logit needs no rounding of its own
+    # Only the short-sequence kernels read these.
+    LEFT: bool = False  # the band is bounded on this side
+    RIGHT: bool = False
+    NARROW: bool = False  # a last block that is at most half full has code of its own
 
 
 class Sizes(NamedTuple):
@@ -33,8 +37,8 @@ class Sizes(NamedTuple):
     right: Any
     top_left: Any
     head_slots: Any = 0  # the backward's slots for one head's blocks of queries
-    tickets: Any = 0
-    units: Any = 0  # programs' tickets per tile
+    work_count: Any = 0
+    units: Any = 0  # work ids per tile
     together: Any = 0  # this over a sequence's length is how many units advance through its tiles side by side
 
 
@@ -49,32 +53,34 @@ class Strided(NamedTuple):
 
 
 class Scales(NamedTuple):
-    logits: float  # turns a product, or its tanh under a soft cap, into a logit
-    tanh: float  # turns a product into the soft cap's argument
+    logits: float  # turns `q . k`, or its tanh under a soft cap, into a logit
+    tanh: float  # turns `q . k` into the soft cap's argument
     gradient: float
 
 
-class Cells(NamedTuple):
-    """A mask, cut into cells of `TILE` by `TILE`. `masks` describes the entries of the lists."""
+class MaskBlocks(NamedTuple):
+    """A mask, cut into blocks of `TILE` by `TILE`. `masks` describes the entries of the lists."""
 
-    by_query: Tensor  # int32 [B, planes, query cells, 1 + key cells]: how many have visible pairs, then their entries
-    by_key: Tensor  # int32 [B, planes, key cells, 1 + query cells], likewise; filled only for a backward
-    bits: Tensor  # int32 [stored cells, 2, TILE, 4]: a partial cell by query, then by key
-    spoiled: Tensor  # int8 [B, key heads, key cells, TILE]: keys that no query sees, and whose values would spread
+    by_query: Tensor  # int32 [B, planes, query blocks, 1 + key blocks]: how many have visible pairs, then their entries
+    by_key: Tensor  # int32 [B, planes, key blocks, 1 + query blocks], likewise; filled only for a backward
+    bits: Tensor  # int32 [stored mask blocks, 2, TILE, 4]: a partial mask block by query, then by key
+    spoiled: Tensor  # int8 [B, key heads, key blocks, TILE]: keys that no query sees, and whose values would spread
     planes: Any  # 1, or the number of heads
-    batch_stride: Any  # in stored cells; 0 along an axis that the mask is broadcast on
+    batch_stride: Any  # in stored mask blocks; 0 along an axis that the mask is broadcast on
     row_stride: Any
     key_stride: Any
 
 
-class Split(NamedTuple):
-    """How the backward shares out its work, and where it keeps the sums that several programs add to."""
+class BackwardSplit(NamedTuple):
+    """How the backward divides its work, and where it keeps the sums that several programs add to."""
 
     spread: Any  # programs among which a key head's query heads are shared
     heads: Any  # query heads to each of them
-    intact: Any  # tickets from this one on are each a part of a tile: one head, if there are that many, or some queries
+    intact: (
+        Any  # work ids from this one on are each a part of a tile: one head, if there are that many, or some queries
+    )
     parts: Any
     by_head: Any  # walk a tile's queries once for each head
     ordered: Any  # sum in a fixed order
-    ring: Any  # heads after which a dense call without a mask uses the slots for queries again
+    reuse_after: Any  # heads after which a dense call without a mask uses the slots for queries again
     key_slots: Any  # the first slot for keys

@@ -8,7 +8,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anyattn.kernels.hopper import primitives, products
+from anyattn.kernels.hopper import primitives, wgmma
 from anyattn.kernels.hopper.arguments import ROWS
 from anyattn.kernels.hopper.pipeline import LANES
 
@@ -28,7 +28,7 @@ def in_row_order(lines: tl.tensor) -> tl.tensor:
 
 @gluon.jit
 def from_register_order(lines: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(in_row_order(lines), products.layout(ROWS), assert_trivial=True)
+    return gl.convert_layout(in_row_order(lines), wgmma.layout(ROWS), assert_trivial=True)
 
 
 @gluon.jit

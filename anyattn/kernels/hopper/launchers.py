@@ -7,72 +7,81 @@ from torch import Tensor
 
 from anyattn.core.alignment import with_aligned_rows
 from anyattn.core.call import Attended, Call, Gradients, empty_lse, empty_output
-from anyattn.kernels import portable as plain
+from anyattn.kernels import portable
 from anyattn.kernels.common.tiles import tile_list
 from anyattn.kernels.hopper import (
     backward_kernel,
+    ds_workspace,
     forward_kernel,
-    last_wave,
-    ledger,
+    heuristics,
     masks,
-    plans,
-    statistics,
-    sums,
+    preprocess,
+    reduction,
+    split_kv,
     wide_kernel,
 )
-from anyattn.kernels.hopper.arguments import ROWS, RUN, TILE, Cells, Sizes, Spec
-from anyattn.kernels.hopper.copies import blocks_of, floats_of, statistics_of, strided
-from anyattn.kernels.hopper.crews import launchers as crews
-from anyattn.kernels.hopper.ledger import Ledger
+from anyattn.kernels.hopper.arguments import ROWS, RUN, TILE, Config, MaskBlocks, Sizes
+from anyattn.kernels.hopper.ds_workspace import DsWorkspace
+from anyattn.kernels.hopper.short import launchers as short
+from anyattn.kernels.hopper.tma_copy import blocks_of, floats_of, statistics_of, strided
 from anyattn.kernels.launch import launch, target
 from anyattn.kernels.portable.arguments import rows, stats
 
 _ROWS, _TILE = ROWS.value, TILE.value
-_MOST_FOLDED = 16
+_MOST_PACKED_HEADS = 16
 
 
 def padded_sizes(size: int, value_size: int) -> tuple[int, int]:
-    """What the kernels work with; the copy engine fills the rest with zeros."""
+    """What the kernels work with; TMA fills the rest with zeros."""
     larger = max(size, value_size)
     return (64, 64) if larger <= 64 else (128, 128) if larger <= 128 else (256, 128 if value_size <= 128 else 256)
 
 
-def _needs_plain(call: Call) -> bool:
+def _needs_portable(call: Call) -> bool:
     """Whether it has options that the kernels with two warpgroups lack."""
     return not masks.can_scan(call) or call.dropout > 0 or call.bias is not None
 
 
 def forward(call: Call) -> Attended:
-    sizes = plans.measure(call)
-    if crews.suits_forward(call, sizes):
-        return crews.forward(call, sizes)
+    sizes = heuristics.measure(call)
+    if short.suits_forward(call, sizes):
+        return short.forward(call, sizes)
     size, value_size = padded_sizes(call.q.shape[-1], call.v.shape[-1])
     # Blocks of 128 keys are mostly waste in a narrow window, which at head size 64 outweighs their speed.
-    if _needs_plain(call) or (size == 64 and plans.is_narrow(sizes)):
-        return plain.forward(call)
+    if _needs_portable(call) or (size == 64 and heuristics.is_narrow(sizes)):
+        return portable.forward(call)
     q, k, v = map(with_aligned_rows, call[:3])
-    block, cells = 128 if size < 256 else 64, masks.scan(call, sizes, call.training)
+    block, mask_blocks = 128 if size < 256 else 64, masks.scan(call, sizes, call.training)
     # A descriptor's box is a power of two.
-    fold = 1 if cells and cells.planes > 1 else min(sizes.group & -sizes.group, _MOST_FOLDED)
-    tiles = tile_list(call, "q", _TILE, fold)
-    processors, streamed = target(q.device).processors, 2 * (size + value_size) * fold / sizes.group
-    least = plans.causal_tokens(call, processors, fold)
-    sizes = plans.independent(sizes, tiles.size, sizes.heads // fold, streamed, least)
+    pack_gqa = 1 if mask_blocks and mask_blocks.planes > 1 else min(sizes.group & -sizes.group, _MOST_PACKED_HEADS)
+    tiles = tile_list(call, "q", _TILE, pack_gqa)
+    num_sms, streamed = target(q.device).processors, 2 * (size + value_size) * pack_gqa / sizes.group
+    least = heuristics.causal_tokens(call, num_sms, pack_gqa)
+    sizes = heuristics.independent(sizes, tiles.size, sizes.heads // pack_gqa, streamed, least)
     out, lse = empty_output(call.q, v.shape[-1]), empty_lse(q, torch.float32)
-    cut = last_wave.plan(call, sizes, block, processors)
+    split = split_kv.plan(call, sizes, block, num_sms)
     launch(
-        forward_kernel.attend,
+        forward_kernel.attention_forward,
         q.device,
-        (min(sizes.tickets * (cut.parts if cut else 1), processors),),
-        *(blocks_of(q, _ROWS // fold, size, fold), blocks_of(k, block, size), blocks_of(v, block, value_size)),
-        *(blocks_of(out, _ROWS // fold, min(value_size, 128), fold), lse),
-        *(None if call.sinks is None else call.sinks.contiguous(), tiles.table, lse.new_zeros(1, dtype=torch.int32)),
-        *(cells, cells and strided(out), cut, sizes, plans.scales(call)),
-        spec=Spec(block, fold, call.softcap is not None, call.has_prompts),
+        (min(sizes.work_count * (split.parts if split else 1), num_sms),),
+        q=blocks_of(q, _ROWS // pack_gqa, size, pack_gqa),
+        k=blocks_of(k, block, size),
+        v=blocks_of(v, block, value_size),
+        out=blocks_of(out, _ROWS // pack_gqa, min(value_size, 128), pack_gqa),
+        lse=lse,
+        sinks=None if call.sinks is None else call.sinks.contiguous(),
+        table=tiles.table,
+        counter=lse.new_zeros(1, dtype=torch.int32),
+        mask_blocks=mask_blocks,
+        out_rows=mask_blocks and strided(out),
+        split=split,
+        sizes=sizes,
+        scales=heuristics.scales(call),
+        spec=Config(SOFTCAP=call.softcap is not None, BLOCK=block, PACK_GQA=pack_gqa, PROMPTS=call.has_prompts),
     )
-    if cut:
-        last_wave.join(cut, out, lse, sizes, fold)
-    return Attended(out, lse, cells if call.training else None)
+    if split:
+        split_kv.join(split, out, lse, sizes, pack_gqa)
+    return Attended(out, lse, mask_blocks if call.training else None)
 
 
 class _Backward(NamedTuple):
@@ -82,25 +91,37 @@ class _Backward(NamedTuple):
     grad_lse: Tensor | None
     grads: list[Tensor]
 
-    def prepare(self, sizes: Sizes, block: int, cells: Cells | None, counters: int) -> tuple[Tensor, Tensor, Any]:
+    def preprocess(
+        self, sizes: Sizes, block: int, mask_blocks: MaskBlocks | None, counters: int
+    ) -> tuple[Tensor, Tensor, Any]:
         """The queries' statistics, that many zeros, and the sinks' gradient."""
         call, tiles = self.call, tile_list(self.call, "q", block)
-        runs = plans.slots(call, sizes, sizes.q_len, RUN.value) * sizes.heads
-        levels = call.q.new_empty((max(1, runs), 2, RUN.value), dtype=torch.float32)
+        runs = heuristics.slots(call, sizes, sizes.q_len, RUN.value) * sizes.heads
+        statistics = call.q.new_empty((max(1, runs), 2, RUN.value), dtype=torch.float32)
         zeros = call.q.new_empty(counters, dtype=torch.int32)
         sinks = None if call.sinks is None else call.sinks.contiguous()
-        sink_parts: Any = None if sinks is None else levels.new_empty((tiles.size, sizes.heads))
+        sink_parts: Any = None if sinks is None else statistics.new_empty((tiles.size, sizes.heads))
         launch(
-            statistics.prepare,
+            preprocess.preprocess,
             call.q.device,
             (tiles.size * sizes.heads,),
-            *(rows(self.attended.out), rows(self.grad_out), rows(self.grads[0]), stats(self.attended.lse)),
-            *(None if self.grad_lse is None else stats(self.grad_lse), sinks, sink_parts, levels, zeros),
-            *(tiles.table, cells, sizes, counters),
+            out=rows(self.attended.out),
+            grad_out=rows(self.grad_out),
+            grad_q=rows(self.grads[0]),
+            lse=stats(self.attended.lse),
+            grad_lse=None if self.grad_lse is None else stats(self.grad_lse),
+            sinks=sinks,
+            sink_parts=sink_parts,
+            statistics=statistics,
+            counters=zeros,
+            table=tiles.table,
+            mask_blocks=mask_blocks,
+            sizes=sizes,
+            counter_count=counters,
             M=block,
             num_warps=8,
         )
-        return levels, zeros, None if sinks is None else sink_parts.sum(0).to(sinks.dtype)
+        return statistics, zeros, None if sinks is None else sink_parts.sum(0).to(sinks.dtype)
 
     def of_key_heads(self, first: int, count: int) -> "_Backward":
         """Its inputs and gradients for only these."""
@@ -113,21 +134,25 @@ class _Backward(NamedTuple):
         )
         return self._replace(call=self.call._replace(q=q, k=k, v=v), grad_out=grad_out, grads=grads)
 
-    def inputs(self, queries: int, keys: int) -> tuple[Any, ...]:
+    def inputs(self, queries: int, keys: int) -> dict[str, Any]:
         """Descriptors of q, k, v and the output's gradient, for blocks of so many tokens."""
         q, k, v = self.call[:3]
         size, value_size = padded_sizes(q.shape[-1], v.shape[-1])
-        blocks = (q, queries, size), (k, keys, size), (v, keys, value_size), (self.grad_out, queries, value_size)
-        return tuple(blocks_of(*block) for block in blocks)
+        return {
+            "q": blocks_of(q, queries, size),
+            "k": blocks_of(k, keys, size),
+            "v": blocks_of(v, keys, value_size),
+            "grad_out": blocks_of(self.grad_out, queries, value_size),
+        }
 
 
 def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-    sizes = plans.measure(call)
-    if crews.suits_backward(call, sizes, grad_lse):
-        return crews.backward(call, sizes, attended, grad_out, grad_lse)
+    sizes = heuristics.measure(call)
+    if short.suits_backward(call, sizes, grad_lse):
+        return short.backward(call, sizes, attended, grad_out, grad_lse)
     size = padded_sizes(call.q.shape[-1], call.v.shape[-1])[0]
-    if _needs_plain(call) or (size == 256 and call.has_prompts):
-        return plain.backward(call, attended, grad_out, grad_lse)
+    if _needs_portable(call) or (size == 256 and call.has_prompts):
+        return portable.backward(call, attended, grad_out, grad_lse)
     grads = [empty_output(x, x.shape[-1]) for x in (call.q, call.k, call.v)]
     q, k, v = map(with_aligned_rows, call[:3])
     job = _Backward(call._replace(q=q, k=k, v=v), attended, with_aligned_rows(grad_out), grad_lse, grads)
@@ -137,65 +162,79 @@ def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor 
 
 def _one_pass(job: _Backward, sizes: Sizes, size: int) -> Tensor | None:
     call, block, saved = job.call, 2 * _ROWS * _ROWS // size, job.attended.saved
-    sizes, tiles = plans.with_slots(call, sizes, block), tile_list(call, "k", _TILE)
-    cells, processors = (
-        saved if isinstance(saved, Cells) else masks.scan(call, sizes, True),
+    sizes, tiles = heuristics.with_slots(call, sizes, block), tile_list(call, "k", _TILE)
+    mask_blocks, num_sms = (
+        saved if isinstance(saved, MaskBlocks) else masks.scan(call, sizes, True),
         target(call.q.device).processors,
     )
-    sizes, split, shared_tiles = plans.one_pass(
-        call, sizes, tiles.size, block, cells.planes if cells else 1, processors
+    sizes, split, shared_tiles = heuristics.one_pass(
+        call, sizes, tiles.size, block, mask_blocks.planes if mask_blocks else 1, num_sms
     )
     pieces = 2 * max(1, split.key_slots + shared_tiles * 2 * size // _ROWS)
-    slots = call.q.new_empty((pieces * sums.BOX[0], sums.BOX[1]), dtype=torch.float32)
-    levels, counters, grad_sinks = job.prepare(sizes, block, cells, 1 + pieces)
+    slots = call.q.new_empty((pieces * reduction.BOX[0], reduction.BOX[1]), dtype=torch.float32)
+    statistics, counters, grad_sinks = job.preprocess(sizes, block, mask_blocks, 1 + pieces)
     offsets = call.packing.cu_seqlens if call.packing is not None and call.has_prompts else None
     launch(
-        backward_kernel.differentiate,
+        backward_kernel.attention_backward,
         call.q.device,
-        (min(split.intact + (sizes.tickets - split.intact) * split.parts, processors),),
-        *(*job.inputs(block, _TILE), blocks_of(job.grads[0], _ROWS, _ROWS)),
-        *(floats_of(slots, list(sums.BOX)), statistics_of(levels, block), *map(strided, job.grads[1:])),
-        None if call.packing is None and cells is None else slots,
-        *(tiles.table, offsets, counters, cells, sizes, split, plans.scales(call)),
-        spec=Spec(block, 1, call.softcap is not None, offsets is not None, plans.has_exact_scale(call)),
+        (min(split.intact + (sizes.work_count - split.intact) * split.parts, num_sms),),
+        **job.inputs(block, _TILE),
+        grad_q=blocks_of(job.grads[0], _ROWS, _ROWS),
+        slots=floats_of(slots, list(reduction.BOX)),
+        statistics=statistics_of(statistics, block),
+        grad_k=strided(job.grads[1]),
+        grad_v=strided(job.grads[2]),
+        spent=None if call.packing is None and mask_blocks is None else slots,
+        table=tiles.table,
+        offsets=offsets,
+        counters=counters,
+        mask_blocks=mask_blocks,
+        sizes=sizes,
+        split=split,
+        scales=heuristics.scales(call),
+        spec=heuristics.backward_config(call)._replace(BLOCK=block, PROMPTS=offsets is not None),
     )
     return grad_sinks
 
 
 def _three_passes(job: _Backward, sizes: Sizes) -> Tensor | None:
     call = job.call
-    planned = ledger.plan(call, sizes, target(call.q.device).processors)
-    levels, zeros, grad_sinks = job.prepare(sizes, _ROWS, None, 4 * sizes.kv_heads)
+    planned = ds_workspace.plan(call, sizes, target(call.q.device).processors)
+    statistics, zeros, grad_sinks = job.preprocess(sizes, _ROWS, None, 4 * sizes.kv_heads)
     if planned is None:
         for gradient in (wide_kernel.QUERIES, wide_kernel.KEYS, wide_kernel.VALUES):
-            _wide_pass(job, sizes, levels, None, gradient.value)
+            _wide_pass(job, sizes, statistics, None, gradient.value)
         return grad_sinks
-    scratch = ledger.allocate(call, sizes, *planned, zeros)
+    workspace = ds_workspace.allocate(call, sizes, *planned, zeros)
     for first in range(0, sizes.kv_heads, planned[0]):
         count = min(planned[0], sizes.kv_heads - first)
         part, part_sizes = job.of_key_heads(first, count), sizes._replace(heads=count * sizes.group, kv_heads=count)
-        part_levels = levels[first * (len(levels) // sizes.kv_heads) :]
-        scratch = scratch._replace(used=zeros[4 * first :])  # aligned, so that every part runs the same kernels
+        part_statistics = statistics[first * (len(statistics) // sizes.kv_heads) :]
+        workspace = workspace._replace(used=zeros[4 * first :])  # aligned, so that every part runs the same kernels
         for gradient in (wide_kernel.VALUES, wide_kernel.KEYS):
-            _wide_pass(part, part_sizes, part_levels, scratch, gradient.value)
-        ledger.multiply_keys(call, part_sizes, scratch, part.call.k, part.grads[0])
+            _wide_pass(part, part_sizes, part_statistics, workspace, gradient.value)
+        ds_workspace.multiply_keys(call, part_sizes, workspace, part.call.k, part.grads[0])
     return grad_sinks
 
 
-def _wide_pass(job: _Backward, sizes: Sizes, levels: Tensor, scratch: Ledger | None, gradient: int) -> None:
+def _wide_pass(job: _Backward, sizes: Sizes, statistics: Tensor, workspace: DsWorkspace | None, gradient: int) -> None:
     call, by_query = job.call, gradient == wide_kernel.QUERIES.value
     size, value_size = padded_sizes(call.q.shape[-1], call.v.shape[-1])
     tiles, units = tile_list(call, "q" if by_query else "k", _TILE), sizes.heads if by_query else sizes.kv_heads
     streamed = 2 * (size + value_size) * (1 / sizes.group if by_query else sizes.group)
-    recomputes = scratch is None or gradient == wide_kernel.VALUES.value
+    recomputes = workspace is None or gradient == wide_kernel.VALUES.value
     launch(
-        wide_kernel.one_gradient,
+        wide_kernel.wide_backward,
         call.q.device,
         (tiles.size * units,),
-        *job.inputs(_ROWS, _ROWS),
-        blocks_of(job.grads[gradient], _ROWS, value_size if gradient == wide_kernel.VALUES.value else size),
-        *(statistics_of(levels, _ROWS), levels, scratch, tiles.table),
-        *(plans.independent(sizes, tiles.size, units, streamed), plans.scales(call)),
+        **job.inputs(_ROWS, _ROWS),
+        grad=blocks_of(job.grads[gradient], _ROWS, value_size if gradient == wide_kernel.VALUES.value else size),
+        statistics=statistics_of(statistics, _ROWS),
+        statistics_data=statistics,
+        workspace=workspace,
+        table=tiles.table,
+        sizes=heuristics.independent(sizes, tiles.size, units, streamed),
+        scales=heuristics.scales(call),
         GRADIENT=gradient,
-        spec=Spec(_ROWS, 1, recomputes and call.softcap is not None, False, recomputes and plans.has_exact_scale(call)),
+        spec=heuristics.backward_config(call) if recomputes else Config(SOFTCAP=False),
     )

@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from anyattn.core.call import Call
-from anyattn.kernels.hopper import schedule
-from anyattn.kernels.hopper.arguments import TILE, Cells, Sizes
+from anyattn.kernels.hopper import scheduler
+from anyattn.kernels.hopper.arguments import TILE, MaskBlocks, Sizes
 from anyattn.kernels.launch import cdiv, launch
 from anyattn.kernels.portable import memory
 from anyattn.kernels.portable.arguments import Rows, Scores, rows, scores
@@ -30,7 +30,7 @@ def can_scan(call: Call) -> bool:
     return call.mask is None and not any(side % TILE.value for side in call.block_mask.block_size)
 
 
-def scan(call: Call, sizes: Sizes, for_backward: bool) -> Cells | None:
+def scan(call: Call, sizes: Sizes, for_backward: bool) -> MaskBlocks | None:
     if call.mask is None and call.block_mask is None:
         return None
     device, tile = call.q.device, TILE.value
@@ -44,7 +44,9 @@ def scan(call: Call, sizes: Sizes, for_backward: bool) -> Cells | None:
     planes = sizes.heads if states.HEADED else 1
     by_query = bits.new_empty((batch, planes, q_cells, 1 + k_cells))
     by_key = bits.new_empty((batch, planes, k_cells, 1 + q_cells))
-    cells = Cells(by_query, by_key, bits, spoiled, planes, states.batch_stride, states.row_stride, states.key_stride)
+    cells = MaskBlocks(
+        by_query, by_key, bits, spoiled, planes, states.batch_stride, states.row_stride, states.key_stride
+    )
     programs = batch * planes * q_cells + (0 if live is None else batch * sizes.kv_heads * k_cells)
     launch(_summarize, device, (programs,), rows(call.k), rows(call.v), states, live, cells, sizes)
     if for_backward:
@@ -68,7 +70,7 @@ def _read_mask(given: Any, sizes: Sizes) -> tuple[Scores, Scores, Tensor]:
 
 
 @triton.jit
-def stored_cell(cells: Cells, batch: tl.tensor, row: tl.tensor, key: tl.tensor) -> tl.tensor:
+def stored_cell(cells: MaskBlocks, batch: tl.tensor, row: tl.tensor, key: tl.tensor) -> tl.tensor:
     return (
         batch * cells.batch_stride.to(tl.int32)
         + row * cells.row_stride.to(tl.int32)
@@ -77,23 +79,23 @@ def stored_cell(cells: Cells, batch: tl.tensor, row: tl.tensor, key: tl.tensor) 
 
 
 @triton.jit
-def plane(cells: Cells, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
+def plane(cells: MaskBlocks, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
     planes = cells.planes.to(tl.int32)
     return batch * planes + tl.minimum(head, planes - 1)
 
 
 @triton.jit
-def query_list(cells: Cells, sizes: Sizes, plane: tl.tensor, cell: tl.tensor) -> tl.tensor:
+def query_list(cells: MaskBlocks, sizes: Sizes, plane: tl.tensor, cell: tl.tensor) -> tl.tensor:
     return cells.by_query + (plane * tl.cdiv(sizes.q_len, TILE) + cell) * (1 + tl.cdiv(sizes.k_len, TILE))
 
 
 @triton.jit
-def key_list(cells: Cells, sizes: Sizes, plane: tl.tensor, cell: tl.tensor) -> tl.tensor:
+def key_list(cells: MaskBlocks, sizes: Sizes, plane: tl.tensor, cell: tl.tensor) -> tl.tensor:
     return cells.by_key + (plane * tl.cdiv(sizes.k_len, TILE) + cell) * (1 + tl.cdiv(sizes.q_len, TILE))
 
 
 @triton.jit
-def spoiled_keys(cells: Cells, sizes: Sizes, batch: tl.tensor, kv_head: tl.tensor, cell: tl.tensor) -> tl.tensor:
+def spoiled_keys(cells: MaskBlocks, sizes: Sizes, batch: tl.tensor, kv_head: tl.tensor, cell: tl.tensor) -> tl.tensor:
     line = (batch * sizes.kv_heads + kv_head) * tl.cdiv(sizes.k_len, TILE) + cell
     return cells.spoiled + line.to(tl.int64) * TILE
 
@@ -166,10 +168,10 @@ def _append(entries: tl.tensor, listed: tl.tensor, chosen: tl.tensor, entry: tl.
 
 
 @triton.jit
-def _list_by_query(states: Scores, cells: Cells, sizes: Sizes, plane: tl.tensor, cell: tl.tensor) -> None:
+def _list_by_query(states: Scores, cells: MaskBlocks, sizes: Sizes, plane: tl.tensor, cell: tl.tensor) -> None:
     """Also leaves every cell's entry, or -1, at its own index in `by_key`."""
-    shift, k_cells = schedule.diagonal(sizes.q_len, sizes.k_len, sizes), tl.cdiv(sizes.k_len, TILE)
-    low, count = schedule.key_blocks(cell * TILE, TILE, sizes.q_len, sizes.k_len, shift, sizes, TILE)
+    shift, k_cells = scheduler.diagonal(sizes.q_len, sizes.k_len, sizes), tl.cdiv(sizes.k_len, TILE)
+    low, count = scheduler.key_blocks(cell * TILE, TILE, sizes.q_len, sizes.k_len, shift, sizes, TILE)
     row = states.data + plane // cells.planes * states.batch_stride + plane % cells.planes * states.head_stride
     row += cell // max(states.ROWS // TILE, 1) * states.row_stride
     entries, listed = query_list(cells, sizes, plane, cell), cell * 0
@@ -185,8 +187,8 @@ def _list_by_query(states: Scores, cells: Cells, sizes: Sizes, plane: tl.tensor,
 
 
 @triton.jit
-def _list_by_key(cells: Cells, sizes: Sizes) -> None:
-    sizes = schedule.narrowed(sizes)
+def _list_by_key(cells: MaskBlocks, sizes: Sizes) -> None:
+    sizes = scheduler.as_int32(sizes)
     q_cells, k_cells = tl.cdiv(sizes.q_len, TILE), tl.cdiv(sizes.k_len, TILE)
     plane, listed = tl.program_id(0) // k_cells, q_cells * 0
     entries = key_list(cells, sizes, plane, tl.program_id(0) % k_cells)
@@ -200,7 +202,7 @@ def _list_by_key(cells: Cells, sizes: Sizes) -> None:
 
 
 @triton.jit
-def _find_spoiled(k: Rows, v: Rows, live: Scores, cells: Cells, sizes: Sizes, line: tl.tensor) -> None:
+def _find_spoiled(k: Rows, v: Rows, live: Scores, cells: MaskBlocks, sizes: Sizes, line: tl.tensor) -> None:
     k_cells, index = tl.cdiv(sizes.k_len, TILE), tl.arange(0, TILE)
     batch, head, cell = line // k_cells // sizes.kv_heads, line // k_cells % sizes.kv_heads, line % k_cells
     seen = tl.load(live.data + batch * live.batch_stride + cell * live.row_stride + index)
@@ -215,9 +217,9 @@ def _find_spoiled(k: Rows, v: Rows, live: Scores, cells: Cells, sizes: Sizes, li
 
 
 @triton.jit
-def _summarize(k: Rows, v: Rows, states: Scores, live: Scores, cells: Cells, sizes: Sizes) -> None:
+def _summarize(k: Rows, v: Rows, states: Scores, live: Scores, cells: MaskBlocks, sizes: Sizes) -> None:
     """Two jobs in one launch."""
-    sizes, program = schedule.narrowed(sizes), tl.program_id(0)
+    sizes, program = scheduler.as_int32(sizes), tl.program_id(0)
     q_cells = tl.cdiv(sizes.q_len, TILE)
     lists = sizes.sequences * cells.planes.to(tl.int32) * q_cells
     if program < lists:

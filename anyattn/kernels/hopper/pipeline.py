@@ -1,4 +1,4 @@
-"""Rings of shared memory, through which the warps of a program hand each other blocks and notes."""
+"""Pipeline stages in shared memory, through which the warps of a program hand each other blocks and messages."""
 
 from typing import Any, NamedTuple
 
@@ -13,8 +13,8 @@ LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 _BOTH_AND_LOADER = gl.constexpr(2 * 128 + 32)
 
 
-class Ring(NamedTuple):
-    """From the loader to both warpgroups. Uses count from 0 for the program's life, and `n` takes stage `n % stages`.
+class Pipeline(NamedTuple):
+    """From the producer to both warpgroups. Uses count from 0 for the program's life, and `n` takes stage `n % stages`.
 
     `emptied` is where stages are handed back: mbarriers, or the first of some numbered barriers. Each warp arrives at
     a numbered one by itself, which costs less, but ptxas may put that arrival off until the next branch.
@@ -28,7 +28,7 @@ class Ring(NamedTuple):
 class Queue(NamedTuple):
     """Notes from one single warp to others."""
 
-    notes: Any
+    messages: Any
     full: Any
     empty: Any
 
@@ -44,7 +44,7 @@ def barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_d
 
 @gluon.jit
 def queue(STAGES: gl.constexpr, FIELDS: gl.constexpr, READERS: gl.constexpr) -> Queue:
-    return Queue(new_notes(STAGES, FIELDS), barriers(STAGES, 1), barriers(STAGES, READERS))
+    return Queue(new_messages(STAGES, FIELDS), barriers(STAGES, 1), barriers(STAGES, READERS))
 
 
 @gluon.jit
@@ -55,11 +55,11 @@ def stage(stages: gl.shared_memory_descriptor, n: gl.tensor) -> gl.shared_memory
 @gluon.jit
 def resident(stages: gl.shared_memory_descriptor, t: gl.tensor, n: gl.tensor) -> gl.shared_memory_descriptor:
     """`stage`, at an address that seems to depend on `n`, which changes in a loop."""
-    return stages.index((t & (stages.shape[0] - 1)) + nought(n, 0))
+    return stages.index((t & (stages.shape[0] - 1)) + opaque_zero(n, 0))
 
 
 @gluon.jit
-def nought(n: gl.tensor, WHICH: gl.constexpr) -> gl.tensor:
+def opaque_zero(n: gl.tensor, WHICH: gl.constexpr) -> gl.tensor:
     """0, as a number that seems to depend on a count and to differ for each `WHICH`.
 
     Added to an index, it keeps an address from being computed ahead of a loop, where it would spill, or ahead of a
@@ -69,9 +69,9 @@ def nought(n: gl.tensor, WHICH: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def paired(ring: Ring, n: gl.tensor, SECOND: gl.constexpr) -> gl.shared_memory_descriptor:
+def paired(pipe: Pipeline, n: gl.tensor, SECOND: gl.constexpr) -> gl.shared_memory_descriptor:
     """One buffer of a stage that has two."""
-    return ring.buffers.index(2 * (n.to(gl.uint32) % ring.full.shape[0]).to(gl.int32) + SECOND)
+    return pipe.buffers.index(2 * (n.to(gl.uint32) % pipe.full.shape[0]).to(gl.int32) + SECOND)
 
 
 @gluon.jit
@@ -104,19 +104,19 @@ def wait_empty(empty: gl.shared_memory_descriptor, n: gl.tensor) -> None:
 
 
 @gluon.jit
-def release(ring: Ring, n: gl.tensor) -> None:
-    if isinstance(ring.emptied, gl.shared_memory_descriptor):
-        signal(ring.emptied, n)
+def release(pipe: Pipeline, n: gl.tensor) -> None:
+    if isinstance(pipe.emptied, gl.shared_memory_descriptor):
+        signal(pipe.emptied, n)
     else:
-        hand_back(ring.emptied, ring.full.shape[0], n)
+        hand_back(pipe.emptied, pipe.full.shape[0], n)
 
 
 @gluon.jit
-def reclaim(ring: Ring, n: gl.tensor) -> None:
-    if isinstance(ring.emptied, gl.shared_memory_descriptor):
-        wait_empty(ring.emptied, n)
+def reclaim(pipe: Pipeline, n: gl.tensor) -> None:
+    if isinstance(pipe.emptied, gl.shared_memory_descriptor):
+        wait_empty(pipe.emptied, n)
     else:
-        take_back(ring.emptied, ring.full.shape[0], n)
+        take_back(pipe.emptied, pipe.full.shape[0], n)
 
 
 @gluon.jit
@@ -127,48 +127,48 @@ def signal(stages: gl.shared_memory_descriptor, n: gl.tensor) -> None:
 
 
 @gluon.jit
-def new_notes(STAGES: gl.constexpr, FIELDS: gl.constexpr) -> gl.shared_memory_descriptor:
+def new_messages(STAGES: gl.constexpr, FIELDS: gl.constexpr) -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(gl.int32, [STAGES, FIELDS], PLAIN)
 
 
 @gluon.jit
-def write_note(notes: gl.shared_memory_descriptor, n: gl.tensor, fields: gl.tuple) -> None:
+def write_message(messages: gl.shared_memory_descriptor, n: gl.tensor, fields: gl.tuple) -> None:
     """By a single warp."""
-    index = gl.arange(0, notes.shape[1], gl.BlockedLayout([notes.shape[1]], [32], [1], [0]))
-    note = gl.zeros_like(index)
+    index = gl.arange(0, messages.shape[1], gl.BlockedLayout([messages.shape[1]], [32], [1], [0]))
+    message = gl.zeros_like(index)
     for field in gl.static_range(gl.constexpr(len(fields))):
-        note = gl.where(index == field, fields[field], note)
-    stage(notes, n).store(note)
+        message = gl.where(index == field, fields[field], message)
+    stage(messages, n).store(message)
     sync_warps()
 
 
 @gluon.jit
 def post(queue: Queue, n: gl.tensor, fields: gl.tuple) -> None:
     wait_empty(queue.empty, n)
-    write_note(queue.notes, n, fields)
+    write_message(queue.messages, n, fields)
     mbarrier.arrive(stage(queue.full, n))
 
 
 @gluon.jit
-def read_note(notes: gl.shared_memory_descriptor, n: gl.tensor) -> gl.tuple:
-    """A tuple of scalars. Every thread reads the whole note, so the sums that pick a field compile to nothing."""
-    note = stage(notes, n).load(gl.BlockedLayout([notes.shape[1]], [32], [gl.num_warps()], [0]))
-    index = gl.arange(0, notes.shape[1], note.type.layout)
+def read_message(messages: gl.shared_memory_descriptor, n: gl.tensor) -> gl.tuple:
+    """A tuple of scalars. Every thread reads the whole message, so the sums that pick a field compile to nothing."""
+    message = stage(messages, n).load(gl.BlockedLayout([messages.shape[1]], [32], [gl.num_warps()], [0]))
+    index = gl.arange(0, messages.shape[1], message.type.layout)
     fields: gl.tuple = ()
     for field in gl.static_range(index.shape[0]):
-        fields = fields + (gl.sum(note * (index == field), 0),)  # noqa: RUF005
+        fields = fields + (gl.sum(message * (index == field), 0),)  # noqa: RUF005
     return fields
 
 
 @gluon.jit
-def request_ticket(counter: gl.tensor, wanted: gl.tensor) -> gl.tensor:
-    """By a single warp, which does not stall until it calls `collect_ticket`."""
+def request_work_id(counter: gl.tensor, wanted: gl.tensor) -> gl.tensor:
+    """By a single warp, which does not stall until it calls `collect_work_id`."""
     lane = gl.arange(0, 32, LANES)
     return gl.atomic_add(counter + lane * 0, lane * 0 + 1, (lane == 0) & wanted, sem="relaxed")
 
 
 @gluon.jit
-def collect_ticket(request: gl.tensor) -> gl.tensor:
+def collect_work_id(request: gl.tensor) -> gl.tensor:
     return gl.sum(gl.where(gl.arange(0, 32, LANES) == 0, request, 0), 0)
 
 

@@ -57,7 +57,7 @@ def if_kept(weights: gl.tensor, rows: gl.tensor, columns: gl.tensor, threshold: 
 
 @gluon.jit
 def settle(sums: gl.tensor) -> None:
-    """Has these sums, which are never negative, computed before the next wait for a product.
+    """Has these sums, which are never negative, computed before the next wait for a matmul.
 
     ptxas moves such a wait up as far as it can, but not past a loop, even one that never repeats.
     """
@@ -74,7 +74,7 @@ def settle(sums: gl.tensor) -> None:
 
 @gluon.jit
 def arrive_at(number: gl.tensor, threads: gl.tensor) -> None:
-    """At one of the processor's numbered barriers, without waiting. Without the clobber, loads sink past it."""
+    """At one of the SM's numbered barriers, without waiting. Without the clobber, loads sink past it."""
     gl.inline_asm_elementwise("bar.arrive $1, $2;", "=r,r,r,~{memory}", [number, threads], gl.int32, False, 1)
 
 

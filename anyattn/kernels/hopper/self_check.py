@@ -1,4 +1,4 @@
-"""Gluon changes between Triton releases, so on a new one the kernels are compared with the plain ones before use."""
+"""Gluon changes between Triton releases, so on a new one the kernels are compared with the portable ones before use."""
 
 import functools
 from typing import Any
@@ -10,7 +10,7 @@ from anyattn.core.block_mask import BlockMask
 from anyattn.core.call import Call, Traits
 from anyattn.core.dropout import draw_noise
 from anyattn.core.packing import Packing
-from anyattn.kernels import portable as plain
+from anyattn.kernels import portable as portable
 from anyattn.kernels.hopper.launchers import backward, forward
 from anyattn.kernels.launch import TRITON_VERSION, cdiv
 
@@ -42,8 +42,8 @@ def _example(traits: Traits, padding: bool) -> tuple[Call, torch.Tensor]:
     if traits.mask:
         options["mask"] = draw(1, 1, 1 if padding else tokens[-1], tokens[-1]) > 0
     if traits.block_mask:
-        cells = cdiv(tokens[-1], 128)
-        options["block_mask"] = BlockMask(draw(1, 1, cells, cells) > -0.5, 128)
+        blocks = cdiv(tokens[-1], 128)
+        options["block_mask"] = BlockMask(draw(1, 1, blocks, blocks) > -0.5, 128)
     options["softcap"], options["sinks"] = 5.0 if traits.softcap else None, draw(traits.heads) if traits.sinks else None
     q, grad_out = (draw(*tokens, traits.heads, size) for size in (traits.head_size, traits.value_size))
     k, v = (draw(*tokens, traits.kv_heads, size) for size in (traits.head_size, traits.value_size))
@@ -57,7 +57,7 @@ def _example(traits: Traits, padding: bool) -> tuple[Call, torch.Tensor]:
 
 def _errors(traits: Traits, padding: bool) -> list[float]:
     (call, grad_out), results = _example(traits, padding), []
-    for attend, differentiate in ((forward, backward), (plain.forward, plain.backward)):
+    for attend, differentiate in ((forward, backward), (portable.forward, portable.backward)):
         attended = attend(call)
         gradients = differentiate(call, attended, grad_out, None)[:4] if traits.training else ()
         results.append([x.float() for x in (attended.out, *gradients) if x is not None])

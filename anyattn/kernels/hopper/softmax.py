@@ -7,7 +7,7 @@ and the backward, which rounds the logit likewise, finds that again from the nat
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anyattn.kernels.hopper import products
+from anyattn.kernels.hopper import wgmma
 from anyattn.kernels.hopper.arguments import ROWS
 from anyattn.kernels.hopper.primitives import log2
 from anyattn.kernels.portable.scores import LOG2E, LOWEST
@@ -22,8 +22,8 @@ def _lane_sums(x: gl.tensor) -> gl.tensor:
 @gluon.jit
 def begin(COLUMNS: gl.constexpr) -> gl.tuple:
     """`row_max` and `row_sum` of no keys."""
-    row_max = gl.full([ROWS], LOWEST, gl.float32, gl.SliceLayout(1, products.layout(COLUMNS)))
-    return row_max, gl.zeros_like(_lane_sums(products.zeros(COLUMNS)))
+    row_max = gl.full([ROWS], LOWEST, gl.float32, gl.SliceLayout(1, wgmma.layout(COLUMNS)))
+    return row_max, gl.zeros_like(_lane_sums(wgmma.zeros(COLUMNS)))
 
 
 @gluon.jit
@@ -33,7 +33,7 @@ def _exp(x: gl.tensor, scale: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _logit(x: gl.tensor, scale: gl.tensor) -> gl.tensor:
-    """A plain product would be fused with the sum that follows it, and so not rounded."""
+    """A plain matmul would be fused with the sum that follows it, and so not rounded."""
     return gl.fma(x, scale, 0.0)
 
 
@@ -41,13 +41,13 @@ def _logit(x: gl.tensor, scale: gl.tensor) -> gl.tensor:
 def weigh(x: gl.tensor, row_max: gl.tensor, scale: gl.tensor) -> gl.tuple:
     """A block's weights, the new `row_max`, and the block's own `row_sum`."""
     row_max = gl.maximum(row_max, gl.convert_layout(gl.max(x, 1), row_max.type.layout, assert_trivial=True))
-    weights = _exp(x - products.by_row(row_max, x), scale)
+    weights = _exp(x - wgmma.by_row(row_max, x), scale)
     return weights, row_max, _lane_sums(weights)
 
 
 @gluon.jit
 def times(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
-    return x * products.by_row(factor, x)
+    return x * wgmma.by_row(factor, x)
 
 
 @gluon.jit

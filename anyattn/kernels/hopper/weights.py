@@ -3,11 +3,11 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anyattn.kernels.hopper import products, softmax
-from anyattn.kernels.hopper.arguments import ROWS, Scales, Spec
+from anyattn.kernels.hopper import softmax, wgmma
+from anyattn.kernels.hopper.arguments import ROWS, Config, Scales
 from anyattn.kernels.hopper.primitives import tanh
 
-COLUMNS = gl.constexpr(gl.SliceLayout(0, products.layout(ROWS.value)))
+COLUMNS = gl.constexpr(gl.SliceLayout(0, wgmma.layout(ROWS.value)))
 
 
 @gluon.jit
@@ -20,34 +20,34 @@ def _masked(blocks: gl.tuple, edges: gl.tuple, words: gl.tensor, partial: gl.ten
     low, high, rows, columns = edges
     near, far = (low + ROWS - 1 > 0) | (rows < ROWS), (high < ROWS - 1) | (columns < ROWS)
     if near | far | partial:
-        row = products.row_index(ROWS)
+        row = wgmma.row_index(ROWS)
         if near:
-            blocks = _only(products.between(gl.where(row < rows, low + row, ROWS), None, ROWS), blocks)
+            blocks = _only(wgmma.between(gl.where(row < rows, low + row, ROWS), None, ROWS), blocks)
         if far:
-            blocks = _only(products.between(None, gl.minimum(high + row, columns - 1), ROWS), blocks)
+            blocks = _only(wgmma.between(None, gl.minimum(high + row, columns - 1), ROWS), blocks)
         if words is not None and partial:
-            blocks = _only(products.has_bits(words, ROWS), blocks)
+            blocks = _only(wgmma.has_bits(words, ROWS), blocks)
     return blocks
 
 
 @gluon.jit
 def recompute(
     x: gl.tensor,
-    level: gl.tensor,
+    row_lse: gl.tensor,
     edges: gl.tuple,
     words: gl.tensor,
     partial: gl.tensor,
     scales: Scales,
-    spec: Spec,
+    spec: Config,
     DTYPE: gl.constexpr,
 ) -> gl.tuple:
-    """From products and their LSE: the weights, and the weights times the soft cap's slope.
+    """From `q . k` and their LSE: the weights, and the weights times the soft cap's slope.
 
     `edges` is (low, high, rows, columns): row 0 sees the columns `low` to `high`, and only so many of each exist.
     """
     if spec.SOFTCAP:
         x = tanh(x * scales.tanh)
-    weights = gl.exp2(softmax.exponent(x, scales.logits, level, spec.EXACT_SCALE))
+    weights = gl.exp2(softmax.exponent(x, scales.logits, row_lse, spec.EXACT_SCALE))
     results = (weights.to(DTYPE), weights * (1.0 - x * x)) if spec.SOFTCAP else (weights,)
     if edges is not None:
         results = _masked(results, edges, words, partial)

@@ -1,8 +1,8 @@
 """The backward for head sizes above 128, where a warpgroup has registers for one gradient only.
 
-Each gradient takes a pass. A program owns 128 queries or keys, half to each warpgroup, and streams the others past
-them. Of each side's two tensors, the first makes the scores and the second the weights' gradient. With a `ledger`, the
-values' pass goes first, the keys' makes no scores, and the queries' is in that module.
+Each gradient takes a pass. A program owns 128 queries or keys, half to each of two consumer warpgroups, and a producer
+warp streams the others past them. Of each side's two tensors, the first makes the scores and the second the weights'
+gradient. With a workspace, the pass for dv goes first, that for dk makes no scores, and dq's is in `ds_workspace`.
 """
 
 from typing import Any, NamedTuple
@@ -18,13 +18,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from anyattn.kernels.common.tiles import Work
-from anyattn.kernels.hopper import copies, ledger, pipeline, products, schedule, weights
-from anyattn.kernels.hopper.arguments import ROWS, RUN, TILE, Scales, Sizes, Spec
-from anyattn.kernels.hopper.copies import SWIZZLED
-from anyattn.kernels.hopper.ledger import Ledger
-from anyattn.kernels.hopper.pipeline import Ring, release, stage, wait
+from anyattn.kernels.hopper import ds_workspace, pipeline, scheduler, tma_copy, weights, wgmma
+from anyattn.kernels.hopper.arguments import ROWS, RUN, TILE, Config, Scales, Sizes
+from anyattn.kernels.hopper.ds_workspace import DsWorkspace
+from anyattn.kernels.hopper.pipeline import Pipeline, release, stage, wait
+from anyattn.kernels.hopper.preprocess import pointers
 from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER, sync_warps, view
-from anyattn.kernels.hopper.statistics import pointers
+from anyattn.kernels.hopper.tma_copy import SWIZZLED
 
 QUERIES, KEYS, VALUES = (gl.constexpr(gradient) for gradient in range(3))
 
@@ -32,26 +32,26 @@ QUERIES, KEYS, VALUES = (gl.constexpr(gradient) for gradient in range(3))
 class _Shared(NamedTuple):
     own: Any  # those of the first and the second that the pass needs, each as a buffer for either warpgroup
     own_full: Any
-    first: Ring
-    second: Ring
+    first: Pipeline
+    second: Pipeline
     statistics: Any  # of the streamed queries; they travel with the first
 
 
 class _Walk(NamedTuple):
     tile: Work
     shift: Any
-    top: Any  # the last streamed block, which goes first
+    last_block: Any  # the last streamed block, which goes first
     steps: Any
-    entry: Any  # the first step's, in a ledger
+    entry: Any  # the first step's, in a workspace
 
 
 @gluon.jit
 def _visit(walk: _Walk, sizes: Sizes, n: gl.tensor, GRADIENT: gl.constexpr) -> gl.tuple:
     """A step's first token, and its head."""
     if GRADIENT == QUERIES:
-        block, head = walk.top - n, walk.tile.head // sizes.group
+        block, head = walk.last_block - n, walk.tile.head // sizes.group
     else:
-        block, head = walk.top - n // sizes.group, walk.tile.head * sizes.group + n % sizes.group
+        block, head = walk.last_block - n // sizes.group, walk.tile.head * sizes.group + n % sizes.group
     return block * ROWS, head
 
 
@@ -60,7 +60,7 @@ def _place(
     blocks: tma.tensor_descriptor, tile: Work, token: gl.tensor, head: gl.tensor, QUERY: gl.constexpr
 ) -> gl.tuple:
     start, length = (tile.q_start, tile.q_len) if QUERY else (tile.k_start, tile.k_len)
-    return copies.place(blocks, tile.sequence, start, length, token, head)
+    return tma_copy.coords(blocks, tile.sequence, start, length, token, head)
 
 
 @gluon.jit
@@ -71,7 +71,7 @@ def _leading(buffer: gl.shared_memory_descriptor, blocks: tma.tensor_descriptor)
 
 
 @gluon.jit
-def _load(
+def _produce(
     own: gl.tuple,
     streamed: gl.tuple,
     statistics: tma.tensor_descriptor,
@@ -86,39 +86,39 @@ def _load(
         at = _place(own[0], tile, tile.first + half * ROWS, tile.head, GRADIENT == QUERIES)
         for which in gl.static_range(gl.constexpr(len(own))):
             buffer = _leading(shared.own[which].index(half), own[which])
-            copies.fetch(own[which], at, shared.own_full.index(half), buffer)
+            tma_copy.fetch(own[which], at, shared.own_full.index(half), buffer)
     for n in range(walk.steps):
         token, head = _visit(walk, sizes, n, GRADIENT)
         rows = _place(streamed[0], tile, token, head, GRADIENT != QUERIES)
         pipeline.reclaim(shared.first, n)
         full = stage(shared.first.full, n)
-        copies.fetch(streamed[0], rows, full, stage(shared.first.buffers, n))
+        tma_copy.fetch(streamed[0], rows, full, stage(shared.first.buffers, n))
         if GRADIENT != QUERIES:
-            run = schedule.first_run(table, sizes, tile.sequence, tile.q_start, head)
+            run = scheduler.first_run(table, sizes, tile.sequence, tile.q_start, head)
             mbarrier.expect(full, statistics.block_type.nbytes)
-            copies.load_statistics(statistics, run, tile.q_len, token, full, stage(shared.statistics, n))
+            tma_copy.load_statistics(statistics, run, tile.q_len, token, full, stage(shared.statistics, n))
         pipeline.reclaim(shared.second, n)
-        copies.fetch(streamed[1], rows, stage(shared.second.full, n), stage(shared.second.buffers, n))
+        tma_copy.fetch(streamed[1], rows, stage(shared.second.full, n), stage(shared.second.buffers, n))
 
 
 @gluon.jit
 def _write(
-    grad: tma.tensor_descriptor, total: gl.tensor, tile: Work, shared: _Shared, QUERY: gl.constexpr, HALF: gl.constexpr
+    grad: tma.tensor_descriptor, acc: gl.tensor, tile: Work, shared: _Shared, QUERY: gl.constexpr, HALF: gl.constexpr
 ) -> None:
     staging = _leading(shared.own[0].index(HALF), grad)
     sync_warps()
-    staging.store(total.to(grad.dtype))
+    staging.store(acc.to(grad.dtype))
     fence_async_shared()
     sync_warps()
-    copies.store(grad, _place(grad, tile, tile.first + HALF * ROWS, tile.head, QUERY), 0, staging)
+    tma_copy.store(grad, _place(grad, tile, tile.first + HALF * ROWS, tile.head, QUERY), 0, staging)
     tma.store_wait(0)
 
 
 @gluon.jit
-def _multiply_from_ledger(
+def _consume_workspace(
     grad: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
-    scratch: Ledger,
+    workspace: DsWorkspace,
     scales: Scales,
     walk: _Walk,
     shared: _Shared,
@@ -126,70 +126,70 @@ def _multiply_from_ledger(
 ) -> None:
     """The keys' gradient. The first tensors are the values and the output's gradient, which are needed first."""
     D: gl.constexpr = shared.second.buffers.shape[2]
-    total, words = products.zeros(D), ledger.read(scratch, walk.entry, HALF, walk.steps > 0)
+    acc, words = wgmma.zeros(D), ds_workspace.read(workspace, walk.entry, HALF, walk.steps > 0)
     mbarrier.wait(shared.own_full.index(HALF), 0)
     for n in range(walk.steps):
         values = _leading(pipeline.resident(shared.own[0], gl.to_tensor(HALF), walk.entry + n), v)
         wait(shared.first.full, n)
         delta = stage(shared.statistics, n).slice(ROWS, ROWS).load(weights.COLUMNS)[None, :]
-        running = products.start(values, stage(shared.first.buffers, n).permute((1, 0)))
-        following = ledger.read(scratch, walk.entry + n + 1, HALF, n + 1 < walk.steps)
+        running = wgmma.start(values, stage(shared.first.buffers, n).permute((1, 0)))
+        following = ds_workspace.read(workspace, walk.entry + n + 1, HALF, n + 1 < walk.steps)
         grad_weights = warpgroup_mma_wait(0, deps=[running])
         release(shared.first, n)
-        grad_scores = (ledger.unpacked(words, grad.dtype) * (grad_weights - delta)).to(grad.dtype)
-        left = products.operand(grad_scores, grad.dtype, D)
+        grad_scores = (ds_workspace.unpacked(words, grad.dtype) * (grad_weights - delta)).to(grad.dtype)
+        left = wgmma.operand(grad_scores, grad.dtype, D)
         wait(shared.second.full, n)
-        running = warpgroup_mma(left, stage(shared.second.buffers, n), total, is_async=True)
-        ledger.write(scratch, walk.entry + n, HALF, grad_scores)
-        total, _ = warpgroup_mma_wait(0, deps=[running, left])
+        running = warpgroup_mma(left, stage(shared.second.buffers, n), acc, is_async=True)
+        ds_workspace.write(workspace, walk.entry + n, HALF, grad_scores)
+        acc, _ = warpgroup_mma_wait(0, deps=[running, left])
         release(shared.second, n)
         words = following
-    _write(grad, total * scales.gradient, walk.tile, shared, False, HALF)
+    _write(grad, acc * scales.gradient, walk.tile, shared, False, HALF)
 
 
 @gluon.jit
-def _multiply(
+def _consume(
     grad: tma.tensor_descriptor,
-    scratch: Ledger,
-    levels: gl.tensor,
+    workspace: DsWorkspace,
+    statistics_data: gl.tensor,
     table: gl.tensor,
     sizes: Sizes,
     scales: Scales,
     walk: _Walk,
     shared: _Shared,
     GRADIENT: gl.constexpr,
-    spec: Spec,
+    spec: Config,
     HALF: gl.constexpr,
 ) -> None:
     D: gl.constexpr = grad.block_shape[len(grad.block_shape) - 1]
-    tile, total = walk.tile, products.zeros(D)
+    tile, acc = walk.tile, wgmma.zeros(D)
     own, half = tile.first + HALF * ROWS, gl.to_tensor(HALF)
     if GRADIENT == QUERIES:
-        run = schedule.first_run(table, sizes, tile.sequence, tile.q_start, tile.head)
-        row = own + products.row_index(ROWS)
-        senders = schedule.key_blocks(own, ROWS, tile.q_len, tile.k_len, walk.shift, sizes, TILE)[1]
-        kept_at, exists = pointers(levels, run, row), (row < tile.q_len) & (senders > 0)
-        level, delta = gl.load(kept_at, exists, float("inf"))[:, None], gl.load(kept_at + RUN, exists, 0.0)[:, None]
+        run = scheduler.first_run(table, sizes, tile.sequence, tile.q_start, tile.head)
+        row = own + wgmma.row_index(ROWS)
+        senders = scheduler.key_blocks(own, ROWS, tile.q_len, tile.k_len, walk.shift, sizes, TILE)[1]
+        at_lse, exists = pointers(statistics_data, run, row), (row < tile.q_len) & (senders > 0)
+        row_lse, delta = gl.load(at_lse, exists, float("inf"))[:, None], gl.load(at_lse + RUN, exists, 0.0)[:, None]
     mbarrier.wait(shared.own_full.index(HALF), 0)
     for n in range(walk.steps):
         token = _visit(walk, sizes, n, GRADIENT)[0]
         first, second = stage(shared.first.buffers, n), stage(shared.second.buffers, n)
         wait(shared.first.full, n)
-        if GRADIENT == VALUES:  # behind the product, this would wait for it to have read its operands
-            level = stage(shared.statistics, n).slice(0, ROWS).load(weights.COLUMNS)[None, :]
+        if GRADIENT == VALUES:  # behind the matmul, this would wait for it to have read its operands
+            row_lse = stage(shared.statistics, n).slice(0, ROWS).load(weights.COLUMNS)[None, :]
         else:
             wait(shared.second.full, n)
-            grad_weights = products.start(pipeline.resident(shared.own[1], half, token), second.permute((1, 0)))
-        scores = products.start(pipeline.resident(shared.own[0], half, token), first.permute((1, 0)))
+            grad_weights = wgmma.start(pipeline.resident(shared.own[1], half, token), second.permute((1, 0)))
+        scores = wgmma.start(pipeline.resident(shared.own[0], half, token), first.permute((1, 0)))
         sync_warps()  # or the compiler adds one where it costs time
         if GRADIENT == QUERIES:
             gap = own + walk.shift - token
             edges = gap - sizes.left, gap + sizes.right, ROWS, tile.k_len - token
         else:
             gap = own - walk.shift - token
-            edges = gap - sizes.right, gap + sizes.left, ROWS if scratch is None else tile.k_len - own, ROWS
+            edges = gap - sizes.right, gap + sizes.left, ROWS if workspace is None else tile.k_len - own, ROWS
         if GRADIENT == KEYS:
-            level = stage(shared.statistics, n).slice(0, ROWS).load(weights.COLUMNS)[None, :]
+            row_lse = stage(shared.statistics, n).slice(0, ROWS).load(weights.COLUMNS)[None, :]
         if GRADIENT != VALUES:
             grad_kept = warpgroup_mma_wait(1, deps=[grad_weights])
             release(shared.second, n)
@@ -199,37 +199,37 @@ def _multiply(
         x = warpgroup_mma_wait(0, deps=[scores])
         if GRADIENT == VALUES:
             release(shared.first, n)
-        kept, sloped = weights.recompute(x, level, edges, None, False, scales, spec, grad.dtype)
+        kept, sloped = weights.recompute(x, row_lse, edges, None, False, scales, spec, grad.dtype)
         if GRADIENT == VALUES:
             wait(shared.second.full, n)
-        left = products.operand(kept if GRADIENT == VALUES else sloped * grad_kept, grad.dtype, D)
-        running = warpgroup_mma(left, second if GRADIENT == VALUES else first, total, is_async=True)
-        if scratch is not None:
-            ledger.write(scratch, walk.entry + n, HALF, sloped.to(grad.dtype))
-        total, _ = warpgroup_mma_wait(0, deps=[running, left])
+        left = wgmma.operand(kept if GRADIENT == VALUES else sloped * grad_kept, grad.dtype, D)
+        running = warpgroup_mma(left, second if GRADIENT == VALUES else first, acc, is_async=True)
+        if workspace is not None:
+            ds_workspace.write(workspace, walk.entry + n, HALF, sloped.to(grad.dtype))
+        acc, _ = warpgroup_mma_wait(0, deps=[running, left])
         release(shared.second if GRADIENT == VALUES else shared.first, n)
-    _write(grad, total if GRADIENT == VALUES else total * scales.gradient, tile, shared, GRADIENT == QUERIES, HALF)
+    _write(grad, acc if GRADIENT == VALUES else acc * scales.gradient, tile, shared, GRADIENT == QUERIES, HALF)
 
 
 @gluon.jit
 def _run(
     grad: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
-    scratch: Ledger,
-    levels: gl.tensor,
+    workspace: DsWorkspace,
+    statistics_data: gl.tensor,
     table: gl.tensor,
     sizes: Sizes,
     scales: Scales,
     walk: _Walk,
     shared: _Shared,
     GRADIENT: gl.constexpr,
-    spec: Spec,
+    spec: Config,
     HALF: gl.constexpr,
 ) -> None:
-    if scratch is not None and GRADIENT == KEYS:
-        _multiply_from_ledger(grad, v, scratch, scales, walk, shared, HALF)
+    if workspace is not None and GRADIENT == KEYS:
+        _consume_workspace(grad, v, workspace, scales, walk, shared, HALF)
     else:
-        _multiply(grad, scratch, levels, table, sizes, scales, walk, shared, GRADIENT, spec, HALF)
+        _consume(grad, workspace, statistics_data, table, sizes, scales, walk, shared, GRADIENT, spec, HALF)
 
 
 @gluon.jit
@@ -239,41 +239,41 @@ def _allocate(blocks: tma.tensor_descriptor, STAGES: gl.constexpr) -> gl.shared_
 
 
 @gluon.jit
-def one_gradient(
+def wide_backward(
     q: tma.tensor_descriptor,
     k: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
     grad_out: tma.tensor_descriptor,
     grad: tma.tensor_descriptor,
     statistics: tma.tensor_descriptor,
-    levels: gl.tensor,
-    scratch: Ledger,
+    statistics_data: gl.tensor,
+    workspace: DsWorkspace,
     table: gl.tensor,
     sizes: Sizes,
     scales: Scales,
     GRADIENT: gl.constexpr,
-    spec: Spec,
+    spec: Config,
 ) -> None:
-    """`statistics` describes `levels`."""
-    sizes = schedule.narrowed(sizes)
-    tile = schedule.draw(table, sizes, gl.program_id(0), 1, GRADIENT == QUERIES)[0]
+    """`statistics` describes `statistics_data`."""
+    sizes = scheduler.as_int32(sizes)
+    tile = scheduler.tile_of(table, sizes, gl.program_id(0), 1, GRADIENT == QUERIES)[0]
     if (tile.q_len if GRADIENT == QUERIES else tile.k_len) > 0:
-        shift = schedule.diagonal(tile.q_len, tile.k_len, sizes)
+        shift = scheduler.diagonal(tile.q_len, tile.k_len, sizes)
         own: gl.tuple = ()
         if GRADIENT == QUERIES:
             own, streamed = (q, grad_out), (k, v)
-            first, count = schedule.key_blocks(tile.first, TILE, tile.q_len, tile.k_len, shift, sizes, ROWS)
+            first, count = scheduler.key_blocks(tile.first, TILE, tile.q_len, tile.k_len, shift, sizes, ROWS)
         else:
-            if GRADIENT == KEYS and scratch is not None:
+            if GRADIENT == KEYS and workspace is not None:
                 own, streamed = (v,), (grad_out, q)
             else:
                 own, streamed = (k,) if GRADIENT == VALUES else (k, v), (q, grad_out)
-            first, count = schedule.query_blocks(tile.first, tile.q_len, tile.k_len, shift, sizes, ROWS)
+            first, count = scheduler.query_blocks(tile.first, tile.q_len, tile.k_len, shift, sizes, ROWS)
         steps, entry = count if GRADIENT == QUERIES else count * sizes.group, count * 0
-        if scratch is not None:
-            noted = ledger.start_of(scratch, table, sizes, tile, tile.head, tile.first)
+        if workspace is not None:
+            noted = ds_workspace.start_of(workspace, table, sizes, tile, tile.head, tile.first)
             if GRADIENT == VALUES:
-                entry = gl.atomic_add(scratch.used, steps, sem="relaxed")
+                entry = gl.atomic_add(workspace.used, steps, sem="relaxed")
                 gl.store(noted, entry, steps > 0)
             else:
                 entry = gl.load(noted, steps > 0, 0)
@@ -282,22 +282,50 @@ def one_gradient(
         shared = _Shared(
             (_allocate(k, 2),) if len(own) == 1 else (_allocate(own[0], 2), _allocate(own[1], 2)),
             pipeline.barriers(2, len(own)),
-            Ring(_allocate(streamed[0], 2), pipeline.barriers(2, 1 if GRADIENT == QUERIES else 2), FIRST_FREE_BARRIER),
-            Ring(_allocate(streamed[1], SECONDS), pipeline.barriers(SECONDS, 1), FIRST_FREE_BARRIER + 2),
-            gl.allocate_shared_memory(gl.float32, [2, 2 * ROWS], copies.FLOATS),
+            Pipeline(
+                _allocate(streamed[0], 2), pipeline.barriers(2, 1 if GRADIENT == QUERIES else 2), FIRST_FREE_BARRIER
+            ),
+            Pipeline(_allocate(streamed[1], SECONDS), pipeline.barriers(SECONDS, 1), FIRST_FREE_BARRIER + 2),
+            gl.allocate_shared_memory(gl.float32, [2, 2 * ROWS], tma_copy.FLOATS),
         )
         fence_async_shared()
         gl.warp_specialize(
             [
                 (
                     _run,
-                    (grad, v, scratch, levels, table, sizes, scales, walk, shared, GRADIENT, spec, gl.constexpr(0)),
+                    (
+                        grad,
+                        v,
+                        workspace,
+                        statistics_data,
+                        table,
+                        sizes,
+                        scales,
+                        walk,
+                        shared,
+                        GRADIENT,
+                        spec,
+                        gl.constexpr(0),
+                    ),
                 ),
                 (
                     _run,
-                    (grad, v, scratch, levels, table, sizes, scales, walk, shared, GRADIENT, spec, gl.constexpr(1)),
+                    (
+                        grad,
+                        v,
+                        workspace,
+                        statistics_data,
+                        table,
+                        sizes,
+                        scales,
+                        walk,
+                        shared,
+                        GRADIENT,
+                        spec,
+                        gl.constexpr(1),
+                    ),
                 ),
-                (_load, (own, streamed, statistics, table, sizes, walk, shared, GRADIENT)),
+                (_produce, (own, streamed, statistics, table, sizes, walk, shared, GRADIENT)),
             ],
             [4, 1],
             [240, 24],

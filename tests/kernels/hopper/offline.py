@@ -18,7 +18,7 @@ from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER
 from tests.offline import Driver, meta
 from tests.sass import listing_of, stray_descriptors, undefined_reads
 
-SHARED_BYTES, RESERVED_BYTES = 228 * 1024, 1024  # of a processor, and of each program on it
+SHARED_BYTES, RESERVED_BYTES = 228 * 1024, 1024  # of an SM, and of each program on it
 MOST_SPILLED_BYTES = 256
 OFFSETS, BIAS = meta(4, dtype=torch.int32), meta(1, 8, 512, 512).requires_grad_()
 WIDE = {"packing": aa.Packing(OFFSETS), "softcap": 30.0, "sinks": meta(8)}
@@ -33,13 +33,15 @@ CASES = [
     ((2, 512), 128, 128, torch.bfloat16, {"mask": meta(2, 1, 512, 512, dtype=torch.bool), "softcap": 30.0}),
     ((999,), 128, 128, torch.bfloat16, {"packing": aa.Packing(OFFSETS, meta(3, 3, dtype=torch.int32))}),
     ((999,), 256, 256, torch.bfloat16, WIDE),
-    ((999,), 256, 256, torch.bfloat16, {**WIDE, "deterministic": True}),  # with no ledger
+    ((999,), 256, 256, torch.bfloat16, {**WIDE, "deterministic": True}),  # with no workspace
 ]
 
 
 def faults(kernel):
     listing = listing_of(kernel)
-    programs = 2**16 // (kernel.metadata.maxnreg * 256) if kernel.metadata.maxnreg else 1  # crews share a processor
+    programs = (
+        2**16 // (kernel.metadata.maxnreg * 256) if kernel.metadata.maxnreg else 1
+    )  # short-sequence programs share an SM
     if (kernel.metadata.shared + RESERVED_BYTES) * programs > SHARED_BYTES:
         yield f"needs {kernel.metadata.shared} bytes of shared memory"
     yield from (f"reads an undefined register at {read}" for read in undefined_reads(listing))

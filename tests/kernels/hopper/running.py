@@ -31,7 +31,7 @@ def use_kernels(monkeypatch):
         results = autograd.run(backend, describe(*tensors, **options))
         return results if options.get("return_lse") else results[0]
 
-    for module in (launchers, launchers.crews):
+    for module in (launchers, launchers.short):
         monkeypatch.setattr(module, "launch", launch)
         monkeypatch.setattr(module, "target", lambda device: target._replace(processors=4))
     monkeypatch.setattr(harness, "attend", attend)
@@ -39,7 +39,7 @@ def use_kernels(monkeypatch):
 
 def spy_on_bias_gradients(monkeypatch):
     """The portable kernels take any bias that these leave, so a test must see which ran."""
-    monkeypatch.setattr(launchers.crews.biases, "gradient", spy := mock.Mock(wraps=launchers.crews.biases.gradient))
+    monkeypatch.setattr(launchers.short.biases, "gradient", spy := mock.Mock(wraps=launchers.short.biases.gradient))
     return spy
 
 

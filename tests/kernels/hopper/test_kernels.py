@@ -58,21 +58,21 @@ def test_every_score_option(size, value_size):
 @pytest.mark.parametrize("size", [64, 128])
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_heads_spread_over_programs(monkeypatch, size, deterministic):
-    monkeypatch.setattr(launchers.plans, "_LONGEST_WALK", 1)
+    monkeypatch.setattr(launchers.heuristics, "_LONGEST_WALK", 1)
     tensors = inputs(DEVICE, (1, 200), heads=6, kv_heads=2, size=size)
     check("hopper", *tensors, causal=True, deterministic=deterministic)
 
 
 def test_spread_tiles_that_no_query_reads(monkeypatch):
-    monkeypatch.setattr(launchers.plans, "_LONGEST_WALK", 1)
+    monkeypatch.setattr(launchers.heuristics, "_LONGEST_WALK", 1)
     tensors = inputs(DEVICE, (4300 if DEVICE.type == "cuda" else 300,), heads=4, kv_heads=1)
     for _ in range(20 if DEVICE.type == "cuda" else 1):
         check("hopper", *tensors, lengths=[0, 10], causal=True)
 
 
 def test_the_last_causal_tiles_are_cut_by_head(monkeypatch):
-    monkeypatch.setattr(launchers.plans, "_SHORTEST_PART", 1)
-    monkeypatch.setattr(launchers.plans, "_NEIGHBOR_STEPS", 0)
+    monkeypatch.setattr(launchers.heuristics, "_SHORTEST_PART", 1)
+    monkeypatch.setattr(launchers.heuristics, "_NEIGHBOR_STEPS", 0)
     rows = 200 if DEVICE.type == "cuda" else 6
     check("hopper", *inputs(DEVICE, (rows, 260), heads=2, kv_heads=1, size=128), causal=True)
 
@@ -85,21 +85,21 @@ def test_runs_of_blocks_that_need_no_mask(window):
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_slots_are_used_again(monkeypatch, causal):
-    monkeypatch.setattr(launchers.plans, "_RING_WAVES", 0)
-    monkeypatch.setattr(launchers.plans, "_NEIGHBOR_STEPS", 0)
+    monkeypatch.setattr(launchers.heuristics, "_REUSE_WAVES", 0)
+    monkeypatch.setattr(launchers.heuristics, "_NEIGHBOR_STEPS", 0)
     check("hopper", *inputs(DEVICE, (3, 130), (3, 300), heads=2, kv_heads=2, size=128), causal=causal)
 
 
 @pytest.mark.parametrize("keys, size", [(77, 64), (600, 128)])
 def test_the_last_wave_is_cut(monkeypatch, keys, size):
-    monkeypatch.setattr(launchers.plans, "_SHORTEST_PART", 1)
+    monkeypatch.setattr(launchers.heuristics, "_SHORTEST_PART", 1)
     check("hopper", *inputs(DEVICE, (1, 400), (1, keys), heads=1, kv_heads=1, size=size))
 
 
 @pytest.mark.parametrize("queries, heads, size, value_size", [(600, 1, 128, 128), (30, 4, 96, 80), (100, 1, 256, 256)])
 def test_the_forwards_last_wave_is_cut(monkeypatch, queries, heads, size, value_size):
-    monkeypatch.setattr(launchers.last_wave, "_LEAST_SAVED", 1)
-    monkeypatch.setattr(launchers.last_wave, "join", join := mock.Mock(wraps=launchers.last_wave.join))
+    monkeypatch.setattr(launchers.split_kv, "_LEAST_SAVED", 1)
+    monkeypatch.setattr(launchers.split_kv, "join", join := mock.Mock(wraps=launchers.split_kv.join))
     tensors = inputs(DEVICE, (1, queries), (1, 530), heads=heads, kv_heads=1, size=size, value_size=value_size)
     check("hopper", *tensors, lse_grad=True)
     assert join.called
@@ -112,7 +112,7 @@ GROUPS = [400, 0, 3], [[300, 0, 70, 0], [9], [130]]
     "groups, window, size", [(GROUPS, None, 128), (GROUPS, (170, 0), 64), (([7], [[9]]), None, 64)]
 )
 def test_shared_prompts(monkeypatch, groups, window, size):
-    monkeypatch.setattr(launchers.plans, "_LONGEST_WALK", 1 if size == 128 else 1000)
+    monkeypatch.setattr(launchers.heuristics, "_LONGEST_WALK", 1 if size == 128 else 1000)
     packing = aa.Packing.from_groups(*groups)
     tensors = inputs(DEVICE, (packing.total + 5,), heads=2, kv_heads=1, size=size)
     options = {"packing": packing, "causal": True, "window": window}
@@ -125,7 +125,7 @@ def test_shared_prompts(monkeypatch, groups, window, size):
 
 @pytest.mark.parametrize("size", [64, 128])
 @pytest.mark.parametrize("shape", [(2, 1, 300, 400), (2, 1, 1, 400), (300, 1)], ids=str)
-def test_masks_with_empty_full_and_partial_cells(shape, size):
+def test_masks_with_empty_full_and_partial_mask_blocks(shape, size):
     mask = torch.rand(shape, device=DEVICE) < 0.7
     if len(shape) == 4:
         mask[..., :128], mask[0, ..., 128:256], mask[1, :, 128:256], mask[1, ..., 384:] = True, False, False, False
@@ -134,7 +134,7 @@ def test_masks_with_empty_full_and_partial_cells(shape, size):
 
 
 @pytest.mark.parametrize("heads, block_size, size", [(2, (128, 128), 64), (1, (128, 256), 128)], ids=str)
-def test_blocks_of_whole_cells(heads, block_size, size):
+def test_blocks_of_whole_mask_blocks(heads, block_size, size):
     grid = torch.rand(2, heads, 3, -(-520 // block_size[1]), device=DEVICE) < 0.5
     grid[0, 0, 1] = grid[1, 0, :, 1] = False
     tensors = inputs(DEVICE, (2, 300), (2, 520), heads=2, kv_heads=1, size=size)
@@ -246,7 +246,7 @@ def test_a_learned_bias_in_float16(bias_gradients):
 
 
 @pytest.mark.parametrize("shape, dtype", [((2, 2, 70, 90), None), ((1, 2, 1, 90), None), ((70, 90), torch.float32)])
-def test_other_learned_biases_run_on_the_plain_kernels(bias_gradients, shape, dtype):
+def test_other_learned_biases_run_on_the_portable_kernels(bias_gradients, shape, dtype):
     bias = torch.randn(shape).to(DEVICE, dtype or harness.HALF).requires_grad_()
     check("hopper", *inputs(DEVICE, (2, 70), (2, 90), heads=2), bias=bias)
     assert not bias_gradients.called
@@ -254,17 +254,17 @@ def test_other_learned_biases_run_on_the_plain_kernels(bias_gradients, shape, dt
 
 @pytest.mark.parametrize("most_bytes, heads", [(0, None), (1, 2), (6, 3)])
 @pytest.mark.parametrize("packed", [False, True])
-def test_wide_heads_go_through_a_ledger_as_far_as_it_fits(monkeypatch, most_bytes, heads, packed):
-    plan, plans = launchers.ledger.plan, []
-    monkeypatch.setattr(launchers.ledger, "_MOST_BYTES", most_bytes)
-    monkeypatch.setattr(launchers.ledger, "plan", lambda *given: plans.append(plan(*given[:2], 1)) or plans[-1])
+def test_wide_heads_go_through_a_workspace_as_far_as_it_fits(monkeypatch, most_bytes, heads, packed):
+    plan, plans = launchers.ds_workspace.plan, []
+    monkeypatch.setattr(launchers.ds_workspace, "_MOST_BYTES", most_bytes)
+    monkeypatch.setattr(launchers.ds_workspace, "plan", lambda *given: plans.append(plan(*given[:2], 1)) or plans[-1])
     tensors = inputs(DEVICE, (300,) if packed else (1, 300), heads=3, kv_heads=3, size=184, value_size=128)
     check("hopper", *tensors, lengths=[297, 1] if packed else None, causal=True)
     assert (plans[-1] and plans[-1][0]) == heads
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_a_ledger_has_room_for_every_step(seed):
+def test_a_workspace_has_room_for_every_step(seed):
     draw = random.Random(seed)
     lengths, left, right = [draw.randrange(700) for _ in range(3)], draw.randrange(800), draw.randrange(300)
     q, steps = torch.empty(sum(lengths), 1, 256), 0
@@ -274,7 +274,7 @@ def test_a_ledger_has_room_for_every_step(seed):
     packing = aa.Packing.from_lengths(lengths)
     for kv_packing, fits in ((packing, steps.__eq__), (aa.Packing.from_lengths(lengths), steps.__le__)):
         call = describe(q, q, q, packing=packing, window=(left, right))._replace(kv_packing=kv_packing)
-        assert fits(launchers.ledger._steps(call, launchers.plans.measure(call))[0])
+        assert fits(launchers.ds_workspace._steps(call, launchers.heuristics.measure(call))[0])
 
 
 @pytest.mark.parametrize("heads", [1, 4])
@@ -311,8 +311,8 @@ def test_the_backwards_memory_does_not_grow_with_empty_sequences(monkeypatch, si
     call = describe(q, q, q, packing=aa.Packing.from_lengths([0] * 500 + [64] * 16), **options)
     attended = Attended(q, q[..., 0].float())
     monkeypatch.setattr(launchers, "launch", mock.Mock())
-    monkeypatch.setattr(launchers.crews, "launch", mock.Mock())
-    monkeypatch.setattr(launchers.plain, "backward", mock.Mock())
+    monkeypatch.setattr(launchers.short, "launch", mock.Mock())
+    monkeypatch.setattr(launchers.portable, "backward", mock.Mock())
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         launchers.backward(call, attended, q, None)
     sizes = [max(event.self_cpu_memory_usage, event.self_device_memory_usage, 0) for event in profile.events()]

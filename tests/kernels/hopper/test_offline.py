@@ -20,7 +20,7 @@ def test_the_kernels_build_and_are_sound():
     done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     built = {line.split()[-1] for line in done.stdout.splitlines()}
-    assert built == {"attend", "differentiate", "one_gradient", "attend_in_crews", "differentiate_in_crews"}
+    assert built == {"attention_forward", "attention_backward", "wide_backward", "short_forward", "short_backward"}
 
 
 def test_a_descriptor_that_only_the_other_branch_builds_is_found():

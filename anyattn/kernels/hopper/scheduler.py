@@ -1,4 +1,4 @@
-"""Which tile a ticket is, and which blocks it meets. This is all scalar, so plain Triton kernels share it."""
+"""The tile scheduler: which tile a work id is, and which blocks it meets. Plain Triton kernels share it."""
 
 import triton
 import triton.language as tl
@@ -8,26 +8,28 @@ from anyattn.kernels.hopper.arguments import RUN, TILE, Sizes
 
 
 @triton.jit
-def narrowed(sizes: Sizes) -> Sizes:
+def as_int32(sizes: Sizes) -> Sizes:
     return Sizes(*[size.to(tl.int32) for size in sizes])
 
 
 @triton.jit
-def draw(table: tl.tensor, sizes: Sizes, ticket: tl.tensor, FOLD: tl.constexpr, QUERIES: tl.constexpr) -> tl.tuple:
-    """A ticket's tile, whose `head` is the unit, and its index in the list. Past the last one, both lengths are 0.
+def tile_of(
+    table: tl.tensor, sizes: Sizes, work_id: tl.tensor, PACK_GQA: tl.constexpr, QUERIES: tl.constexpr
+) -> tl.tuple:
+    """A work id's tile, whose `head` is the unit, and its index in the list. Past the last one, both lengths are 0.
 
     A few units at a time run through a sequence's tiles, the causally heavy ones first: few enough that what they
     share stays in L2, and enough that the last heavy tile starts well before the end.
     """
-    exists, ticket = ticket < sizes.tickets, tl.minimum(ticket, sizes.tickets - 1)
-    index = ticket // sizes.units
-    count = tl.cdiv((sizes.q_len if QUERIES else sizes.k_len) * FOLD, TILE)
+    exists, work_id = work_id < sizes.work_count, tl.minimum(work_id, sizes.work_count - 1)
+    index = work_id // sizes.units
+    count = tl.cdiv((sizes.q_len if QUERIES else sizes.k_len) * PACK_GQA, TILE)
     row = work(table, sizes.q_len, sizes.k_len, count, index, 1, 1, False, 2**30)
     if table is None:
-        units, local = sizes.units * sizes.sequences, ticket
+        units, local = sizes.units * sizes.sequences, work_id
     else:
-        count = tl.maximum(tl.cdiv((row.q_len if QUERIES else row.k_len) * FOLD, TILE), 1)
-        units, local = sizes.units, row.first * sizes.units + ticket % sizes.units
+        count = tl.maximum(tl.cdiv((row.q_len if QUERIES else row.k_len) * PACK_GQA, TILE), 1)
+        units, local = sizes.units, row.first * sizes.units + work_id % sizes.units
     streamed = tl.minimum(row.k_len + row.prompt_len if QUERIES else row.q_len, sizes.left + sizes.right + TILE)
     together = tl.minimum(tl.maximum(sizes.together // tl.maximum(streamed, TILE), 1), units)
     # Counted from the end, so that a short last group of units comes first.

@@ -1,4 +1,4 @@
-"""A crew's ring of keys and values, in blocks of 64, and which of them a padding mask hides."""
+"""The pipeline of keys and values, in blocks of 64, and which of them a padding mask hides."""
 
 from typing import Any, NamedTuple
 
@@ -12,25 +12,16 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from anyattn.core.call import Call
 from anyattn.kernels.common.tiles import Work
-from anyattn.kernels.hopper import copies, pipeline
+from anyattn.kernels.hopper import pipeline, tma_copy
 from anyattn.kernels.hopper.arguments import ROWS
-from anyattn.kernels.hopper.copies import SWIZZLED, Place
-from anyattn.kernels.hopper.pipeline import LANES, PLAIN, Ring, paired, stage
+from anyattn.kernels.hopper.pipeline import LANES, PLAIN, Pipeline, paired, stage
 from anyattn.kernels.hopper.primitives import sync_warps
+from anyattn.kernels.hopper.tma_copy import SWIZZLED, Coords
 from anyattn.kernels.launch import launch
 from anyattn.kernels.portable.arguments import Dropout, scores
 
 _LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 MOST_MASKED = tl.constexpr(2048)  # keys
-
-
-class Spec(NamedTuple):
-    LEFT: bool  # the band is bounded on this side
-    RIGHT: bool
-    SOFTCAP: bool
-    NARROW: bool  # a last block that is at most half full has code of its own
-    FOLD: int  # query heads that share a forward tile
-    EXACT_SCALE: bool  # a power of two, so that a logit needs no rounding of its own
 
 
 class Padding(NamedTuple):
@@ -42,12 +33,12 @@ class Padding(NamedTuple):
 
 
 class Keys(NamedTuple):
-    ring: Ring  # a stage is two buffers: keys, then values
+    pipe: Pipeline  # a stage is two buffers: keys, then values
     tags: Any  # these travel with them: 0 for a key that is hidden or past the end, or else its dropout noise
 
 
 class Block(NamedTuple):
-    """Where 64 tokens of a head start, as the first fields of a note."""
+    """Where 64 tokens of a head start, as the first fields of a message."""
 
     present: Any  # tokens, from the first one to the sequence's end; 0 once the work has run out
     sequence: Any
@@ -56,16 +47,16 @@ class Block(NamedTuple):
 
 
 @gluon.jit
-def place(blocks: tma.tensor_descriptor, at: Block, tokens: gl.tensor, heads: gl.tensor) -> Place:
+def coords(blocks: tma.tensor_descriptor, at: Block, tokens: gl.tensor, heads: gl.tensor) -> Coords:
     """So many tokens and heads further on."""
-    return copies.place(blocks, at.sequence, 0, at.token + at.present, at.token + tokens, at.head + heads)
+    return tma_copy.coords(blocks, at.sequence, 0, at.token + at.present, at.token + tokens, at.head + heads)
 
 
 @gluon.jit
 def allocate(DTYPE: gl.constexpr, STAGES: gl.constexpr) -> Keys:
     buffers = gl.allocate_shared_memory(DTYPE, [2 * STAGES, ROWS, ROWS], SWIZZLED)
-    ring = Ring(buffers, pipeline.barriers(STAGES, 1), pipeline.barriers(STAGES, 1))
-    return Keys(ring, gl.allocate_shared_memory(gl.int32, [STAGES, ROWS], PLAIN))
+    pipe = Pipeline(buffers, pipeline.barriers(STAGES, 1), pipeline.barriers(STAGES, 1))
+    return Keys(pipe, gl.allocate_shared_memory(gl.int32, [STAGES, ROWS], PLAIN))
 
 
 def start(call: Call, counters: int) -> tuple[Tensor, Padding | None]:
@@ -74,7 +65,9 @@ def start(call: Call, counters: int) -> tuple[Tensor, Padding | None]:
         return call.q.new_zeros(counters, dtype=torch.int32), None
     mask, zeros = scores(call.mask), call.q.new_empty(counters, dtype=torch.int32)
     padding = Padding(call.mask, mask.batch_stride, zeros.new_empty((len(call.q), 2)))
-    launch(_find_ranges, zeros.device, (len(call.q),), padding, call.k.shape[1], zeros, counters)
+    launch(
+        _find_ranges, zeros.device, (len(call.q),), padding=padding, length=call.k.shape[1], zeros=zeros, count=counters
+    )
     return zeros, padding
 
 
@@ -118,20 +111,20 @@ def has_holes(tags: gl.tensor) -> gl.tensor:
 def feed(
     blocks: gl.tuple, keys: Keys, t: gl.tensor, tile: Work, head: gl.tensor, key: gl.tensor, tags: gl.tensor
 ) -> None:
-    """Fills use `t`, which the loader has reclaimed, from the descriptors of keys and values."""
-    full = stage(keys.ring.full, t)
-    at = copies.place(blocks[0], tile.sequence, tile.k_start, tile.k_len, key, head)
+    """Fills use `t`, which the producer has reclaimed, from the descriptors of keys and values."""
+    full = stage(keys.pipe.full, t)
+    at = tma_copy.coords(blocks[0], tile.sequence, tile.k_start, tile.k_len, key, head)
     stage(keys.tags, t).store(tags)
     sync_warps()
     mbarrier.expect(full, 2 * blocks[0].block_type.nbytes)
     for which in gl.static_range(2):
-        copies.load(blocks[which], at, full, paired(keys.ring, t, which))
+        tma_copy.load(blocks[which], at, full, paired(keys.pipe, t, which))
 
 
 @gluon.jit
 def clear_hidden(keys: Keys, t: gl.tensor, VALUES: gl.constexpr) -> None:
     """A hidden key's NaN would survive a weight of 0."""
-    buffer, live = paired(keys.ring, t, VALUES), stage(keys.tags, t).load(gl.SliceLayout(1, _LINES))[:, None] != 0
+    buffer, live = paired(keys.pipe, t, VALUES), stage(keys.tags, t).load(gl.SliceLayout(1, _LINES))[:, None] != 0
     block = buffer.load(_LINES)
     buffer.store(gl.where(live, block, gl.zeros_like(block)))
     fence_async_shared()

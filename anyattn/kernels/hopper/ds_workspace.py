@@ -1,7 +1,7 @@
-"""Scratch through which the passes above head size 128 hand each other scores, and save three products of eight.
+"""Memory through which the passes above head size 128 hand each other scores, and save three matmuls of eight.
 
 The values' pass leaves each step's weights, times the soft cap's slope. The keys' pass turns them into the scores'
-gradient, and the queries' gradient is then one product. An entry is 128 keys by 64 queries, and the queries are
+gradient, ds, and dq is then one matmul. An entry is 128 keys by 64 queries, and the queries are
 `shuffled` so that each thread of a warpgroup holds runs of 8.
 """
 
@@ -17,7 +17,7 @@ from triton.experimental.gluon import language as gl
 
 from anyattn.core.call import Call
 from anyattn.kernels.common.tiles import Work, tile_list
-from anyattn.kernels.hopper import plans, products, schedule
+from anyattn.kernels.hopper import heuristics, scheduler, wgmma
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Sizes
 from anyattn.kernels.launch import cdiv, launch
 from anyattn.kernels.portable import descriptors, memory
@@ -30,7 +30,7 @@ _MOST_BYTES, _MOST_GROUPED_BYTES = 2, 4
 _STAGES = 7  # Triton gives half of them to the loads of the entries' starts, which leaves four blocks under way
 
 
-class Ledger(NamedTuple):
+class DsWorkspace(NamedTuple):
     entries: Tensor  # a tile's are together, in the order of its steps
     starts: Tensor  # int32 [key heads, slots]: each tile's first entry
     used: Tensor  # int32 [1]: a zero, from which tiles take their entries
@@ -61,7 +61,7 @@ def _steps(call: Call, sizes: Sizes) -> tuple[int, int]:
     return sum(walk[0] * count for walk, count in walks), max((walk[1] for walk, _ in walks), default=0)
 
 
-def plan(call: Call, sizes: Sizes, processors: int) -> tuple[int, int] | None:
+def plan(call: Call, sizes: Sizes, num_sms: int) -> tuple[int, int] | None:
     """How many key heads go at a time, and the entries that they need; None if too few would fit."""
     if call.deterministic and call.packing is not None:  # a sequence's bits must not depend on the others
         return None
@@ -71,26 +71,30 @@ def plan(call: Call, sizes: Sizes, processors: int) -> tuple[int, int] | None:
     if fitting == 0:
         return None
     heads = cdiv(sizes.kv_heads, cdiv(sizes.kv_heads, fitting))
-    if heads < sizes.kv_heads and steps * heads < longest * processors:  # most would wait for the longest tiles
+    if heads < sizes.kv_heads and steps * heads < longest * num_sms:  # most would wait for the longest tiles
         return None
     return heads, max(steps * sizes.group * heads, 1)
 
 
-def allocate(call: Call, sizes: Sizes, heads: int, entries: int, used: Tensor) -> Ledger:
-    slots = plans.slots(call, sizes, sizes.k_len, _TILE)
-    return Ledger(call.q.new_empty((entries, _AREA.value)), used.new_empty((heads, slots)), used, slots)
+def allocate(call: Call, sizes: Sizes, heads: int, entries: int, used: Tensor) -> DsWorkspace:
+    slots = heuristics.slots(call, sizes, sizes.k_len, _TILE)
+    return DsWorkspace(call.q.new_empty((entries, _AREA.value)), used.new_empty((heads, slots)), used, slots)
 
 
-def multiply_keys(call: Call, sizes: Sizes, ledger: Ledger, k: Tensor, grad_q: Tensor) -> None:
-    """Writes the queries' gradient. `sizes`, `k` and `grad_q` are those of the ledger's heads."""
-    tiles, keys = tile_list(call, "q", _TILE), operand(k, _TILE)  # in one part, or ptxas serialises the products
+def multiply_keys(call: Call, sizes: Sizes, workspace: DsWorkspace, k: Tensor, grad_q: Tensor) -> None:
+    """Writes the queries' gradient. `sizes`, `k` and `grad_q` are those of the workspace's heads."""
+    tiles, keys = tile_list(call, "q", _TILE), operand(k, _TILE)  # in one part, or ptxas serialises the matmuls
     launch(
         _multiply_keys,
         k.device,
         (tiles.size * sizes.heads,),
-        *(keys, descriptors.blocks_of(keys, _ROWS), rows(grad_q, _TILE)),
-        *(ledger, tiles.table, plans.independent(sizes, tiles.size, sizes.heads, 2 * k.shape[-1] / sizes.group)),
-        call.scale,
+        k=keys,
+        k_descriptor=descriptors.blocks_of(keys, _ROWS),
+        grad_q=rows(grad_q, _TILE),
+        workspace=workspace,
+        table=tiles.table,
+        sizes=heuristics.independent(sizes, tiles.size, sizes.heads, 2 * k.shape[-1] / sizes.group),
+        scale=call.scale,
         num_warps=8,
         num_stages=_STAGES,
     )
@@ -98,11 +102,11 @@ def multiply_keys(call: Call, sizes: Sizes, ledger: Ledger, k: Tensor, grad_q: T
 
 @triton.jit
 def start_of(
-    ledger: Ledger, table: tl.tensor, sizes: Sizes, tile: Work, kv_head: tl.tensor, key: tl.tensor
+    workspace: DsWorkspace, table: tl.tensor, sizes: Sizes, tile: Work, kv_head: tl.tensor, key: tl.tensor
 ) -> tl.tensor:
     """Where the first entry is noted for the tile that has this key."""
-    skipped = schedule.first_slot(table, sizes.k_len, tile.sequence, tile.k_start, TILE)
-    return ledger.starts + (kv_head * ledger.slots.to(tl.int32) + skipped + key // TILE)
+    skipped = scheduler.first_slot(table, sizes.k_len, tile.sequence, tile.k_start, TILE)
+    return workspace.starts + (kv_head * workspace.slots.to(tl.int32) + skipped + key // TILE)
 
 
 @gluon.jit
@@ -127,41 +131,49 @@ def _runs(entries: gl.tensor, half: gl.tensor, RUN: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def write(ledger: Ledger, entry: gl.tensor, HALF: gl.constexpr, x: gl.tensor) -> None:
-    runs = _runs(ledger.entries, 2 * entry + HALF, 8)
+def write(workspace: DsWorkspace, entry: gl.tensor, HALF: gl.constexpr, x: gl.tensor) -> None:
+    runs = _runs(workspace.entries, 2 * entry + HALF, 8)
     gl.store(runs, gl.convert_layout(_shuffled(x).reshape(4, 16, ROWS), runs.type.layout, assert_trivial=True))
 
 
 @gluon.jit
-def read(ledger: Ledger, entry: gl.tensor, HALF: gl.constexpr, exists: gl.tensor) -> gl.tensor:
+def read(workspace: DsWorkspace, entry: gl.tensor, HALF: gl.constexpr, exists: gl.tensor) -> gl.tensor:
     """As words: carried around a loop, each element would get a register."""
-    return gl.load(_runs(ledger.entries.to(gl.pointer_type(gl.int32)), 2 * entry + HALF, 4), exists)
+    return gl.load(_runs(workspace.entries.to(gl.pointer_type(gl.int32)), 2 * entry + HALF, 4), exists)
 
 
 @gluon.jit
 def unpacked(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     pairs = gl.join(words.to(gl.int16), (words >> 16).to(gl.int16)).to(DTYPE, bitcast=True).to(gl.float32)
-    return gl.convert_layout(_shuffled(pairs.reshape(ROWS, ROWS)), products.layout(ROWS), assert_trivial=True)
+    return gl.convert_layout(_shuffled(pairs.reshape(ROWS, ROWS)), wgmma.layout(ROWS), assert_trivial=True)
 
 
 @triton.jit
 def _multiply_keys(
-    k: Rows, k_descriptor: tl.tensor, grad_q: Rows, ledger: Ledger, table: tl.tensor, sizes: Sizes, scale: tl.tensor
+    k: Rows,
+    k_descriptor: tl.tensor,
+    grad_q: Rows,
+    workspace: DsWorkspace,
+    table: tl.tensor,
+    sizes: Sizes,
+    scale: tl.tensor,
 ) -> None:
-    sizes = schedule.narrowed(sizes)
-    tile = schedule.draw(table, sizes, tl.program_id(0), 1, True)[0]
-    shift, kv_head = schedule.diagonal(tile.q_len, tile.k_len, sizes), tile.head // sizes.group
-    first, count = schedule.key_blocks(tile.first, TILE, tile.q_len, tile.k_len, shift, sizes, ROWS)
+    sizes = scheduler.as_int32(sizes)
+    tile = scheduler.tile_of(table, sizes, tl.program_id(0), 1, True)[0]
+    shift, kv_head = scheduler.diagonal(tile.q_len, tile.k_len, sizes), tile.head // sizes.group
+    first, count = scheduler.key_blocks(tile.first, TILE, tile.q_len, tile.k_len, shift, sizes, ROWS)
     offset, row, total = tl.arange(0, ROWS), tl.arange(0, TILE), memory.zeros(k, TILE)
     for step in range(tl.where(tile.q_len > 0, count, 0)):
         key = (first + step) * ROWS
-        lowest, met = schedule.query_blocks(key // TILE * TILE, tile.q_len, tile.k_len, shift, sizes, ROWS)
+        lowest, met = scheduler.query_blocks(key // TILE * TILE, tile.q_len, tile.k_len, shift, sizes, ROWS)
         visit = lowest + met - 1 - tile.first // ROWS - row // ROWS
         entry = (
-            tl.load(start_of(ledger, table, sizes, tile, kv_head, key)) + visit * sizes.group + tile.head % sizes.group
+            tl.load(start_of(workspace, table, sizes, tile, kv_head, key))
+            + visit * sizes.group
+            + tile.head % sizes.group
         )
         at = entry.to(tl.int64)[None, :] * _AREA + ((key % TILE + offset)[:, None] * ROWS + row[None, :] % ROWS)
-        grad_scores = tl.load(ledger.entries + at, ((visit >= 0) & (visit < met))[None, :], 0.0)
+        grad_scores = tl.load(workspace.entries + at, ((visit >= 0) & (visit < met))[None, :], 0.0)
         tokens = memory.Tokens(tile.sequence, tile.k_start + key, offset, offset < tile.k_len - key)
         keys = memory.stream(k, k_descriptor, tokens, kv_head, tile.k_start + tile.k_len, True)
         total = memory.add_matmul(total, grad_scores.T, keys, None)

@@ -1,11 +1,11 @@
-"""The pass before the backward: each query's LSE and delta, in the runs that TMA reads them from."""
+"""The pass before the backward: each query's LSE and `delta = out . grad_out`, laid out for TMA."""
 
 import triton
 import triton.language as tl
 
 from anyattn.kernels.common.tiles import work
-from anyattn.kernels.hopper import masks, schedule
-from anyattn.kernels.hopper.arguments import RUN, TILE, Cells, Sizes
+from anyattn.kernels.hopper import masks, scheduler
+from anyattn.kernels.hopper.arguments import RUN, TILE, MaskBlocks, Sizes
 from anyattn.kernels.portable import memory, scores
 from anyattn.kernels.portable.arguments import Rows, Stats
 from anyattn.kernels.portable.scores import INFINITY
@@ -18,7 +18,7 @@ def pointers(statistics: tl.tensor, first_run: tl.tensor, row: tl.tensor) -> tl.
 
 
 @triton.jit
-def prepare(
+def preprocess(
     out: Rows,
     grad_out: Rows,
     grad_q: Rows,
@@ -29,35 +29,37 @@ def prepare(
     statistics: tl.tensor,
     counters: tl.tensor,
     table: tl.tensor,
-    cells: Cells,
+    mask_blocks: MaskBlocks,
     sizes: Sizes,
     counter_count: tl.tensor,
     M: tl.constexpr,
 ) -> None:
     """Also clears the counters, and the gradient of blocks that see no key. `sink_parts` has a number per program."""
-    sizes, program, offset = schedule.narrowed(sizes), tl.program_id(0), tl.arange(0, M)
+    sizes, program, offset = scheduler.as_int32(sizes), tl.program_id(0), tl.arange(0, M)
     for first in range(program * M, counter_count, tl.num_programs(0) * M):
         tl.store(counters + first + offset, 0, first + offset < counter_count)
     block = work(table, sizes.q_len, sizes.k_len, tl.cdiv(sizes.q_len, M), program // sizes.heads, 1, M, False, 2**30)
     head, row = program % sizes.heads, block.first
-    if cells is None:
-        shift = schedule.diagonal(block.q_len, block.k_len, sizes)
-        senders = schedule.key_blocks(row, M, block.q_len, block.k_len, shift, sizes, TILE)[1]
+    if mask_blocks is None:
+        shift = scheduler.diagonal(block.q_len, block.k_len, sizes)
+        senders = scheduler.key_blocks(row, M, block.q_len, block.k_len, shift, sizes, TILE)[1]
     else:
-        senders = tl.load(masks.query_list(cells, sizes, masks.plane(cells, block.sequence, head), row // TILE))
+        senders = tl.load(
+            masks.query_list(mask_blocks, sizes, masks.plane(mask_blocks, block.sequence, head), row // TILE)
+        )
     tokens = memory.Tokens(block.sequence, block.q_start + row, offset, offset < block.q_len - row)
-    natural = tl.load(memory.stats_at(lse, tokens, head), tokens.exists, -INFINITY)
-    level = scores.level(natural, 1.0)
+    saved_lse = tl.load(memory.stats_at(lse, tokens, head), tokens.exists, -INFINITY)
+    row_lse = scores.level(saved_lse, 1.0)
     delta = tl.zeros([M], tl.float32)
     if grad_lse is not None:
         delta -= tl.load(memory.stats_at(grad_lse, tokens, head), tokens.exists, 0.0)
     if senders > 0:
         delta += memory.row_dots(memory.load(out, tokens, head, True), memory.load(grad_out, tokens, head, True))
-        at = pointers(statistics, schedule.first_run(table, sizes, block.sequence, block.q_start, head), row + offset)
+        at = pointers(statistics, scheduler.first_run(table, sizes, block.sequence, block.q_start, head), row + offset)
         in_run = offset // RUN * RUN < block.q_len - row
-        tl.store(at, level, in_run)
+        tl.store(at, row_lse, in_run)
         tl.store(at + RUN, delta, in_run)
     else:
         memory.store(grad_q, memory.zeros(grad_q, M), 1.0, tokens, head, 0)
     if sinks is not None:
-        tl.store(sink_parts + program, -tl.sum(tl.exp(tl.load(sinks + head).to(tl.float32) - level) * delta))
+        tl.store(sink_parts + program, -tl.sum(tl.exp(tl.load(sinks + head).to(tl.float32) - row_lse) * delta))

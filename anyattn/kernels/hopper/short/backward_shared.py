@@ -1,9 +1,9 @@
-"""What the warps of a backward crew share.
+"""What the warps of a short-sequence backward program share.
 
-A ticket is a tile of 128 keys, and the few tiles that meet a block of queries take turns to add to its gradient. A tile
-is one round, or two if a mask hides its first half. Each step of a round is a block of one head's queries.
+A work id is a tile of 128 keys, and the tiles that meet a block of queries take turns to add to its dq. A tile is one
+round, or two if a mask hides its first half. Each step of a round is a block of one head's queries.
 
-`r` counts a crew's rounds, `t` its blocks of keys, and `n` its steps.
+`r` counts a program's rounds, `t` its blocks of keys, and `n` its steps.
 """
 
 from typing import Any, NamedTuple
@@ -13,18 +13,18 @@ from triton.experimental.gluon import language as gl
 
 from anyattn.kernels.hopper import pipeline
 from anyattn.kernels.hopper.arguments import ROWS
-from anyattn.kernels.hopper.copies import SWIZZLED
-from anyattn.kernels.hopper.crews import keys
-from anyattn.kernels.hopper.crews.keys import Keys
-from anyattn.kernels.hopper.pipeline import PLAIN, Queue, Ring, wait
+from anyattn.kernels.hopper.pipeline import PLAIN, Pipeline, Queue, wait
 from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER
+from anyattn.kernels.hopper.short import keys
+from anyattn.kernels.hopper.short.keys import Keys
+from anyattn.kernels.hopper.tma_copy import SWIZZLED
 
 STEPPED, WARPGROUP_AND_WRITER = gl.constexpr(FIRST_FREE_BARRIER.value), gl.constexpr(128 + 32)
 # A step's flags: another tile has the next turn; the round has another step; it has `holes`; the step meets only its
 # first block of keys, or only its second; at most half of the queries exist.
 AWAITED, MORE, HOLES, FIRST_ONLY, SECOND_ONLY, FEW = (gl.constexpr(1 << bit) for bit in range(6))
 _STAGES = gl.constexpr(2)
-_NOTES = gl.constexpr(4)  # one is written before its stage is free, and the writer may be a step behind
+_MESSAGES = gl.constexpr(4)  # one is written before its stage is free, and the writer may be a step behind
 
 
 class Round(NamedTuple):
@@ -34,7 +34,7 @@ class Round(NamedTuple):
     head: Any
     blocks: Any  # of keys that its steps meet
     holes: Any  # some keys in those blocks are hidden, or past the end
-    share: Any  # of the queries; -1 for tokens outside every sequence
+    split: Any  # of the queries; -1 for tokens outside every sequence
 
 
 class Step(NamedTuple):
@@ -48,14 +48,14 @@ class Step(NamedTuple):
     gap: Any  # the round's first key is on the diagonal of this row
 
 
-class Crew(NamedTuple):
+class Shared(NamedTuple):
     rounds: Queue
     keys: Keys
-    queries: Ring  # a stage is two buffers: queries, then the output's gradient
+    queries: Pipeline  # a stage is two buffers: queries, then the output's gradient
     outs: Any  # these travel with the queries, on their first turn
     steps: Any
-    posted: Any  # a step's note is written
-    levels: Any
+    posted: Any  # a step's message is written
+    lse: Any
     deltas: Any
     noise: Any
     gains: Any  # with a bias
@@ -66,15 +66,15 @@ class Crew(NamedTuple):
 
 
 @gluon.jit
-def allocate(DTYPE: gl.constexpr) -> Crew:
+def allocate(DTYPE: gl.constexpr) -> Shared:
     queries = gl.allocate_shared_memory(DTYPE, [2 * _STAGES, ROWS, ROWS], SWIZZLED)
-    return Crew(
+    return Shared(
         pipeline.queue(4, 8, 1),
         keys.allocate(DTYPE, _STAGES),
-        Ring(queries, pipeline.barriers(_STAGES, 1), pipeline.barriers(_STAGES, 1)),
+        Pipeline(queries, pipeline.barriers(_STAGES, 1), pipeline.barriers(_STAGES, 1)),
         gl.allocate_shared_memory(DTYPE, [_STAGES, ROWS, ROWS], SWIZZLED),
-        pipeline.new_notes(_NOTES, 8),
-        pipeline.barriers(_NOTES, 1),
+        pipeline.new_messages(_MESSAGES, 8),
+        pipeline.barriers(_MESSAGES, 1),
         gl.allocate_shared_memory(gl.float32, [_STAGES, ROWS], PLAIN),
         gl.allocate_shared_memory(gl.float32, [_STAGES, ROWS], PLAIN),
         gl.allocate_shared_memory(gl.int32, [_STAGES, ROWS], PLAIN),
@@ -87,12 +87,12 @@ def allocate(DTYPE: gl.constexpr) -> Crew:
 
 
 @gluon.jit
-def next_round(crew: Crew, r: gl.tensor) -> Round:
-    wait(crew.rounds.full, r)
-    return Round(*pipeline.read_note(crew.rounds.notes, r)[:7])
+def next_round(shared: Shared, r: gl.tensor) -> Round:
+    wait(shared.rounds.full, r)
+    return Round(*pipeline.read_message(shared.rounds.messages, r)[:7])
 
 
 @gluon.jit
-def next_step(crew: Crew, n: gl.tensor) -> Step:
-    wait(crew.posted, n)
-    return Step(*pipeline.read_note(crew.steps, n))
+def next_step(shared: Shared, n: gl.tensor) -> Step:
+    wait(shared.posted, n)
+    return Step(*pipeline.read_message(shared.steps, n))

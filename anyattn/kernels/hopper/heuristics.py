@@ -3,7 +3,7 @@
 import math
 
 from anyattn.core.call import Call
-from anyattn.kernels.hopper.arguments import TILE, Scales, Sizes, Split
+from anyattn.kernels.hopper.arguments import TILE, BackwardSplit, Config, Scales, Sizes
 from anyattn.kernels.launch import cdiv
 from anyattn.kernels.portable.arguments import UNBOUNDED, band
 
@@ -13,7 +13,7 @@ _CAUSAL_WAVES, _CAUSAL_UNITS = 4, 24  # that advance together; short sequences e
 _NEIGHBOR_STEPS = 1.5  # by which a tile should trail the one before it: more misses L2, and less waits for its sums
 _MASKED_TRAIL = 4  # times as many under a mask, which is likely to leave tiles a fraction of their steps
 _LONGEST_WALK = 1024  # steps; the heads of a longer tile are spread over programs
-_RING_WAVES = 4  # of tickets, after which slots are used again
+_REUSE_WAVES = 4  # of work ids, after which slots are used again
 _NARROW_BAND = 512  # keys; a tile's queries are then few, and are walked head by head to keep their sums in L2
 _SHORTEST_PART = 4  # steps
 
@@ -33,8 +33,8 @@ def scales(call: Call) -> Scales:
     return Scales(call.softcap, call.scale / call.softcap, call.scale)
 
 
-def has_exact_scale(call: Call) -> bool:
-    return math.frexp(scales(call).logits)[0] == 0.5
+def backward_config(call: Call) -> Config:
+    return Config(SOFTCAP=call.softcap is not None, EXACT_SCALE=math.frexp(scales(call).logits)[0] == 0.5)
 
 
 def is_narrow(sizes: Sizes) -> bool:
@@ -47,10 +47,10 @@ def independent(sizes: Sizes, tiles: int, units: int, token_bytes: float, least:
     return Sizes(*sizes[:-3], tiles * units, units, together)
 
 
-def causal_tokens(call: Call, processors: int, fold: int) -> int:
-    """So many must advance together, or a processor is still on the last heavy tile when the others have ended."""
+def causal_tokens(call: Call, num_sms: int, pack_gqa: int) -> int:
+    """So many must advance together, or an SM is still on the last heavy tile when the others have ended."""
     triangular = call.packing is None and call.right is not None and call.left is None
-    return min(_CAUSAL_WAVES * processors * _TILE // fold, _CAUSAL_UNITS * call.q.shape[1]) if triangular else 0
+    return min(_CAUSAL_WAVES * num_sms * _TILE // pack_gqa, _CAUSAL_UNITS * call.q.shape[1]) if triangular else 0
 
 
 def slots(call: Call, sizes: Sizes, length: int, block: int) -> int:
@@ -74,8 +74,8 @@ def _walks(call: Call) -> int:
 
 
 def one_pass(
-    call: Call, sizes: Sizes, tiles: int, block: int, planes: int, processors: int
-) -> tuple[Sizes, Split, int]:
+    call: Call, sizes: Sizes, tiles: int, block: int, planes: int, num_sms: int
+) -> tuple[Sizes, BackwardSplit, int]:
     """The schedule of the backward whose programs add up the queries' gradient, and how many key tiles are shared."""
     packing, width = call.packing, sizes.left + sizes.right + _TILE
     length = sizes.q_len // _walks(call)
@@ -85,30 +85,32 @@ def one_pass(
         longest = _LONGEST_WALK * (2 if call.has_prompts else 1)  # a prompt's tiles cost alike, and so end together
         for spread in (factor for factor in range(1, sizes.group + 1) if sizes.group % factor == 0):
             steps = blocks * sizes.group // spread
-            if steps <= longest and (whole * spread >= 4 * processors or steps < 4 * _SHORTEST_PART):
+            if steps <= longest and (whole * spread >= 4 * num_sms or steps < 4 * _SHORTEST_PART):
                 break
-    heads, tickets = sizes.group // spread, whole * spread
+    heads, work_count = sizes.group // spread, whole * spread
     triangular = call.right is not None and call.left is None
-    together = int(_NEIGHBOR_STEPS * processors * block * (2 if triangular else 1) / heads)
+    together = int(_NEIGHBOR_STEPS * num_sms * block * (2 if triangular else 1) / heads)
     together *= 1 if call.mask is None else _MASKED_TRAIL
     abreast, per_unit = max(together // max(min(length, width), _TILE), 1), cdiv(sizes.k_len, _TILE)
     unmasked = packing is None and call.mask is None and call.block_mask is None
-    # The last tiles are cut into parts, or the processors that do not get one would idle.
+    # The last tiles are cut into parts, or the SMs that do not get one would idle.
     cut, parts = 0, 1
     if unmasked and spread == 1 and call.left is None and call.right is None:
-        cut = tickets % processors
-        parts = min(processors // max(cut, 1), blocks * heads // _SHORTEST_PART, blocks)
-    elif packing is None and spread == 1 and blocks >= 4 * _SHORTEST_PART and per_unit * abreast <= processors:
-        cut, parts = min(round(processors / (per_unit * abreast)) * per_unit * abreast, tickets), heads
-    intact, parts = (tickets - cut, parts) if parts > 1 else (tickets, 1)
-    ring, key_slots = 1, sizes.head_slots * sizes.heads
+        cut = work_count % num_sms
+        parts = min(num_sms // max(cut, 1), blocks * heads // _SHORTEST_PART, blocks)
+    elif packing is None and spread == 1 and blocks >= 4 * _SHORTEST_PART and per_unit * abreast <= num_sms:
+        cut, parts = min(round(num_sms / (per_unit * abreast)) * per_unit * abreast, work_count), heads
+    intact, parts = (work_count - cut, parts) if parts > 1 else (work_count, 1)
+    reuse_after, key_slots = 1, sizes.head_slots * sizes.heads
     if unmasked:
-        # The ring must hold the units that advance together, and should hold all that run at one time.
-        ring = min((2 * abreast + _RING_WAVES * cdiv(processors, per_unit)) * heads, sizes.sequences * sizes.heads)
-        key_slots = ring * cdiv(sizes.q_len, block)
+        # The slots must hold the units that advance together, and should hold all that run at one time.
+        reuse_after = min((2 * abreast + _REUSE_WAVES * cdiv(num_sms, per_unit)) * heads, sizes.sequences * sizes.heads)
+        key_slots = reuse_after * cdiv(sizes.q_len, block)
     key_slots = 0 if packing is None and per_unit == 1 else key_slots  # a single tile adds to no sum
     return (
-        Sizes(*sizes[:-3], tickets, sizes.kv_heads * spread, together),
-        Split(spread, heads, intact, parts, int(is_narrow(sizes)), int(call.deterministic), ring, key_slots),
-        whole if spread > 1 else tickets - intact,
+        Sizes(*sizes[:-3], work_count, sizes.kv_heads * spread, together),
+        BackwardSplit(
+            spread, heads, intact, parts, int(is_narrow(sizes)), int(call.deterministic), reuse_after, key_slots
+        ),
+        whole if spread > 1 else work_count - intact,
     )

@@ -1,15 +1,15 @@
-"""A backward crew's warps that measure each block of queries, and the one that writes its gradient."""
+"""The short-sequence backward's warps that preprocess each block of queries, and the one that stores its dq."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from anyattn.kernels.hopper import copies, fragments, primitives
+from anyattn.kernels.hopper import fragments, primitives, tma_copy
 from anyattn.kernels.hopper.arguments import ROWS
-from anyattn.kernels.hopper.crews import keys
-from anyattn.kernels.hopper.crews.backward_crew import AWAITED, STEPPED, WARPGROUP_AND_WRITER, Crew, Step, next_step
-from anyattn.kernels.hopper.crews.biases import Learned
 from anyattn.kernels.hopper.pipeline import paired, signal, stage, wait
+from anyattn.kernels.hopper.short import keys
+from anyattn.kernels.hopper.short.backward_shared import AWAITED, STEPPED, WARPGROUP_AND_WRITER, Shared, Step, next_step
+from anyattn.kernels.hopper.short.biases import Learned
 from anyattn.kernels.portable import scores
 from anyattn.kernels.portable.arguments import Dropout, Stats
 from anyattn.kernels.portable.scores import INFINITY, LOG2E
@@ -25,12 +25,12 @@ def _rows_of(x: Stats, step: Step) -> gl.tensor:
 
 
 @gluon.jit
-def _delta(grad_lse: Stats, deltas: gl.tensor, crew: Crew, step: Step, n: gl.tensor) -> gl.tensor:
+def _delta(grad_lse: Stats, deltas: gl.tensor, shared: Shared, step: Step, n: gl.tensor) -> gl.tensor:
     """Waits for the stage. The first turn computes it, and leaves the later ones its bits' complement, never 0."""
     row = gl.arange(0, ROWS, _ROW_EACH)
     if step.turn == 0:
-        wait(crew.queries.full, n)
-        out, grad_out = stage(crew.outs, n).load(_WHOLE_ROWS), paired(crew.queries, n, 1).load(_WHOLE_ROWS)
+        wait(shared.queries.full, n)
+        out, grad_out = stage(shared.outs, n).load(_WHOLE_ROWS), paired(shared.queries, n, 1).load(_WHOLE_ROWS)
         delta = gl.sum(out.to(gl.float32) * grad_out.to(gl.float32), 1)
         if grad_lse is not None:
             delta -= gl.load(_rows_of(grad_lse, step), row < step.present, 0.0)
@@ -38,12 +38,12 @@ def _delta(grad_lse: Stats, deltas: gl.tensor, crew: Crew, step: Step, n: gl.ten
             primitives.publish(deltas + step.slot * ROWS + row, gl.maximum(~delta.to(gl.uint32, bitcast=True), 1))
     else:
         delta = (~primitives.collect(deltas + step.slot * ROWS + row)).to(gl.float32, bitcast=True)
-        wait(crew.queries.full, n)
+        wait(shared.queries.full, n)
     return delta
 
 
 @gluon.jit
-def measure(
+def preprocess(
     lse: Stats,
     grad_lse: Stats,
     deltas: gl.tensor,
@@ -51,55 +51,55 @@ def measure(
     sink_parts: Stats,
     learned: Learned,
     noise: Dropout,
-    crew: Crew,
+    shared: Shared,
 ) -> None:
     """Each query's LSE, `delta = out . grad_out` and dropout noise, and each warp's part of the sinks' gradient."""
     n = gl.to_tensor(0)
-    step = next_step(crew, n)
+    step = next_step(shared, n)
     while step.present > 0:
         exists = gl.arange(0, ROWS, _ROW_EACH) < step.present
-        natural = gl.load(_rows_of(lse, step), exists, -INFINITY)
+        row_lse = gl.load(_rows_of(lse, step), exists, -INFINITY)
         if noise is not None:
             drawn = gl.load(_rows_of(Stats(noise.queries, noise.q_batch_stride, 0), step), exists, 0)
             drawn = (drawn | 1) * (gl.load(noise.heads + step.head) | 1)
         if learned is not None:
             gain = gl.load(_rows_of(learned.gains, step), exists, 0.0)
-        delta = _delta(grad_lse, deltas, crew, step, n)
+        delta = _delta(grad_lse, deltas, shared, step, n)
         if noise is not None:
-            stage(crew.noise, n).store(drawn)
+            stage(shared.noise, n).store(drawn)
         if learned is not None:
-            stage(crew.gains, n).store(gain)
-        stage(crew.levels, n).store(scores.level(natural, 1.0))
-        stage(crew.deltas, n).store(delta if noise is None else delta / noise.scale)
-        signal(crew.measured, n)
+            stage(shared.gains, n).store(gain)
+        stage(shared.lse, n).store(scores.level(row_lse, 1.0))
+        stage(shared.deltas, n).store(delta if noise is None else delta / noise.scale)
+        signal(shared.measured, n)
         if sinks is not None and step.turn == 0:
-            weight = gl.exp2((gl.load(sinks + step.head).to(gl.float32) - scores.level(natural, 1.0)) * LOG2E)
+            weight = gl.exp2((gl.load(sinks + step.head).to(gl.float32) - scores.level(row_lse, 1.0)) * LOG2E)
             parts = gl.sum((-weight * delta).reshape(2, ROWS // 2), 1)
             first = step.sequence * sink_parts.batch_stride + step.head * sink_parts.head_stride
             gl.store(sink_parts.data + (first + step.token // ROWS * 2) + gl.arange(0, 2, parts.type.layout), parts)
         n += 1
-        step = next_step(crew, n)
+        step = next_step(shared, n)
 
 
 @gluon.jit
-def write(grad_q: tma.tensor_descriptor, slots: gl.tensor, counters: gl.tensor, crew: Crew) -> None:
+def write(grad_q: tma.tensor_descriptor, slots: gl.tensor, counters: gl.tensor, shared: Shared) -> None:
     """Waits for each step's turn, and then passes it on, or stores the finished gradient."""
-    n, piece = gl.to_tensor(0), crew.grad_scores.index(1)
-    step = next_step(crew, n)
+    n, piece = gl.to_tensor(0), shared.grad_scores.index(1)
+    step = next_step(shared, n)
     while step.present > 0:
         count = n * 0
         while count < step.turn:
             count = primitives.observe(counters + step.slot)
-        signal(crew.turn_came, n)
+        signal(shared.turn_came, n)
         primitives.meet_at(gl.to_tensor(STEPPED), gl.to_tensor(WARPGROUP_AND_WRITER))
         if step.flags & AWAITED != 0:
-            signal(crew.sent, n)
+            signal(shared.sent, n)
             primitives.count_when_written(counters + step.slot)
         else:
-            copies.store(grad_q, keys.place(grad_q, step, 0, 0), 0, piece)
+            tma_copy.store(grad_q, keys.coords(grad_q, step, 0, 0), 0, piece)
             if step.turn > 0:
                 fragments.forget(slots, step.slot)
             tma.store_wait(0)
-            signal(crew.sent, n)
+            signal(shared.sent, n)
         n += 1
-        step = next_step(crew, n)
+        step = next_step(shared, n)

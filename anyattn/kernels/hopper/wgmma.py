@@ -1,4 +1,4 @@
-"""A warpgroup's matrix products, and the masking of their results."""
+"""A warpgroup's matmuls, the layout of their accumulators, and masks in that layout."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ def start(a: gl.shared_memory_descriptor, b: gl.shared_memory_descriptor) -> gl.
 
 @gluon.jit
 def operand(x: gl.tensor, DTYPE: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
-    """A result as the left operand of a product with `COLUMNS` columns; no data moves."""
+    """A result as the left operand of a matmul with `COLUMNS` columns; no data moves."""
     return gl.convert_layout(x.to(DTYPE), gl.DotOperandLayout(0, layout(COLUMNS), 2), assert_trivial=True)
 
 
@@ -41,7 +41,7 @@ def halves(x: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def widened(x: gl.tensor) -> gl.tensor:
-    """Half as many columns as rows are repeated to make a square; no data moves."""
+    """Half as many columns as rows are repeated to make a block; no data moves."""
     if x.shape[1] < ROWS:
         square = gl.convert_layout(gl.join(x, x).permute(0, 2, 1).reshape(ROWS, ROWS), layout(ROWS), True)
     else:
@@ -51,13 +51,13 @@ def widened(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def by_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
-    """A number for each row, from one product's layout to another's; no data moves."""
+    """A number for each row, from one matmul's layout to another's; no data moves."""
     return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
 
 
 @gluon.jit
 def by_column(buffer: gl.shared_memory_descriptor, COLUMNS: gl.constexpr) -> gl.tensor:
-    """The first numbers in a buffer, one for each column of a product."""
+    """The first numbers in a buffer, one for each column of a matmul."""
     return buffer.slice(0, COLUMNS).load(gl.SliceLayout(0, layout(COLUMNS)))[None, :]
 
 
@@ -73,11 +73,16 @@ def column_index(COLUMNS: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def load_bits(
-    bits: gl.tensor, word: gl.tensor, SKIP: gl.constexpr, ROW: gl.constexpr, FOLD: gl.constexpr, COLUMNS: gl.constexpr
+    bits: gl.tensor,
+    word: gl.tensor,
+    SKIP: gl.constexpr,
+    ROW: gl.constexpr,
+    PACK_GQA: gl.constexpr,
+    COLUMNS: gl.constexpr,
 ) -> gl.tensor:
-    """A partial cell's bits for the rows from `ROW`, `SKIP` words after `word`. If that is negative, all are set."""
+    """A mask block's bits for the rows from `ROW`, `SKIP` words after `word`. If that is negative, all are set."""
     WORDS: gl.constexpr = gl.SliceLayout(2, zeros(COLUMNS).reshape(ROWS, COLUMNS // 32, 32).type.layout)
-    line = (ROW + gl.arange(0, ROWS, gl.SliceLayout(1, WORDS))[:, None]) // FOLD
+    line = (ROW + gl.arange(0, ROWS, gl.SliceLayout(1, WORDS))[:, None]) // PACK_GQA
     at = 4 * line + SKIP + gl.arange(0, COLUMNS // 32, gl.SliceLayout(0, WORDS))[None, :]
     return gl.load(bits + word // (COLUMNS // 32) * (COLUMNS // 32) + at, word >= 0, -1)
 

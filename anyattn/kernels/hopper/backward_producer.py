@@ -1,12 +1,12 @@
-"""The backward's loader warp. It alone knows the schedule: the other warps follow its notes.
+"""The backward's producer warp. It alone knows the schedule: the other warps follow its messages.
 
 A step is one block of one head's queries against a tile of keys. `t` counts a program's tiles that have steps, `n` its
-steps, `m` its sends, and `c` its cues, which are the notes for the warpgroups. A cue starts with a state: its send's
-action, plus `ENDS` unless it is a step's, plus `EDGE` if the step masks, plus `IDLE` if no query sees the second
+steps, `m` its sends, and `c` its commands, which are the messages for the consumers. A command starts with a state: its
+send's action, plus `ENDS` unless it is a step's, plus `EDGE` if the step masks, plus `IDLE` if no query sees the second
 warpgroup's keys, plus `KEY` times the keys in the tile.
 
-A step's cue goes on (low, high, word): the tile's first key is seen by the block's queries `low` to `high`, and `word`
-finds the mask's bits, or is negative. The cue that ends a tile goes on (sequence, token, head).
+A step's command goes on (low, high, word): the tile's first key is seen by the block's queries `low` to `high`, and
+`word` finds the mask's bits, or is negative. The command that ends a tile goes on (sequence, token, head).
 """
 
 from typing import Any, NamedTuple
@@ -16,26 +16,26 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from anyattn.kernels.common.tiles import Work, part_of
-from anyattn.kernels.hopper import copies, masks, pipeline, schedule, sums
-from anyattn.kernels.hopper.arguments import ROWS, TILE, Cells, Sizes, Spec, Split
-from anyattn.kernels.hopper.copies import Place, feed_keys
-from anyattn.kernels.hopper.pipeline import Queue, Ring, post, stage
+from anyattn.kernels.hopper import masks, pipeline, reduction, scheduler, tma_copy
+from anyattn.kernels.hopper.arguments import ROWS, TILE, BackwardSplit, Config, MaskBlocks, Sizes
+from anyattn.kernels.hopper.pipeline import Pipeline, Queue, post, stage
 from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER
+from anyattn.kernels.hopper.tma_copy import Coords, feed_keys
 
 ENDS, EDGE, IDLE, KEY = gl.constexpr(8), gl.constexpr(16), gl.constexpr(32), gl.constexpr(64)
-# At most four steps' cues and two tiles' last ones are in use, so only the latter are handed back.
-CUES, ENDINGS, ENDED = gl.constexpr(8), gl.constexpr(2), gl.constexpr(FIRST_FREE_BARRIER.value)
+# At most four steps' commands and two tiles' last ones are in use, so only the latter are handed back.
+COMMANDS, ENDINGS, ENDED = gl.constexpr(8), gl.constexpr(2), gl.constexpr(FIRST_FREE_BARRIER.value)
 
 
 class Shared(NamedTuple):
-    k: Ring
-    v: Ring
-    q: Ring  # a stage is two buffers: queries, then the output's gradient
+    k: Pipeline
+    v: Pipeline
+    q: Pipeline  # a stage is two buffers: queries, then the output's gradient
     statistics: Any  # these travel with q
     grad_scores: Any
     grad_scores_full: Any  # with a step's, a warpgroup also says that it has read those of the step before
-    cues: Any
-    cues_full: Any
+    commands: Any
+    commands_full: Any
     spare: Any
 
 
@@ -51,9 +51,9 @@ class Readers(NamedTuple):
 
 
 @gluon.jit
-def _cue(shared: Shared, c: gl.tensor, fields: gl.tuple) -> None:
-    pipeline.write_note(shared.cues, c, fields)
-    mbarrier.arrive(stage(shared.cues_full, c))
+def _command(shared: Shared, c: gl.tensor, fields: gl.tuple) -> None:
+    pipeline.write_message(shared.commands, c, fields)
+    mbarrier.arrive(stage(shared.commands_full, c))
 
 
 @gluon.jit
@@ -63,19 +63,19 @@ def _feed_queries(
     statistics: tma.tensor_descriptor,
     shared: Shared,
     n: gl.tensor,
-    at: Place,
+    at: Coords,
     runs: gl.tuple,
 ) -> None:
     pipeline.reclaim(shared.q, n)
     full = stage(shared.q.full, n)
     mbarrier.expect(full, 2 * q.block_type.nbytes + statistics.block_type.nbytes)
-    copies.load(q, at, full, pipeline.paired(shared.q, n, 0))
-    copies.load(grad_out, at, full, pipeline.paired(shared.q, n, 1))
-    copies.load_statistics(statistics, *runs, full, stage(shared.statistics, n))
+    tma_copy.load(q, at, full, pipeline.paired(shared.q, n, 0))
+    tma_copy.load(grad_out, at, full, pipeline.paired(shared.q, n, 1))
+    tma_copy.load_statistics(statistics, *runs, full, stage(shared.statistics, n))
 
 
 @gluon.jit
-def _readers(offsets: gl.tensor, sizes: Sizes, tile: Work, sequence: gl.tensor, spec: Spec) -> Readers:
+def _readers(offsets: gl.tensor, sizes: Sizes, tile: Work, sequence: gl.tensor, spec: Config) -> Readers:
     """A prompt's responses, from `sequence` on, read it first. Then, as for any tile, come its own queries."""
     if spec.PROMPTS:
         start = gl.load(offsets + sequence)
@@ -84,42 +84,44 @@ def _readers(offsets: gl.tensor, sizes: Sizes, tile: Work, sequence: gl.tensor, 
         sequence, start = gl.where(own, tile.sequence, sequence), gl.where(own, tile.q_start, start)
         found = Readers(sequence, start, length, gl.where(own, 0, tile.k_len), gl.where(own, tile.prompt_len, 0), own)
     else:
-        shift = schedule.diagonal(tile.q_len, tile.k_len, sizes)
+        shift = scheduler.diagonal(tile.q_len, tile.k_len, sizes)
         found = Readers(tile.sequence, tile.q_start, tile.q_len, shift, tile.prompt_len, gl.to_tensor(True))
     return found
 
 
 @gluon.jit
-def _entries(cells: Cells, sizes: Sizes, tile: Work) -> gl.tensor:
-    return masks.key_list(cells, sizes, masks.plane(cells, tile.sequence, tile.head), tile.first // TILE)
+def _entries(mask_blocks: MaskBlocks, sizes: Sizes, tile: Work) -> gl.tensor:
+    return masks.key_list(mask_blocks, sizes, masks.plane(mask_blocks, tile.sequence, tile.head), tile.first // TILE)
 
 
 @gluon.jit
-def _visit(cells: Cells, sizes: Sizes, tile: Work, readers: Readers, block: gl.tensor, spec: Spec) -> gl.tuple:
+def _visit(
+    mask_blocks: MaskBlocks, sizes: Sizes, tile: Work, readers: Readers, block: gl.tensor, spec: Config
+) -> gl.tuple:
     """A block's first query, this tile's rank among those that add to it, whether it is last, their count, `word`.
 
     The last result is whether the mask hides the tile's second half from the block.
     """
     M: gl.constexpr = spec.BLOCK
-    if cells is None:
+    if mask_blocks is None:
         row, word, hidden = block * M, gl.to_tensor(-1), gl.to_tensor(False)
-        first, count = schedule.key_blocks(row, M, readers.length, tile.k_len, readers.shift, sizes, TILE)
+        first, count = scheduler.key_blocks(row, M, readers.length, tile.k_len, readers.shift, sizes, TILE)
         rank = tile.first // TILE - first
         last = (rank == count - 1) & readers.final
         if spec.PROMPTS:
-            rank += schedule.key_blocks(row, M, readers.length, readers.prompt_len, readers.prompt_len, sizes, TILE)[1]
+            rank += scheduler.key_blocks(row, M, readers.length, readers.prompt_len, readers.prompt_len, sizes, TILE)[1]
     else:
-        entry = gl.load(_entries(cells, sizes, tile) + 1 + block // (TILE // M))
+        entry = gl.load(_entries(mask_blocks, sizes, tile) + 1 + block // (TILE // M))
         row = (entry & masks.INDEX) * TILE + block % (TILE // M) * M
         rank, last, count = entry >> masks.RANK & masks.INDEX, entry & masks.IS_LAST != 0, block * 0
-        cell = masks.stored_cell(cells, tile.sequence, entry & masks.INDEX, tile.first // TILE)
-        word = gl.where(entry & masks.IS_PARTIAL != 0, (2 * cell + 1) * TILE * 4 + row % TILE // 32, -1)
+        mask_block = masks.stored_cell(mask_blocks, tile.sequence, entry & masks.INDEX, tile.first // TILE)
+        word = gl.where(entry & masks.IS_PARTIAL != 0, (2 * mask_block + 1) * TILE * 4 + row % TILE // 32, -1)
         hidden = (entry & masks.IS_LOWER != 0) & (row % TILE + M <= ROWS)
     return row, rank, last, count, word, hidden
 
 
 @gluon.jit
-def load(
+def produce(
     q: tma.tensor_descriptor,
     k: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
@@ -128,32 +130,32 @@ def load(
     table: gl.tensor,
     offsets: gl.tensor,
     counter: gl.tensor,
-    cells: Cells,
+    mask_blocks: MaskBlocks,
     sizes: Sizes,
-    split: Split,
+    split: BackwardSplit,
     shared: Shared,
     sends: Queue,
-    spec: Spec,
+    spec: Config,
 ) -> None:
     """The last queries go first, so that neighbouring tiles meet in L2."""
     M: gl.constexpr = spec.BLOCK
     PIECES: gl.constexpr = 2 * shared.k.buffers.shape[2] // ROWS  # in a warpgroup's rows of the two gradients
     t, n, m, c = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
-    # Even the first ticket is drawn: a program that has not started must hold none that others wait for.
-    request, working = pipeline.request_ticket(counter, True), gl.to_tensor(True)
+    # Even the first work id is drawn: a program that has not started must hold none that others wait for.
+    request, working = pipeline.request_work_id(counter, True), gl.to_tensor(True)
     while working:
-        ticket, part, parts = pipeline.collect_ticket(request), gl.to_tensor(0), gl.to_tensor(1)
-        if ticket >= split.intact:
+        work_id, part, parts = pipeline.collect_work_id(request), gl.to_tensor(0), gl.to_tensor(1)
+        if work_id >= split.intact:
             parts = split.parts
-            ticket, part = split.intact + (ticket - split.intact) // parts, (ticket - split.intact) % parts
-        tile, index = schedule.draw(table, sizes, ticket, 1, False)
+            work_id, part = split.intact + (work_id - split.intact) // parts, (work_id - split.intact) % parts
+        tile, index = scheduler.tile_of(table, sizes, work_id, 1, False)
         working = tile.k_len > 0
         if working:
             kv_head, present = tile.head // split.spread, gl.minimum(tile.k_len - tile.first, TILE) * KEY
             # This tile's gradients are shared by its parts, or by the programs that its heads are spread over.
-            own_slot = gl.where(split.spread > 1, index * sizes.kv_heads + kv_head, ticket - split.intact)
+            own_slot = gl.where(split.spread > 1, index * sizes.kv_heads + kv_head, work_id - split.intact)
             own_rank = part + tile.head - kv_head * split.spread
-            own = sums.role(
+            own = reduction.role(
                 split.key_slots + own_slot * PIECES, own_rank, own_rank == parts * split.spread - 1, split.ordered
             )
             heads, first_head = split.heads, tile.head * split.heads
@@ -163,48 +165,50 @@ def load(
             while reading:
                 readers = _readers(offsets, sizes, tile, sequence, spec)
                 sequence, reading = sequence + 1, ~readers.final
-                first, total = schedule.query_blocks(tile.first, readers.length, tile.k_len, readers.shift, sizes, M)
-                if cells is not None:
+                first, total = scheduler.query_blocks(tile.first, readers.length, tile.k_len, readers.shift, sizes, M)
+                if mask_blocks is not None:
                     first = 0
-                    total = gl.load(_entries(cells, sizes, tile)) * (TILE // M)
+                    total = gl.load(_entries(mask_blocks, sizes, tile)) * (TILE // M)
                 before, end = part_of(total, part, parts)
-                top, count, block, member = first + total - 1 - before, end - before, n * 0, n * 0
+                last_block, count, block, member = first + total - 1 - before, end - before, n * 0, n * 0
                 for _ in range(count * heads):
-                    row, rank, last, senders, word, hidden = _visit(cells, sizes, tile, readers, top - block, spec)
-                    if cells is None or row < readers.length:
+                    row, rank, last, senders, word, hidden = _visit(
+                        mask_blocks, sizes, tile, readers, last_block - block, spec
+                    )
+                    if mask_blocks is None or row < readers.length:
                         head, gap = first_head + member, tile.first - readers.shift - row
                         k_start = None if spec.PROMPTS else tile.k_start
-                        slot = schedule.sum_slot(table, sizes, readers.sequence, readers.start, k_start, row, head, M)
-                        at = copies.place(q, readers.sequence, readers.start, readers.length, row, head)
-                        role = sums.role(slot, rank, last, split.ordered)
-                        if table is None and cells is None:
+                        slot = scheduler.sum_slot(table, sizes, readers.sequence, readers.start, k_start, row, head, M)
+                        at = tma_copy.coords(q, readers.sequence, readers.start, readers.length, row, head)
+                        role = reduction.role(slot, rank, last, split.ordered)
+                        if table is None and mask_blocks is None:
                             line = tile.sequence * sizes.heads + head
-                            reused = line % split.ring * gl.cdiv(sizes.q_len, M) + row // M
-                            role = sums.in_ring(role, reused, line // split.ring, senders)
+                            reused = line % split.reuse_after * gl.cdiv(sizes.q_len, M) + row // M
+                            role = reduction.with_reuse(role, reused, line // split.reuse_after, senders)
                         low, high = gap - sizes.right, gap + sizes.left
                         edge = (low + TILE - 1 > 0) | (high < M - 1) | (present < TILE * KEY) | (word >= 0)
                         idle = hidden | (low + ROWS >= M) | (present <= ROWS * KEY)
                         state = role[0] + gl.where(edge, EDGE, 0) + gl.where(idle, IDLE, 0) + present
-                        _cue(shared, c, (state, low, high, word))
+                        _command(shared, c, (state, low, high, word))
                         post(sends, m, role + at)
-                        run = schedule.first_run(table, sizes, readers.sequence, readers.start, head)
+                        run = scheduler.first_run(table, sizes, readers.sequence, readers.start, head)
                         _feed_queries(q, grad_out, statistics, shared, n, at, (run, readers.length, row))
                         if n == first_step:
-                            keys = copies.place(k, tile.sequence, tile.k_start, tile.k_len, tile.first, kv_head)
-                            feed_keys(v, keys, shared.v, t, cells, sizes, True, shared.spare)
-                            feed_keys(k, keys, shared.k, t, cells, sizes, True, shared.spare)
+                            keys = tma_copy.coords(k, tile.sequence, tile.k_start, tile.k_len, tile.first, kv_head)
+                            feed_keys(v, keys, shared.v, t, mask_blocks, sizes, True, shared.spare)
+                            feed_keys(k, keys, shared.k, t, mask_blocks, sizes, True, shared.spare)
                             t += 1
                         n, m, c = n + 1, m + 1, c + 1
                     if split.by_head != 0:
                         block, member = pipeline.advance(block, member, count)
                     else:
                         member, block = pipeline.advance(member, block, heads)
-            request = pipeline.request_ticket(counter, True)
+            request = pipeline.request_work_id(counter, True)
             pipeline.take_back(ENDED, ENDINGS, c - n)
-            _cue(shared, c, (own[0] + ENDS + present, tile.sequence, tile.k_start + tile.first, kv_head))
+            _command(shared, c, (own[0] + ENDS + present, tile.sequence, tile.k_start + tile.first, kv_head))
             c += 1
-            for piece in range(gl.where(own[0] == sums.ALONE, 0, PIECES)):
+            for piece in range(gl.where(own[0] == reduction.ALONE, 0, PIECES)):
                 post(sends, m, (own[0], own[1] + piece, own[2], own[3], 0, 0, -1))
                 m += 1
-    _cue(shared, c, (sums.STOP + ENDS,))
-    post(sends, m, (sums.STOP,))
+    _command(shared, c, (reduction.STOP + ENDS,))
+    post(sends, m, (reduction.STOP,))

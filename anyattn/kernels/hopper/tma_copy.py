@@ -1,4 +1,4 @@
-"""Blocks of tokens, moved by the copy engine. It reads zeros and drops writes past a sequence's or a head's end."""
+"""Blocks of tokens, moved by TMA. It reads zeros and drops writes past a sequence's or a head's end."""
 
 import functools
 from typing import Any, NamedTuple
@@ -9,9 +9,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from anyattn.kernels.hopper import masks, products
-from anyattn.kernels.hopper.arguments import RUN, TILE, Cells, Sizes, Strided
-from anyattn.kernels.hopper.pipeline import LANES, PLAIN, Ring, nought, reclaim, stage
+from anyattn.kernels.hopper import masks, wgmma
+from anyattn.kernels.hopper.arguments import RUN, TILE, MaskBlocks, Sizes, Strided
+from anyattn.kernels.hopper.pipeline import LANES, PLAIN, Pipeline, opaque_zero, reclaim, stage
 from anyattn.kernels.hopper.primitives import add_out, copy_in, copy_out, sync_warps, view
 from anyattn.kernels.portable import descriptors, memory
 
@@ -20,7 +20,7 @@ SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 FLOATS = gl.constexpr(gl.NVMMASharedLayout(0, 32, rank=1))
 
 
-class Place(NamedTuple):
+class Coords(NamedTuple):
     """Where a block starts, in a descriptor's terms."""
 
     outer: Any  # the batch row or, if packed, the token at which the sequence ends
@@ -59,23 +59,23 @@ def floats_of(x: Tensor, box: list[int]) -> TensorDescriptor:
 
 
 @gluon.jit
-def place(
+def coords(
     blocks: tma.tensor_descriptor,
     sequence: gl.tensor,
     start: gl.tensor,
     length: gl.tensor,
     token: gl.tensor,
     head: gl.tensor,
-) -> Place:
+) -> Coords:
     if len(blocks.block_shape) == 4:
-        at = Place(sequence, token, head)
+        at = Coords(sequence, token, head)
     else:
-        at = Place(start + length, FAR - length + token, head)
+        at = Coords(start + length, FAR - length + token, head)
     return at
 
 
 @gluon.jit
-def _coordinates(blocks: tma.tensor_descriptor, at: Place, column: gl.tensor) -> gl.tuple:
+def _coordinates(blocks: tma.tensor_descriptor, at: Coords, column: gl.tensor) -> gl.tuple:
     if blocks.block_shape[len(blocks.block_shape) - 3] == 1:
         inner = (at.outer, at.head, at.token, gl.to_tensor(column))
     else:
@@ -88,7 +88,7 @@ def _coordinates(blocks: tma.tensor_descriptor, at: Place, column: gl.tensor) ->
 @gluon.jit
 def load(
     blocks: tma.tensor_descriptor,
-    at: Place,
+    at: Coords,
     barrier: gl.shared_memory_descriptor,
     buffer: gl.shared_memory_descriptor,
     column: gl.tensor = 0,
@@ -102,7 +102,7 @@ def load(
 @gluon.jit
 def fetch(
     blocks: tma.tensor_descriptor,
-    at: Place,
+    at: Coords,
     barrier: gl.shared_memory_descriptor,
     buffer: gl.shared_memory_descriptor,
     column: gl.tensor = 0,
@@ -128,33 +128,33 @@ def load_statistics(
 
 
 @gluon.jit
-def store(blocks: tma.tensor_descriptor, at: Place, column: gl.tensor, buffer: gl.shared_memory_descriptor) -> None:
+def store(blocks: tma.tensor_descriptor, at: Coords, column: gl.tensor, buffer: gl.shared_memory_descriptor) -> None:
     copy_out(blocks, _coordinates(blocks, at, column), view(buffer, blocks.dtype, blocks.block_shape, blocks.layout))
 
 
 @gluon.jit
-def add(blocks: tma.tensor_descriptor, at: Place, buffer: gl.shared_memory_descriptor) -> None:
+def add(blocks: tma.tensor_descriptor, at: Coords, buffer: gl.shared_memory_descriptor) -> None:
     add_out(blocks, _coordinates(blocks, at, 0), view(buffer, blocks.dtype, blocks.block_shape, blocks.layout))
 
 
 @gluon.jit
-def _start(x: Strided, at: Place) -> gl.tensor:
+def _start(x: Strided, at: Coords) -> gl.tensor:
     return x.data + (at.outer * x.batch_stride + at.token * x.token_stride + at.head * x.head_stride) // 8 * 8
 
 
 @gluon.jit
 def store_now(
-    x: Strided, at: Place, rows: gl.tensor, COLUMN: gl.constexpr, piece: gl.tensor, spare: gl.shared_memory_descriptor
+    x: Strided, at: Coords, rows: gl.tensor, COLUMN: gl.constexpr, piece: gl.tensor, spare: gl.shared_memory_descriptor
 ) -> None:
     """A warpgroup stores the first `rows` of a piece itself, at a batch row and a token of the tensor.
 
-    The copy engine holds a buffer for a microsecond; this only passes through one, to write whole lines.
+    TMA holds a buffer for a microsecond; this only passes through one, to write whole lines.
     """
     LINES: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     sync_warps()
     spare.store(piece.to(spare.dtype))
     sync_warps()
-    zero = nought(at.token, 0) * 8
+    zero = opaque_zero(at.token, 0) * 8
     row = zero + gl.arange(0, piece.shape[0], gl.SliceLayout(1, LINES))[:, None]
     column = zero + COLUMN + gl.arange(0, piece.shape[1], gl.SliceLayout(0, LINES))[None, :]
     offset = row * (x.token_stride.to(gl.int32) // 8 * 8) + column
@@ -162,7 +162,7 @@ def store_now(
 
 
 @gluon.jit
-def clear(x: Strided, at: Place, rows: gl.tensor) -> None:
+def clear(x: Strided, at: Coords, rows: gl.tensor) -> None:
     """A single warp zeroes so many rows, of up to 128 elements."""
     LINES: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [1, 1], [1, 0])
     row, column = (
@@ -170,14 +170,14 @@ def clear(x: Strided, at: Place, rows: gl.tensor) -> None:
         gl.arange(0, 128, gl.SliceLayout(0, LINES))[None, :],
     )
     for first in range(0, rows, 8):
-        lines = _start(x, Place(at.outer, at.token + first, at.head)) + row * (x.token_stride.to(gl.int32) // 8 * 8)
+        lines = _start(x, Coords(at.outer, at.token + first, at.head)) + row * (x.token_stride.to(gl.int32) // 8 * 8)
         gl.store(lines + column, 0.0, (row < rows - first) & (column < x.size.to(gl.int32) // 8 * 8))
 
 
 @gluon.jit
-def store_floats(x: Strided, at: Place, rows: gl.tensor, piece: gl.tensor) -> None:
+def store_floats(x: Strided, at: Coords, rows: gl.tensor, piece: gl.tensor) -> None:
     """`store_now` for float32, which fills whole sectors straight from the registers."""
-    row, column = products.row_index(piece.shape[1])[:, None], products.column_index(piece.shape[1])[None, :]
+    row, column = wgmma.row_index(piece.shape[1])[:, None], wgmma.column_index(piece.shape[1])[None, :]
     # With a lane's own offset in the rows' addresses, the columns' are constants.
     own, constant = column % 8, column // 8 * 8
     lines = _start(x, at) + (row * (x.token_stride.to(gl.int32) // 8 * 8) + own)
@@ -187,22 +187,25 @@ def store_floats(x: Strided, at: Place, rows: gl.tensor, piece: gl.tensor) -> No
 @gluon.jit
 def feed_keys(
     blocks: tma.tensor_descriptor,
-    at: Place,
-    ring: Ring,
+    at: Coords,
+    pipe: Pipeline,
     n: gl.tensor,
-    cells: Cells,
+    mask_blocks: MaskBlocks,
     sizes: Sizes,
     partial: gl.tensor,
     spare: gl.shared_memory_descriptor,
 ) -> None:
-    """Fills use `n` of a ring with keys or values. Of a `partial` cell's, those that are spoiled become zeros."""
-    if cells is not None:
-        spoiled, flagged = masks.spoiled_keys(cells, sizes, at.outer, at.head, at.token // TILE), gl.to_tensor(False)
+    """Fills use `n` of a pipeline with keys or values. In a `partial` mask block, spoiled ones become zeros."""
+    if mask_blocks is not None:
+        spoiled, flagged = (
+            masks.spoiled_keys(mask_blocks, sizes, at.outer, at.head, at.token // TILE),
+            gl.to_tensor(False),
+        )
         if partial:
             flagged = gl.max(gl.load(spoiled.to(gl.pointer_type(gl.int32)) + gl.arange(0, TILE // 4, LANES)), 0) != 0
-    reclaim(ring, n)
-    full, buffer = stage(ring.full, n), stage(ring.buffers, n)
-    if cells is None or not flagged:
+    reclaim(pipe, n)
+    full, buffer = stage(pipe.full, n), stage(pipe.buffers, n)
+    if mask_blocks is None or not flagged:
         fetch(blocks, at, full, buffer)
     else:
         fetch(blocks, at, spare.index(0), buffer)

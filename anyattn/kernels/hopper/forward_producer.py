@@ -1,0 +1,186 @@
+"""The forward's scheduler warp, which picks tiles, and its producer warp, which loads their blocks.
+
+A row is one token of one query head. `t` counts a program's tiles, and `n` its blocks of keys. The producer describes
+each tile in a message (blocks, outer, token, head), with no blocks once the work has run out, and `~slot` as `outer`
+for a split of a tile. It describes each block in a message (right, left, last, word, clear): the tile's first token
+sees the block's keys `left` to `right`, nobody sees any past `last`, `word` finds the mask's bits or is negative, and
+the next `clear` blocks need no mask.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from anyattn.kernels.common.tiles import Work, part_of
+from anyattn.kernels.hopper import masks, pipeline, scheduler, tma_copy
+from anyattn.kernels.hopper.arguments import ROWS, TILE, Config, MaskBlocks, Sizes
+from anyattn.kernels.hopper.pipeline import LANES, Pipeline, Queue, paired, reclaim, signal, stage, wait, wait_empty
+from anyattn.kernels.hopper.split_kv import SplitKV
+from anyattn.kernels.hopper.tma_copy import Coords
+from anyattn.kernels.portable.scores import INFINITY
+
+_NOTICE = gl.constexpr(3)  # blocks before a tile's end at which the next is drawn: late for balance, but in time
+
+
+class Shared(NamedTuple):
+    q: Pipeline  # a stage is two buffers, one for each warpgroup
+    k: Pipeline
+    v: Pipeline
+    tile_messages: Any  # these travel with q
+    block_messages: Any  # and these with k
+    spare: Any
+
+
+@gluon.jit
+def _entries(mask_blocks: MaskBlocks, sizes: Sizes, tile: Work, spec: Config) -> gl.tensor:
+    return masks.query_list(
+        mask_blocks, sizes, masks.plane(mask_blocks, tile.sequence, tile.head), tile.first // spec.PACK_GQA // TILE
+    )
+
+
+@gluon.jit
+def _write_empty(results: gl.tuple, sizes: Sizes, tile: Work, spec: Config) -> None:
+    """A dense tile that a mask leaves no keys would keep the warpgroups as long as a block and a half."""
+    out, lse, sinks = results
+    first, lead, row = tile.first // spec.PACK_GQA, tile.head * spec.PACK_GQA, gl.arange(0, TILE, LANES)
+    token, head, row_lse = first + row // spec.PACK_GQA, lead + row % spec.PACK_GQA, -INFINITY
+    if sinks is not None:
+        row_lse = gl.load(sinks + head).to(gl.float32)
+    gl.store(
+        lse + (tile.sequence * sizes.heads + head).to(gl.int64) * sizes.q_len + token, row_lse, token < sizes.q_len
+    )
+    for member in range(spec.PACK_GQA):
+        tma_copy.clear(
+            out, Coords(tile.sequence, first, lead + member), gl.minimum(tile.q_len - first, TILE // spec.PACK_GQA)
+        )
+
+
+@gluon.jit
+def schedule(
+    results: gl.tuple,
+    table: gl.tensor,
+    counter: gl.tensor,
+    mask_blocks: MaskBlocks,
+    split: SplitKV,
+    sizes: Sizes,
+    queue: Queue,
+    spec: Config,
+) -> None:
+    """Posts each tile, its key head, the first and number of its own blocks and of its prompt's, and its slot."""
+    TOKENS: gl.constexpr = TILE // spec.PACK_GQA
+    sizes = scheduler.as_int32(sizes)
+    t, work_id, working, short = gl.to_tensor(0), gl.program_id(0), gl.to_tensor(True), gl.to_tensor(False)
+    while working:
+        early = short
+        request = pipeline.request_work_id(counter, early)
+        slot = gl.to_tensor(-1)
+        if split is not None:
+            slot, parts = work_id - split.intact.to(gl.int32), split.parts.to(gl.int32)
+            work_id -= gl.where(slot > 0, slot - slot // parts, 0)
+        tile = scheduler.tile_of(table, sizes, work_id, spec.PACK_GQA, True)[0]
+        token, working = tile.first // spec.PACK_GQA, tile.q_len > 0
+        shift = scheduler.diagonal(tile.q_len, tile.k_len, sizes)
+        own = scheduler.key_blocks(token, TOKENS, tile.q_len, tile.k_len, shift, sizes, spec.BLOCK)
+        if mask_blocks is not None:
+            own = own[0], gl.load(_entries(mask_blocks, sizes, tile, spec), working, 0)
+        if split is not None and slot >= 0:
+            begin, end = part_of(own[1], slot % parts, parts)
+            own = begin, end - begin
+        prompt = t * 0, t * 0
+        if spec.PROMPTS:
+            prompt = scheduler.key_blocks(
+                token, TOKENS, tile.q_len, tile.prompt_len, tile.prompt_len, sizes, spec.BLOCK
+            )
+        if mask_blocks is not None and working & (own[1] == 0):
+            _write_empty(results, sizes, tile, spec)
+        else:
+            kv_head = tile.head * spec.PACK_GQA // sizes.group
+            pipeline.post(queue, t, tile + (kv_head,) + own + prompt + (slot,))  # noqa: RUF005
+            t += 1
+        short = own[1] + prompt[1] <= _NOTICE
+        if not early:
+            if not short:
+                wait_empty(queue.empty, t)
+            request = pipeline.request_work_id(counter, True)
+        work_id = gl.num_programs(0) + pipeline.collect_work_id(request)
+
+
+@gluon.jit
+def _announce(
+    q: tma.tensor_descriptor, shared: Shared, t: gl.tensor, tile: Work, blocks: gl.tensor, slot: gl.tensor, spec: Config
+) -> None:
+    at = tma_copy.coords(
+        q, tile.sequence, tile.q_start, tile.q_len, tile.first // spec.PACK_GQA, tile.head * spec.PACK_GQA
+    )
+    reclaim(shared.q, t)
+    outer = gl.where(slot < 0, at.outer, ~slot)
+    pipeline.write_message(shared.tile_messages, t, (gl.where(tile.q_len > 0, blocks, 0), outer, at.token, at.head))
+    mbarrier.expect(stage(shared.q.full, t), 2 * q.block_type.nbytes)
+    for half in gl.static_range(2):
+        rows = Coords(at.outer, at.token + half * (ROWS // spec.PACK_GQA), at.head)
+        tma_copy.load(q, rows, stage(shared.q.full, t), paired(shared.q, t, half))
+
+
+@gluon.jit
+def produce(
+    q: tma.tensor_descriptor,
+    k: tma.tensor_descriptor,
+    v: tma.tensor_descriptor,
+    mask_blocks: MaskBlocks,
+    sizes: Sizes,
+    shared: Shared,
+    queue: Queue,
+    spec: Config,
+) -> None:
+    """Blocks go last to first, and keys one block ahead of values, across tiles too. A tile with no keys gets zeros."""
+    sizes = scheduler.as_int32(sizes)
+    t, n, working = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(True)
+    behind, behind_word = Coords(n, n, n), n
+    while working:
+        wait(queue.full, t)
+        message = pipeline.read_message(queue.messages, t)
+        tile = Work(*message[:9])
+        kv_head, first, own, prompt_first, prompt_count, slot = message[9:15]
+        token, count, working = tile.first // spec.PACK_GQA, own + prompt_count, tile.q_len > 0
+        blocks = gl.maximum(count, 1)
+        _announce(q, shared, t, tile, blocks, slot, spec)
+        for step in range(blocks):
+            if step == gl.maximum(blocks - _NOTICE, 0):
+                signal(queue.empty, t)
+            start, length, shift = tile.k_start, tile.k_len, scheduler.diagonal(tile.q_len, tile.k_len, sizes)
+            block, word = first + own - 1 - step, gl.to_tensor(-1)
+            if mask_blocks is not None:
+                entries, ahead = _entries(mask_blocks, sizes, tile, spec) + (own - step), 1 + gl.arange(0, 32, LANES)
+                entry, later = (
+                    gl.load(entries, own > 0, 0),
+                    gl.load(entries + -ahead, ahead < own - step, masks.IS_PARTIAL),
+                )
+                block = entry & masks.INDEX
+                mask_block = masks.stored_cell(mask_blocks, tile.sequence, token // TILE, block)
+                word = gl.where(entry & masks.IS_PARTIAL != 0, (mask_block * 2 * TILE + token % TILE) * 4, -1)
+            if spec.PROMPTS:  # noqa: SIM102 (one test is made when compiling)
+                if step >= own:
+                    start, length, shift = tile.prompt_start, tile.prompt_len, tile.prompt_len
+                    block = prompt_first + count - 1 - step
+            key = gl.where(count > 0, block * spec.BLOCK, sizes.k_len)
+            at, diagonal = tma_copy.coords(k, tile.sequence, start, length, key, kv_head), token + shift - key
+            left, clear = diagonal - sizes.left, n * 0
+            if mask_blocks is None:
+                within = -(left + TILE // spec.PACK_GQA - 1) // spec.BLOCK  # the window's edge is this many blocks on
+                run = gl.minimum(gl.where(step < own, own - 1 - step, blocks), blocks - 1 - step)
+                clear = gl.where(diagonal + sizes.right >= -1, gl.maximum(gl.minimum(run, within), 0), 0)
+            else:
+                seen = token + shift - (later & masks.INDEX) * spec.BLOCK
+                edge = (seen + sizes.right < spec.BLOCK - 1) | (seen - sizes.left + TILE // spec.PACK_GQA - 1 > 0)
+                clear = gl.min(gl.where(edge | (later & masks.IS_PARTIAL != 0), ahead - 1, 32), 0)
+            reclaim(shared.k, n)
+            pipeline.write_message(
+                shared.block_messages, n, (diagonal + sizes.right, left, length - 1 - key, word, clear)
+            )
+            tma_copy.fetch(k, at, stage(shared.k.full, n), stage(shared.k.buffers, n))
+            if n > 0:
+                tma_copy.feed_keys(v, behind, shared.v, n - 1, mask_blocks, sizes, behind_word >= 0, shared.spare)
+            behind, behind_word, n = at, word, n + 1
+        t += 1

@@ -1,0 +1,80 @@
+"""Split-KV for the forward's last wave, if it has too few tiles to give each SM one."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from anyattn.core.call import Call
+from anyattn.kernels.hopper import scheduler
+from anyattn.kernels.hopper.arguments import TILE, Sizes, Strided
+from anyattn.kernels.hopper.tma_copy import strided
+from anyattn.kernels.launch import cdiv, launch
+from anyattn.kernels.portable import memory
+from anyattn.kernels.portable.arguments import Rows, Stats, rows, stats
+from anyattn.kernels.portable.scores import LOWEST
+
+_LEAST_SAVED = 2**17  # keys times head size: about twice what the join costs
+_MOST_PARTS = 8
+_JOINED = tl.constexpr(8)  # rows to a program
+
+
+class SplitKV(NamedTuple):
+    """From work id `intact` on, each is a part of a tile, and has a slot of its own for its float32 results."""
+
+    outs: Strided  # [slots, TILE, 1, Dv]
+    lses: Tensor  # [slots, TILE]
+    intact: Any
+    parts: Any
+
+
+def plan(call: Call, sizes: Sizes, block: int, num_sms: int) -> SplitKV | None:
+    """Only tiles that all cost the same end in a wave."""
+    uneven = call.packing, call.left, call.right, call.mask, call.block_mask
+    last, size = sizes.work_count % num_sms, call.v.shape[-1]
+    if not last or call.sinks is not None or any(x is not None for x in uneven):
+        return None
+    parts = min(num_sms // last, cdiv(sizes.k_len, block), _MOST_PARTS)
+    if (sizes.k_len - sizes.k_len // parts) * size < _LEAST_SAVED:
+        return None
+    outs = call.q.new_empty((last * parts, TILE.value, 1, size), dtype=torch.float32)
+    return SplitKV(strided(outs), outs.new_empty(outs.shape[:2]), sizes.work_count - last, parts)
+
+
+def join(split: SplitKV, out: Tensor, lse: Tensor, sizes: Sizes, pack_gqa: int) -> None:
+    programs = (sizes.work_count - split.intact) * (TILE.value // _JOINED.value)
+    given = rows(split.outs.data), split.lses, rows(out), stats(lse), sizes, split.intact, split.parts
+    launch(_join, out.device, (programs,), *given, PACK_GQA=pack_gqa, MOST_PARTS=_MOST_PARTS)
+
+
+@triton.jit
+def _join(
+    outs: Rows,
+    lses: tl.tensor,
+    out: Rows,
+    lse: Stats,
+    sizes: Sizes,
+    intact: tl.tensor,
+    parts: tl.tensor,
+    PACK_GQA: tl.constexpr,
+    MOST_PARTS: tl.constexpr,
+) -> None:
+    index = tl.program_id(0) // (TILE // _JOINED)
+    row = tl.program_id(0) % (TILE // _JOINED) * _JOINED + tl.arange(0, _JOINED)
+    tile = scheduler.tile_of(None, scheduler.as_int32(sizes), intact + index, PACK_GQA, True)[0]
+    row_max, row_sum = tl.full([_JOINED], LOWEST, tl.float32), tl.zeros([_JOINED], tl.float32)
+    acc = memory.zeros(outs, _JOINED)
+    for part in tl.static_range(MOST_PARTS):  # unrolled, so that all the loads are under way together
+        slot, exists = index * parts + part, (row >= 0) & (part < parts)
+        part_lse = tl.load(lses + slot * TILE + row, exists, LOWEST)
+        block = memory.load(outs, memory.Tokens(slot, slot * 0, row, exists), 0, True)
+        rescale, row_max = tl.exp(row_max - tl.maximum(row_max, part_lse)), tl.maximum(row_max, part_lse)
+        weight = tl.exp(part_lse - row_max)
+        acc, block = memory.scaled(acc, rescale[:, None]), memory.scaled(block, weight[:, None])
+        acc, row_sum = (acc[0] + block[0], acc[1] + block[1]), row_sum * rescale + weight
+    first, head = tile.first // PACK_GQA, tile.head * PACK_GQA + row % PACK_GQA
+    tokens = memory.Tokens(tile.sequence, first, row // PACK_GQA, row // PACK_GQA < tile.q_len - first)
+    memory.store(out, acc, (1.0 / row_sum)[:, None], tokens, head, 0)
+    tl.store(memory.stats_at(lse, tokens, head), row_max + tl.log(row_sum), tokens.exists)
