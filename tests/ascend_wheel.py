@@ -19,6 +19,8 @@ import torch
 
 ROOT = Path(__file__).parent.parent
 TOOLKIT = ("ascendcl", "hccl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel")
+DEVICE_COUNT = """#include <stdlib.h>
+int aclrtGetDeviceCount(unsigned *count) { *count = getenv("PRETEND_NPU") != 0; return 0; }"""
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or bool(torch.version.cuda or torch.version.hip),
@@ -41,16 +43,18 @@ def toolkit(site, tmp_path_factory):
     undefined = subprocess.check_output(["nm", "-Du", *libraries], text=True)
     # Only the toolkit's names: stubbing every undefined one would also replace dlopen and pthread_create.
     names = set(re.findall(r" U ((?:acl|rt[A-Z]|Msprof)\w+)", undefined))
-    (folder / "stub.c").write_text("".join(f"int {name}() {{ return 0; }}\n" for name in sorted(names)))
+    stubs = {name: f"int {name}() {{ return 0; }}" for name in names} | {"aclrtGetDeviceCount": DEVICE_COUNT}
+    (folder / "stub.c").write_text("\n".join(stubs.values()))
     subprocess.run(["cc", "-shared", "-fPIC", folder / "stub.c", "-o", folder / "stub.so"], check=True)
     for name in TOOLKIT:
         shutil.copy(folder / "stub.so", folder / f"lib{name}.so")
     return folder
 
 
-def python(site, *arguments, toolkit=None, succeeds=True):
+def python(site, *arguments, toolkit=None, succeeds=True, **variables):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment |= {"PYTHONPATH": os.pathsep.join(map(str, (site, ROOT))), "LD_LIBRARY_PATH": str(toolkit or "")}
+    environment |= variables
     done = subprocess.run([sys.executable, *arguments], env=environment, cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode == 0) == succeeds, done.stdout + done.stderr
     return done.stdout if succeeds else done.stderr
@@ -81,6 +85,35 @@ def test_the_wheel_has_every_service_that_the_platform_uses(site, toolkit):
         assert "sees no NPU" in platform.absent() and anyattn.current_platform().name == "cpu"
     """
     python(site, "-c", code, toolkit=toolkit)
+
+
+@pytest.mark.parametrize("imports", ["torch_npu, torch", "torch, torch_npu"])
+def test_anyattn_run_chooses_the_npu_whichever_is_imported_first(site, toolkit, imports):
+    code = f"import {imports}, anyattn; print(anyattn.current_platform().name)"
+    assert python(site, "-m", "anyattn", "run", "-c", code, toolkit=toolkit, PRETEND_NPU="1").split()[-1] == "npu"
+
+
+def test_transfer_to_npu_leads_to_no_cuda_function(site, toolkit):
+    """It makes `is_cuda` mean `is_npu`. Our tensors must be the CPU's, so they claim to be the NPU's."""
+    code = """if True:
+        import torch, torch_npu
+        from torch_npu.contrib import transfer_to_npu
+        assert torch.Tensor.is_cuda is torch.Tensor.is_npu
+        torch.Tensor.is_cuda = True
+        torch.cuda.is_current_stream_capturing = lambda: False
+        import anyattn as aa
+        from anyattn.shims.flash_attn import flash_attn_varlen_func
+        from tests.stand_ins.vendors import serving
+
+        packing, x = aa.Packing.from_mask(torch.tensor([[1, 1, 0], [1, 1, 1]])), torch.randn(2, 3, 2, 8).half()
+        with serving("npu"):
+            for _ in range(3):
+                q, offsets = aa.unpad(x.requires_grad_(), packing), torch.tensor([0, 2, 5], dtype=torch.int32)
+                out = aa.attention(q, q, q, packing=packing, causal=True, backend="npu")
+                assert torch.equal(out, flash_attn_varlen_func(q, q, q, offsets, offsets, 3, 3, causal=True))
+                (aa.pad(out, packing) + aa.attention(x, x, x) + aa.sdpa(x, x, x)).sum().backward()
+    """
+    python(site, "-W", "ignore", "-c", code, toolkit=toolkit)
 
 
 def test_the_shared_suites_pass_through_the_wheels_operators(site, toolkit):

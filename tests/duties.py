@@ -28,7 +28,7 @@ MAY_REFUSE = {
         *("head > 128", "causal and not square", "one token", "a huge batch"),
     },
     "efficient": {*_FUSED, "packed", "dropout", "softcap", "deterministic on ROCm", "a huge batch"},
-    "npu": {*_FUSED, "bias", "block_mask", "alibi_slopes", "softcap", "deterministic", "top-left and not square"},
+    "npu": {*_FUSED, "bias", "block_mask", "alibi_slopes", "softcap", "top-left and not square", "packed diagonal"},
     "flex": {*_FUSED, "packed", "mask", "bias", "block_mask", "dropout", "head > 256"},
 }
 
@@ -45,6 +45,7 @@ def _properties(q, k, v, options):
     learned = "bias" in given and options["bias"].requires_grad
     holds = {
         "packed": packing is not None,
+        "packed diagonal": packing is not None and _is_diagonal(options.get("window"), causal),
         "groups": keys is not None and keys.groups is not None,
         "cache": keys is not None and keys.starts is not None,
         "paged": keys is not None and keys.block_table is not None,
@@ -70,3 +71,7 @@ def _properties(q, k, v, options):
         "deterministic on ROCm": rocm and options.get("deterministic"),
     }
     return {str(q.dtype).removeprefix("torch."), *given, *(name for name, value in holds.items() if value)}
+
+
+def _is_diagonal(window, causal):
+    return window is not None and window[0] == 0 and (causal or window[1] == 0)

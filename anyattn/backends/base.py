@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import torch
 from torch import Tensor
@@ -40,6 +40,9 @@ class Backend:
     lossy = False
     replayable = False  # its passes are torch operations and `launch`es that `backends.replay` may record
     own_dropout = False  # ignores `Call.noise`, so it must refuse dropout in a stateless call
+
+    # With the merge operation: `merge(outputs, lses)` as `merge_attention` defines it. None leaves it to plain torch.
+    merge: Callable[..., tuple[Tensor, Tensor]] | None = None
 
     def unavailable(self) -> str | None:
         """Why it can serve no call on this machine."""

@@ -12,6 +12,7 @@ from anyattn.backends.common.torch_gpu import aligned
 from anyattn.core.call import Attended, Call, Traits
 
 _MAX_HEAD_SIZE = 128
+_CAPABILITIES = (8, 0), (8, 6), (8, 9), (9, 0), (12, 0)  # on any other the package raises
 
 
 class Sage(FusedBackend):
@@ -34,8 +35,8 @@ class Sage(FusedBackend):
             yield f"head size {size} is above {_MAX_HEAD_SIZE}"
         if traits.causal and not traits.square:
             yield "is causal only with as many keys as queries"
-        if (major := torch.cuda.get_device_capability(traits.device)[0]) < 8:
-            yield f"needs compute capability 8 or later, got {major}"
+        if (capability := torch.cuda.get_device_capability(traits.device)) not in _CAPABILITIES:
+            yield f"has kernels for compute capabilities {_CAPABILITIES} only, got {capability}"
 
     def attend(self, call: Call) -> Attended:
         with torch.cuda.device_of(call.q):

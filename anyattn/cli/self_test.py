@@ -67,6 +67,13 @@ def _results(function: Callable[..., Tensor], tensors: Sequence[Tensor], grad: T
     return [x.detach().cpu().double() for x in (out, *gradients)]
 
 
+def _served(function: Callable[..., Tensor], tensors: Sequence[Tensor], grad: Tensor) -> list[Tensor]:
+    try:
+        return _results(function, tensors, grad)
+    except aa.BackendError:  # it may serve the call without gradients
+        return _results(function, tensors, None)
+
+
 def _judged(subject: str, case: str, tolerance: float, error: Callable[[], float]) -> Check:
     try:
         found = error()
@@ -98,17 +105,14 @@ def _attention_error(
 ) -> float:
     shapes = (*q_tokens, 4, 64), (*k_tokens, 2, 64), (*k_tokens, 2, 64), (*q_tokens, 4, 64)
     *tensors, grad = (torch.randn(shape).to(dtype) for shape in shapes)
-    try:
-        ours = _results(function, [x.to(device) for x in tensors], grad)
-    except aa.BackendError:  # it may serve the call without gradients
-        ours = _results(function, [x.to(device) for x in tensors], None)
+    ours = _served(function, [x.to(device) for x in tensors], grad)
     exact = _results(lambda q, k, v: _formula(q, k, v, visible), [x.double() for x in tensors], grad)
     return _largest_error(ours, exact)
 
 
 def _merge_error(device: torch.device, dtype: torch.dtype, name: str) -> float:
     tensors, grad = [torch.randn(2, 50, 4, 64).to(dtype), torch.randn(2, 50, 4)], torch.randn(50, 4, 64).to(dtype)
-    ours = _results(lambda x, lse: aa.merge_attention(x, lse, backend=name)[0], [x.to(device) for x in tensors], grad)
+    ours = _served(lambda x, lse: aa.merge_attention(x, lse, backend=name)[0], [x.to(device) for x in tensors], grad)
     exact = _results(lambda x, lse: (x * lse.softmax(0)[..., None]).sum(0), [x.double() for x in tensors], grad)
     return _largest_error(ours, exact)
 

@@ -185,6 +185,11 @@ def empty_lse(q: Tensor, dtype: torch.dtype) -> Tensor:
     return q.new_empty_strided(shape, strides, dtype=dtype)
 
 
+def output_dots(out: Tensor, grad_out: Tensor, dtype: torch.dtype) -> Tensor:
+    """`(out * grad_out).sum(-1)`. The gradient of a token that sees no key, even NaN, counts for nothing."""
+    return torch.where(out.any(-1), (out.to(dtype) * grad_out).sum(-1), 0)
+
+
 def sink_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
     """delta: `(out * grad_out).sum(-1) - grad_lse`, shaped like `lse`."""
     weights = (sinks - lse.clamp(min=torch.finfo(lse.dtype).min)).exp()

@@ -23,7 +23,7 @@ class Problem(NamedTuple):
     alibi: bool
 
 
-class Piece(NamedTuple):
+class RingPiece(NamedTuple):
     """Some of a shard's queries against some of another's keys, with the band that this leaves them."""
 
     rows: slice  # in the whole batch
@@ -52,7 +52,7 @@ def _moved(span: slice, by: int) -> slice:
     return slice(span.start + by, span.stop + by)
 
 
-def _realigned(piece: Piece, diagonal: int) -> Piece | None:
+def _realigned(piece: RingPiece, diagonal: int) -> RingPiece | None:
     """The same band around the top-left diagonal. Dropping what it never touches keeps both sides at 0 or more."""
     rows, keys = piece.rows, piece.keys
     # Query `i` of the whole batch sees the keys from `i + low` to `i + high`.
@@ -66,10 +66,10 @@ def _realigned(piece: Piece, diagonal: int) -> Piece | None:
     corner = keys.start - rows.start
     left = corner - low if corner - low < _size(rows) - 1 else None
     right = high - corner if high - corner < _size(keys) - 1 else None
-    return Piece(rows, keys, piece.sequences, left, right, (left, right) != (None, None), shift - corner)
+    return RingPiece(rows, keys, piece.sequences, left, right, (left, right) != (None, None), shift - corner)
 
 
-def _by_sequence(problem: Problem, rows: slice, keys: slice) -> Iterator[Piece]:
+def _by_sequence(problem: Problem, rows: slice, keys: slice) -> Iterator[RingPiece]:
     positional = problem.alibi or problem.left is not None or problem.right is not None
     for index, ((q_start, q_end), (k_start, k_end)) in enumerate(
         zip(itertools.pairwise(problem.q_offsets), itertools.pairwise(problem.k_offsets))
@@ -78,7 +78,7 @@ def _by_sequence(problem: Problem, rows: slice, keys: slice) -> Iterator[Piece]:
         own_keys = slice(max(k_start, keys.start), min(k_end, keys.stop))
         if _size(own_rows) <= 0 or _size(own_keys) <= 0:
             continue
-        piece = Piece(own_rows, own_keys, slice(index, index + 1), problem.left, problem.right, problem.top_left)
+        piece = RingPiece(own_rows, own_keys, slice(index, index + 1), problem.left, problem.right, problem.top_left)
         diagonal = own_rows.start - own_keys.start + (k_start - q_start if problem.top_left else k_end - q_end)
         if not positional or diagonal == (0 if problem.top_left else _size(own_keys) - _size(own_rows)):
             yield piece
@@ -86,7 +86,7 @@ def _by_sequence(problem: Problem, rows: slice, keys: slice) -> Iterator[Piece]:
             yield realigned
 
 
-def _packed(problem: Problem, first: Piece, last: Piece) -> Piece:
+def _packed(problem: Problem, first: RingPiece, last: RingPiece) -> RingPiece:
     """One piece for a run of sequences that all keep the call's own band."""
     rows, keys = slice(first.rows.start, last.rows.stop), slice(first.keys.start, last.keys.stop)
     sequences = slice(first.sequences.start, last.sequences.stop)
@@ -99,14 +99,14 @@ def _packed(problem: Problem, first: Piece, last: Piece) -> Piece:
     return first._replace(rows=rows, keys=keys, sequences=sequences, packing=packing, kv_packing=kv_packing)
 
 
-def _between(problem: Problem, rows: slice, keys: slice) -> Iterator[Piece]:
+def _between(problem: Problem, rows: slice, keys: slice) -> Iterator[RingPiece]:
     for aligned, group in itertools.groupby(_by_sequence(problem, rows, keys), lambda piece: piece.diagonal is None):
         run = list(group)
         yield from [_packed(problem, run[0], run[-1])] if aligned and len(run) > 1 else run
 
 
 @functools.lru_cache(16)
-def schedule(problem: Problem, rank: int) -> list[list[Piece]]:
+def schedule(problem: Problem, rank: int) -> list[list[RingPiece]]:
     """A rank's pieces at each step of the ring: at step `s` it holds the keys of rank `rank - s`."""
     layout = problem.layout
     return [

@@ -9,16 +9,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anyattn.backends.base import Backend
-from anyattn.core.call import Attended, Call, sink_gradient
+from anyattn.core.call import Attended, Call, output_dots, sink_gradient
 from anyattn.core.dropout import split_noise
 from anyattn.dispatch import autograd
 from anyattn.distributed.layout import Layout
-from anyattn.distributed.pieces import Piece, Problem, schedule
+from anyattn.distributed.pieces import Problem, RingPiece, schedule
 from anyattn.distributed.ranks import Ranks
 from anyattn.ops.merge import merge_attention
 from anyattn.platforms.selection import platform_for
 
-Step = list[tuple[Piece, Backend]]
+Step = list[tuple[RingPiece, Backend]]
 
 
 def _refusals(whole: Call) -> Iterator[str]:
@@ -59,7 +59,7 @@ class Ring:
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         return _RingAttention.apply(q, k, v, self.whole.sinks, self)
 
-    def _call(self, piece: Piece, q: Tensor, k: Tensor, v: Tensor) -> tuple[Call, Tensor | None]:
+    def _call(self, piece: RingPiece, q: Tensor, k: Tensor, v: Tensor) -> tuple[Call, Tensor | None]:
         """The piece as a call on two shards, and what its LSE lacks, if anything."""
         whole, rows, keys = self.whole, (piece.batch, piece.shard_rows), (piece.batch, piece.shard_keys)
         mask, slopes, noise, bias, lacking = whole.mask, whole.alibi_slopes, whole.noise, None, None
@@ -156,7 +156,7 @@ class Ring:
         return [x.to(q.dtype) for x in (dq, *arrival())]
 
 
-def _distant_alibi(piece: Piece, diagonal: int, slopes: Tensor) -> tuple[Tensor, Tensor]:
+def _distant_alibi(piece: RingPiece, diagonal: int, slopes: Tensor) -> tuple[Tensor, Tensor]:
     """ALiBi for keys all on one side of the queries: a bias `[B, H, 1, keys]` and a term `[B, rows, H]` of the LSE.
 
     They are the distances from each key to the nearest one, and from that one to each query.
@@ -185,6 +185,5 @@ class _RingAttention(torch.autograd.Function):
         gradients = ring.backward(q, k, v, Attended(out, lse), grad_out, grad_lse if ring.whole.return_lse else None)
         if not ctx.needs_input_grad[3]:
             return *gradients, None, None
-        # Tokens outside every sequence have output 0, which also keeps their gradient's NaN out of the sum.
-        delta = torch.where(out == 0, 0, out.to(lse.dtype) * grad_out).sum(-1) - grad_lse
+        delta = output_dots(out, grad_out, lse.dtype) - grad_lse
         return *gradients, sink_gradient(sinks, lse, delta), None

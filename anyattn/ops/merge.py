@@ -29,7 +29,7 @@ def merge_attention(
     traits = _describe(outputs, lses)
     if not is_plain(outputs[0]) or is_transformed() or outputs[0].is_meta:
         return merge.formula(outputs, lses, traits)
-    return (merge.fused if _route(traits, backend).name == "triton" else merge.formula)(outputs, lses, traits)
+    return merge.run(_route(traits, backend), outputs, lses, traits)
 
 
 def _tensors(name: str, values: Any) -> list[Tensor]:
@@ -57,7 +57,8 @@ def _describe(outputs: list[Tensor], lses: list[Tensor]) -> merge.MergeTraits:
             dtype = torch.promote_types(dtype, out.dtype)
         if torch.float64 in (out.dtype, lse.dtype):
             lse_dtype = torch.float64
-    return merge.MergeTraits(device, dtype, lse_dtype, shape[-1])
+    training = torch.is_grad_enabled() and any([x.requires_grad for x in outputs + lses])
+    return merge.MergeTraits(device, dtype, lse_dtype, shape[-1], training)
 
 
 def _route(traits: merge.MergeTraits, name: str | None) -> Backend:

@@ -71,6 +71,20 @@ def test_tokens_outside_every_sequence_and_other_sequences_reach_nothing(backend
         assert not got[80:].any() and not want[80:].any()
 
 
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("lse", [False, True])
+def test_a_nan_gradient_outside_every_sequence_reaches_no_sink(backend, lse, size):
+    device = device_for(backend)
+    leaves = [*inputs(device, (90,), heads=2, kv_heads=1, size=size), torch.randn(2, device=device)]
+    q, k, v, sinks = (x.requires_grad_() for x in leaves)
+    results = attend(backend, q, k, v, packing=aa.Packing.from_lengths([3, 70]), sinks=sinks, return_lse=lse)
+    results = results if lse else (results,)
+    grads = [torch.randn_like(x) for x in results]
+    clean = torch.autograd.grad(results, leaves, grads, retain_graph=True)
+    grads[0][73:] = torch.nan
+    torch.testing.assert_close(torch.autograd.grad(results, leaves, grads), clean, atol=1e-2, rtol=1e-2)
+
+
 @pytest.mark.parametrize("lengths", [[0, 5, 0, 4], [0, 0], []], ids=str)
 @pytest.mark.parametrize("spare", [0, 3])
 def test_empty_sequences(backend, lengths, spare):

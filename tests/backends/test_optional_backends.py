@@ -56,6 +56,14 @@ def test_the_router_leaves_to_torch_what_sage_would_drop(sage):
     assert router.routes == {"sage": 1, "original": len(left)}
 
 
+@pytest.mark.parametrize("capability", [(7, 5), (8, 7), (8, 9), (10, 0), (10, 3), (12, 0)], ids=str)
+def test_sage_is_refused_where_the_package_would_raise(sage, capability):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+        served = aa.explain(*inputs(CPU, (1, 8)), backend="sage").backend == "sage"
+    assert served == (capability in [(8, 9), (12, 0)])
+
+
 def test_sage_1_is_refused(sage):
     sage.sageattn = lambda q, k, v, **options: None
     assert "2 or later" in aa.explain(*inputs(CPU, (1, 8)), backend="sage").refusals["sage"]

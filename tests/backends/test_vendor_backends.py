@@ -90,6 +90,22 @@ def test_npu_splits_at_its_limit_on_sequences():
     torch.testing.assert_close(out, aa.attention(*rows, causal=True, backend="reference").flatten(0, 1))
 
 
+@pytest.mark.parametrize("options", [{"window": (0, 0)}, {"window": (0, None), "causal": True}], ids=str)
+def test_npu_leaves_a_packed_diagonal_to_the_next_backend(options):
+    with serving("npu"):
+        check(None, *inputs(CPU, (9,)), lengths=[4, 5], **options)
+        check("npu", *inputs(CPU, (1, 9)), **options)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_npu_asks_cann_for_its_deterministic_backward(deterministic):
+    with serving("npu"):
+        check("npu", *inputs(CPU, (9,)), lengths=[4, 5], causal=True, deterministic=deterministic)
+        backwards = [call.deterministic for call in ascend.calls if hasattr(call, "dy")]
+    assert backwards == ([True, True] if deterministic else [False])
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
 def test_npu_spreads_a_key_mask_a_strip_at_a_time():
     with serving("npu") as patch:
         patch.setattr(cutting, "MAX_MASK_ELEMENTS", 2 * 16 * 50)
@@ -118,7 +134,6 @@ def test_a_backward_needs_only_the_output_and_the_lse(name):
         ("npu", {"bias": torch.zeros(8, 8)}, "does not support bias"),
         ("npu", {"size": 520}, "head size 520 is above 512"),
         ("npu", {"heads": 258}, "258 heads are above 256"),
-        ("npu", {"deterministic": True}, "same bits"),
         ("flash2", {"alibi_slopes": torch.ones(4)}, "does not support alibi_slopes"),
         ("flash2", {"softcap": 5.0, "dropout": 0.1}, "softcap with dropout"),
         ("flash2", {"k_shape": (1, 3), "window": (1, None)}, "right side"),

@@ -226,3 +226,17 @@ def test_one_import_replaces_verls_functions(monkeypatch):
     utilities._get_attention_functions = None
     importlib.import_module("anyattn.shims.verl")
     assert utilities._get_attention_functions() == (aa.index_first_axis, aa.pad_input, aa.rearrange, aa.unpad_input)
+
+
+@pytest.mark.parametrize("has_operator", [False, True])
+def test_verl_keeps_its_fused_loss_on_ascend(monkeypatch, has_operator):
+    names = "verl", "verl.utils.attention_utils", "verl.utils.torch_functional"
+    verl, utilities, functional = modules = [*map(types.ModuleType, names)]
+    verl.__spec__, utilities._get_attention_functions = ModuleSpec("verl", None, origin="verl/__init__.py"), None
+    functional.FLAH_ATTN_CROSS_ENTROPY_LOSS_AVAILABLE, functional.NPU_CROSS_ENTROPY_LOSS_AVAILABLE = True, has_operator
+    for module in modules:
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.setattr("torch.npu", object(), raising=False)
+    monkeypatch.delitem(sys.modules, "anyattn.shims.verl", raising=False)
+    importlib.import_module("anyattn.shims.verl")
+    assert has_operator != functional.FLAH_ATTN_CROSS_ENTROPY_LOSS_AVAILABLE

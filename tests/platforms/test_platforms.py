@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -237,3 +238,9 @@ def test_this_machines_services():
         assert properties.shared_memory >= 65536 and properties.warp_size in (32, 64)
     else:
         assert memory is None
+
+
+def test_the_package_never_trusts_is_cuda():
+    """torch-npu's `transfer_to_npu` makes it true of NPU tensors."""
+    sources = Path(aa.__file__).parent.rglob("*.py")
+    assert not [path.name for path in sources if ".is_cuda" in path.read_text(encoding="utf-8")]

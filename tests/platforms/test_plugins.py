@@ -60,6 +60,23 @@ def test_the_manuals_plugin_is_chosen_patched_routed_to_and_tested(install, caps
     assert torch.backends.mha.get_fastpath_enabled()
 
 
+MERGING = """
+backend.operations = ("attention", "merge")
+backend.merge = lambda outputs, lses: (outputs[0] + 7, lses[0])
+"""
+
+
+def test_a_plugin_merges_what_it_declares(install):
+    install(MODULE + MERGING)
+    out, lse = torch.zeros(3, 8), torch.zeros(3)
+    for name in (None, "acme"):
+        assert torch.equal(aa.merge_attention([out], [lse], backend=name)[0], out + 7)
+    for other, reason in ((out.half(), "float16"), (out.clone().requires_grad_(), "training")):
+        assert not aa.merge_attention([other], [lse])[0].any()
+        with pytest.raises(aa.BackendError, match=reason):
+            aa.merge_attention([other], [lse], backend="acme")
+
+
 def test_an_absent_plugin_is_passed_over(install):
     install()
     assert aa.current_platform() in selection.BUILT_IN

@@ -93,6 +93,8 @@ def _backward(a):
     assert all(x.shape == shape and x.dtype == torch.float32 for x in (a.softmax_max, a.softmax_sum))
     assert a.dy.shape == a.attention_in.shape == q.shape and a.dy.dtype == a.attention_in.dtype == q.dtype
     assert (a.offset, a.numels) == (a.seed % 7, a.seed % 11)
+    assert q.dim() == 4 or a.sparse_mode != 4 or a.pre_tockens + a.next_tockens > 0, "CANN's tiling refuses it"
+    a.deterministic = torch.are_deterministic_algorithms_enabled()
     lse = (a.softmax_max + a.softmax_sum.log()).mean(-1)
     dq, dk, dv = (torch.full_like(x, torch.nan) for x in (q, k, v))
     for rows, keys, visible, kept in _sequences(a, a.seed):

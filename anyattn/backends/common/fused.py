@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from anyattn.backends.base import Backend
-from anyattn.core.call import Attended, Call, Gradients, Traits, sink_gradient
+from anyattn.core.call import Attended, Call, Gradients, Traits, output_dots, sink_gradient
 
 
 class FusedBackend(Backend):
@@ -62,7 +62,7 @@ class FusedBackend(Backend):
         out, lse, saved = attended
         dsinks = None
         if call.sinks is not None:
-            delta = (out.to(lse.dtype) * grad_out).sum(-1)
+            delta = output_dots(out, grad_out, lse.dtype)
             dsinks = sink_gradient(call.sinks, lse, delta if grad_lse is None else delta - grad_lse)
         if grad_lse is not None:
             # The operator reads `out` only for `(out * grad_out).sum(-1)`, from which the LSE's gradient is to be

@@ -1,4 +1,4 @@
-"""The `reference` and `triton` backends' merges of partial attention results."""
+"""Each backend's merge of partial attention results."""
 
 import functools
 import importlib
@@ -25,15 +25,30 @@ class MergeTraits(NamedTuple):
     dtype: torch.dtype  # of the merged output
     lse_dtype: torch.dtype
     head_size: int
+    training: bool
 
 
 def refusal(backend: Backend, traits: MergeTraits) -> str | None:
-    if backend.name == "reference":
-        return None
-    if backend is not triton:
+    if "merge" not in backend.operations:
         return "does not serve the merge operation"
-    if reason := triton.unavailable():
+    if reason := backend.unavailable():
         return reason
+    if backend is triton:
+        return _kernels_refusal(traits)
+    if traits.training and backend.merge is not None and "training" not in backend.capabilities:
+        return "does not support training"
+    return None if traits.dtype in backend.dtypes else f"does not support {traits.dtype}"
+
+
+def run(
+    backend: Backend, outputs: Sequence[Tensor], lses: Sequence[Tensor], traits: MergeTraits
+) -> tuple[Tensor, Tensor]:
+    if backend.merge is not None:
+        return backend.merge(outputs, lses)
+    return (fused if backend is triton else formula)(outputs, lses, traits)
+
+
+def _kernels_refusal(traits: MergeTraits) -> str | None:
     if traits.device.type != "cpu" and not triton.serves(traits.device):
         return f"cannot drive {traits.device}"
     if traits.device.type == "cpu" and not _kernels().INTERPRETED:
@@ -82,7 +97,7 @@ def fused(outputs: Sequence[Tensor], lses: Sequence[Tensor], traits: MergeTraits
         groups = [slice(first, first + _PARTS_AT_ONCE) for first in range(0, len(outputs), _PARTS_AT_ONCE)]
         merged = [fused(outputs[group], lses[group], traits._replace(dtype=torch.float32)) for group in groups]
         return fused([out for out, _ in merged], [lse for _, lse in merged], traits)
-    if torch.is_grad_enabled() and any(x.requires_grad for x in (*outputs, *lses)):
+    if traits.training:
         return _Merge.apply(traits, *outputs, *lses)
     return _launch(outputs, lses, traits)
 

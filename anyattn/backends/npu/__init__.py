@@ -1,5 +1,6 @@
 """Ascend's fused attention operator, from torch-npu."""
 
+import contextlib
 import math
 import re
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from anyattn.backends.base import import_failure
 from anyattn.backends.common.fused import FusedBackend
-from anyattn.backends.npu.cutting import MAX_TOKENS, Piece, pieces
+from anyattn.backends.npu.cutting import MAX_TOKENS, Launch, launches
 from anyattn.backends.reference import backend as reference
 from anyattn.core.call import Attended, Call, Gradients, Traits
 
@@ -49,24 +50,24 @@ class Npu(FusedBackend):
             yield f"takes at most {MAX_TOKENS} tokens on the token axis"
         if traits.top_left and traits.window and not traits.square and not traits.mask:
             yield "aligns a window bottom-right only, and queries and keys may differ in number"
-        if traits.deterministic and (traits.training or traits.layout != "dense"):
-            yield "does not promise the same bits on every run"
+        if traits.layout != "dense" and traits.training and traits.left == traits.right == 0:
+            yield "CANN refuses the backward of a packed window that holds only the diagonal"
 
     def attend(self, call: Call) -> Attended:
         if call.dropout == 1:
             return reference.forward(call)
         q, (k, v) = call.q, _shown_keys(call)
         parts, states = [], []
-        for piece in pieces(call):
-            queries = q[piece.queries]
+        for launch in launches(call):
+            queries = q[launch.queries]
             out, peak, total, _, *state = torch.ops.npu.npu_fusion_attention(
-                queries, k[piece.keys], v[piece.keys], **_options(call, piece), scale=call.scale
+                queries, k[launch.keys], v[launch.keys], **_options(call, launch), scale=call.scale
             )
             lse = peak[..., 0] + total[..., 0].log()
-            lse = lse.mT if piece.places is None else lse.flatten()[piece.places]
-            if piece.blind is not None:
-                out, lse = out.masked_fill(piece.blind[..., None], 0), lse.masked_fill(piece.blind, -math.inf)
-            parts.append((piece.queries, out, lse))
+            lse = lse.mT if launch.places is None else lse.flatten()[launch.places]
+            if launch.blind is not None:
+                out, lse = out.masked_fill(launch.blind[..., None], 0), lse.masked_fill(launch.blind, -math.inf)
+            parts.append((launch.queries, out, lse))
             states.append(dict(zip(("seed", "offset", "numels"), state)))
         out = _assembled(q, q.shape, q.dtype, 0, [(index, out) for index, out, _ in parts])
         lse = _assembled(q, q.shape[:-1], torch.float32, -math.inf, [(index, lse) for index, _, lse in parts])
@@ -77,29 +78,43 @@ class Npu(FusedBackend):
             return reference.backward(call, attended, grad_out, None)
         q, (k, v) = call.q, _shown_keys(call)
         dq_parts, dk, dv = [], None, None
-        for number, piece in enumerate(pieces(call)):
-            dy, lse = grad_out[piece.queries], attended.lse[piece.queries]
-            if piece.blind is not None:
-                dy, lse = dy.masked_fill(piece.blind[..., None], 0), lse.masked_fill(piece.blind, 0)
+        for number, launch in enumerate(launches(call)):
+            dy, lse = grad_out[launch.queries], attended.lse[launch.queries]
+            if launch.blind is not None:
+                dy, lse = dy.masked_fill(launch.blind[..., None], 0), lse.masked_fill(launch.blind, 0)
             # With the LSE as the maximum and 1 as the sum, the operator recovers the same weights.
-            peak = _statistic(piece, lse)
-            dq, dk_part, dv_part, *_ = torch.ops.npu.npu_fusion_attention_grad(
-                *(q[piece.queries], k[piece.keys], v[piece.keys], dy),
-                **_options(call, piece),
-                **(attended.saved[number] if call.dropout else {}),
-                scale_value=call.scale,
-                softmax_max=peak,
-                softmax_sum=torch.ones_like(peak),
-                attention_in=attended.out[piece.queries],
-            )
-            dq_parts.append((piece.queries, dq))
-            dk, dv = _added(dk, k, piece.keys, dk_part), _added(dv, v, piece.keys, dv_part)
+            peak = _statistic(launch, lse)
+            with _ordered_sums(call):
+                dq, dk_part, dv_part, *_ = torch.ops.npu.npu_fusion_attention_grad(
+                    *(q[launch.queries], k[launch.keys], v[launch.keys], dy),
+                    **_options(call, launch),
+                    **(attended.saved[number] if call.dropout else {}),
+                    scale_value=call.scale,
+                    softmax_max=peak,
+                    softmax_sum=torch.ones_like(peak),
+                    attention_in=attended.out[launch.queries],
+                )
+            dq_parts.append((launch.queries, dq))
+            dk, dv = _added(dk, k, launch.keys, dk_part), _added(dv, v, launch.keys, dv_part)
         dk, dv = (torch.zeros_like(x) if total is None else total.to(x.dtype) for total, x in ((dk, k), (dv, v)))
         return Gradients(_assembled(q, q.shape, q.dtype, 0, dq_parts), dk, dv)
 
 
-def _options(call: Call, piece: Piece) -> dict[str, Any]:
-    return {"head_num": call.q.shape[-2], "keep_prob": 1 - call.dropout, **piece.options}
+@contextlib.contextmanager
+def _ordered_sums(call: Call) -> Iterator[None]:
+    """CANN's backward has a deterministic form, and only torch's global switch selects it."""
+    switches = call.deterministic and not torch.are_deterministic_algorithms_enabled()
+    if switches:
+        torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        if switches:
+            torch.use_deterministic_algorithms(False)
+
+
+def _options(call: Call, launch: Launch) -> dict[str, Any]:
+    return {"head_num": call.q.shape[-2], "keep_prob": 1 - call.dropout, **launch.options}
 
 
 def _shown_keys(call: Call) -> tuple[Tensor, Tensor]:
@@ -113,12 +128,12 @@ def _shown_keys(call: Call) -> tuple[Tensor, Tensor]:
     return call.k.masked_fill(hidden, 0), call.v.masked_fill(hidden, 0)
 
 
-def _statistic(piece: Piece, values: Tensor) -> Tensor:
+def _statistic(launch: Launch, values: Tensor) -> Tensor:
     """`[..., tokens, H]` in the operator's layout."""
-    if piece.places is None:
+    if launch.places is None:
         values = values.mT
     else:
-        values = values.new_empty(values.numel()).scatter_(0, piece.places.flatten(), values.flatten()).view_as(values)
+        values = values.new_empty(values.numel()).scatter_(0, launch.places.flatten(), values.flatten()).view_as(values)
     return values[..., None].expand(*values.shape, _LANES).contiguous()
 
 

@@ -1,4 +1,4 @@
-"""Cuts a call into pieces within the fused operator's limits, and leaves out the queries that its band blinds."""
+"""Cuts a call into launches within the fused operator's limits, and leaves out the queries that its band blinds."""
 
 import functools
 import itertools
@@ -18,7 +18,7 @@ _GIVEN_MASK, _TOP_LEFT, _BOTTOM_RIGHT, _BAND = 0, 2, 3, 4
 _ALLOW_BLIND_ROWS = 2
 
 
-class Piece(NamedTuple):
+class Launch(NamedTuple):
     """One run of the operator. The indices select tokens, dense or packed."""
 
     queries: Any
@@ -35,12 +35,12 @@ class _Span(NamedTuple):
     k_end: int
 
 
-def pieces(call: Call) -> Iterator[Piece]:
+def launches(call: Call) -> Iterator[Launch]:
     packing, kv_packing = call.packing, call.kv_packing
     if packing is not None and kv_packing is not None:
-        key = "npu", call.left, call.right, call.top_left, call.q.shape[1]
+        key = "npu", call.left, call.right, call.top_left, call.deterministic, call.q.shape[1]
 
-        def build() -> list[Piece]:
+        def build() -> list[Launch]:
             return list(_packed(call, packing.host_offsets, kv_packing.host_offsets))
 
         yield from packing.cached(key, build) if packing is kv_packing else build()
@@ -49,7 +49,7 @@ def pieces(call: Call) -> Iterator[Piece]:
     else:
         span = _seeing(call, _Span(0, call.q.shape[1], 0, call.k.shape[1]))
         options = {"input_layout": "BSND", **_band(call, span.q_end, span.k_end)}
-        yield Piece((slice(None), slice(span.q_start, None)), slice(None), options)
+        yield Launch((slice(None), slice(span.q_start, None)), slice(None), options)
 
 
 def _seeing(call: Call, span: _Span) -> _Span:
@@ -77,7 +77,7 @@ def _band(call: Call, q_length: int, k_length: int) -> dict[str, Any]:
     return {"atten_mask": mask, "sparse_mode": _BAND, "pre_tockens": left, "next_tockens": right}
 
 
-def _masked(call: Call, mask: Tensor) -> Iterator[Piece]:
+def _masked(call: Call, mask: Tensor) -> Iterator[Launch]:
     (batch, q_length), k_length = call.q.shape[:2], call.k.shape[1]
     mask = mask.expand(batch if mask.shape[1] > 1 else -1, -1, q_length, k_length)
     step = max(1, MAX_MASK_ELEMENTS // (mask.shape[0] * mask.shape[1] * k_length))
@@ -92,16 +92,16 @@ def _masked(call: Call, mask: Tensor) -> Iterator[Piece]:
         if call.right is not None:
             hidden |= keys > diagonal + call.right
         options = {"atten_mask": hidden.contiguous(), "sparse_mode": _GIVEN_MASK, "inner_precise": _ALLOW_BLIND_ROWS}
-        yield Piece((slice(None), rows), slice(None), {"input_layout": "BSND", **options}, hidden.all(3).mT)
+        yield Launch((slice(None), rows), slice(None), {"input_layout": "BSND", **options}, hidden.all(3).mT)
 
 
-def _packed(call: Call, q_offsets: list[int], k_offsets: list[int]) -> Iterator[Piece]:
+def _packed(call: Call, q_offsets: list[int], k_offsets: list[int]) -> Iterator[Launch]:
     run: list[_Span] = []
     for bounds in zip(q_offsets, q_offsets[1:], k_offsets, k_offsets[1:]):
         span = _seeing(call, _Span(*bounds))
         if span.q_start >= span.q_end or span.k_start == span.k_end:
             continue
-        if run and not _can_join(run, span):
+        if run and (call.deterministic or not _can_join(run, span)):  # a sequence's bits may depend on its neighbours
             yield _joined(call, run)
             run = []
         run.append(span)
@@ -116,7 +116,7 @@ def _can_join(run: list[_Span], span: _Span) -> bool:
     return adjacent and len(run) < MAX_SEQUENCES and tokens <= MAX_TOKENS
 
 
-def _joined(call: Call, run: list[_Span]) -> Piece:
+def _joined(call: Call, run: list[_Span]) -> Launch:
     q_lengths, k_lengths = [s.q_end - s.q_start for s in run], [s.k_end - s.k_start for s in run]
     options = {
         "input_layout": "TND",
@@ -125,7 +125,7 @@ def _joined(call: Call, run: list[_Span]) -> Piece:
         **_band(call, max(q_lengths), max(k_lengths)),
     }
     queries, keys = slice(run[0].q_start, run[-1].q_end), slice(run[0].k_start, run[-1].k_end)
-    return Piece(queries, keys, options, places=_places(q_lengths, call.q.shape[1]).to(call.q.device))
+    return Launch(queries, keys, options, places=_places(q_lengths, call.q.shape[1]).to(call.q.device))
 
 
 def _places(lengths: list[int], heads: int) -> Tensor:

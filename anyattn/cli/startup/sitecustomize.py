@@ -29,12 +29,12 @@ class _Finder:
 
     def __init__(self) -> None:
         self.switched_on = False
-        self.importing = 0  # torch and anyattn may each be imported in the middle of the other
+        self.importing = 0  # each of the three that are watched may be imported in the middle of another
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name == "flash_attn" or name.startswith("flash_attn."):
             return self._stand_in(name, path)
-        if name not in ("torch", "anyattn") or self.switched_on:
+        if name not in ("torch", "torch_npu", "anyattn") or self.switched_on:
             return None
         spec = self._installed(name, path)
         if name == "anyattn" and (spec is None or spec.origin is None):  # launched from a checkout
@@ -100,8 +100,9 @@ class _Finder:
                 execute(module)
             finally:
                 self.importing -= 1
-            if not self.importing and not self.switched_on:
-                self._switch_on()
+                # A program may go on without a torch-npu that fails to load.
+                if not self.importing and not self.switched_on and "torch" in sys.modules:
+                    self._switch_on()
 
         loader.exec_module = execute_then_switch_on
 
