@@ -66,7 +66,7 @@ CASES = {
     "listed": partial(train, **MASK, **SCORES),
     "bias": partial(train, **LEARNED_BIAS),
     "every_option": partial(train, **EVERY_OPTION),
-    "long": partial(train, causal=True),
+    "dense": partial(train, causal=True),
     "blocks": partial(train, block_mask=aa.BlockMask(meta(1, 8, 32, 32, dtype=torch.bool), 128)),
     "odd_size": partial(train, **PACKED, short_by=1),
     "float32": partial(train, **PACKED, dtype=torch.float32),

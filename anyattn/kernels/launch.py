@@ -42,6 +42,10 @@ def target(device: torch.device) -> Target:
 
 Grid = tuple[int, ...]
 
+# Triton 3.10 fuses multiplies and adds only if asked. Under TRITON_DEBUG it would assert that no integer wraps, as
+# dropout's products and unsigned range tests do on purpose.
+_OPTIONS = {"enable_fp_fusion": True, "sanitize_overflow": False}
+
 _runners: dict[tuple[Any, ...], Callable[[Grid, tuple[Any, ...]], None]] = {}
 
 # Jobs to run once, before this thread next compiles for a device.
@@ -55,10 +59,11 @@ def launch(kernel: Any, device: torch.device, grid: Grid, *arguments: Any, **con
     descriptors). No number is specialised on. An int is int32, or int64 inside a tuple or where the parameter is
     annotated `tl.int64`; state alignment with `tl.multiple_of`. A tuple's UPPER_CASE fields are compile-time constants.
 
-    `constants` are the remaining parameters, by name, and Triton's options. UPPER_CASE ones and `spec` are compile-time.
+    `constants` are the remaining parameters, by name, and Triton's options. UPPER_CASE ones, `spec` and `config` are
+    compile-time.
     """
     for name in kernel.arg_names[len(arguments) :]:
-        if name.isupper() or name == "spec" or name not in constants:
+        if name.isupper() or name in ("spec", "config") or name not in constants:
             break
         arguments += (constants.pop(name),)
     run = runner(kernel, device, arguments, constants)  # even for an empty grid, so that a later batch compiles nothing
@@ -205,7 +210,7 @@ def _moved(address: int, descriptor: Any) -> Any:
 def _compile(kernel: Any, arguments: tuple[Any, ...], constants: dict[str, Any]) -> tuple[Any, tuple[Any, ...]]:
     """The compiled kernel, and what stands for its constants in a launch."""
     marked = {name: _constant(value) for name, value in constants.items()}
-    compiled = kernel.warmup(*(_example(x, 3) for x in arguments), grid=(1,), **marked)
+    compiled = kernel.warmup(*(_example(x, 3) for x in arguments), grid=(1,), **_OPTIONS, **marked)
     return compiled, tuple(constants.get(name) for name in kernel.arg_names[len(arguments) :])
 
 

@@ -18,8 +18,8 @@ from anyattn.kernels.portable.tables import CLASSES, TABLES, TARGETS
 from tests.sass import undefined_reads
 
 BUILT = {
-    *("forward", "query_gradient", "key_gradients", "_fill_table", "_classify_elements", "_classify_blocks"),
-    *("_list_cells", "_gather", "_count", "_number", "_forward", "_backward", "_rotate", "_statistics", "_gradient"),
+    *("forward", "query_gradient", "key_gradients", "_fill_table", "_classify", "_add_up"),
+    *("_list", "_gather", "_count", "_number", "_forward", "_backward", "_rotate", "_statistics", "_gradient"),
     *("_add_lengths", "_count_starts", "_list_starts"),
     *("_block_means", "_block_merits", "_best_blocks", "_append"),
 }

@@ -11,8 +11,7 @@ from torch import Tensor
 from anyattn.core.packing import Packing
 from anyattn.kernels.launch import launch, prepare, target
 
-# Triton drops assertions outside its debug mode, which would also assert that no integer wraps.
-_ASSERTING = {"debug": True, "sanitize_overflow": False}
+_ASSERTING = {"debug": True}  # Triton drops assertions outside its debug mode
 
 
 @functools.cache

@@ -1,4 +1,8 @@
-"""Merges partial attention results in one pass over memory, forward and backward."""
+"""Merges attention results over different keys, in one pass over memory each way.
+
+The merged output is the parts' outputs weighted by the softmax of their LSEs, which is taken online. The same code
+serves `merge_attention`, split-KV, and the Hopper forward's last wave. A part whose LSE is infinite is empty.
+"""
 
 import functools
 import math
@@ -16,6 +20,7 @@ Pair = tuple[Tensor, Tensor]  # an output `[..., D]` and its LSE, or their gradi
 
 _VECTOR = 8
 _TILE = 2048
+_LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 class _View(NamedTuple):
@@ -29,6 +34,15 @@ class _View(NamedTuple):
     lse_batch: int
     lse_token: int
     lse_head: int
+
+
+class _Splits(NamedTuple):
+    """Each view is the first of so many, evenly spaced."""
+
+    number: int
+    x_stride: int
+    lse_stride: int
+    AT_ONCE: int
 
 
 @triton.jit
@@ -56,24 +70,39 @@ def _lse(view: _View, batch: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl
 
 
 @triton.jit
-def _load_lse(view: _View, batch: tl.tensor, token: tl.tensor, head: tl.tensor, live: tl.tensor) -> tl.tensor:
-    lse = tl.load(_lse(view, batch, token, head), live, float("-inf")).to(tl.float32)
+def _load_lse(pointers: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    lse = tl.load(pointers, exists, float("-inf")).to(tl.float32)
     return tl.where(lse == float("inf"), float("-inf"), lse)
 
 
 @triton.jit
-def _normalizer(
-    parts: tl.tuple, batch: tl.tensor, token: tl.tensor, head: tl.tensor, live: tl.tensor, COUNT: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """The softmax statistics of the LSEs, and whether all parts are empty; the first two are then 0 and 1."""
-    row_max = tl.full(token.shape, float("-inf"), tl.float32)
-    for n in tl.static_range(COUNT):
-        row_max = tl.maximum(row_max, _load_lse(parts[n], batch, token, head, live))
-    row_max = tl.where(row_max == float("-inf"), 0.0, row_max)
-    row_sum = tl.zeros(token.shape, tl.float32)
-    for n in tl.static_range(COUNT):
-        row_sum += tl.exp(_load_lse(parts[n], batch, token, head, live) - row_max)
-    return row_max, tl.where(row_sum == 0, 1.0, row_sum), row_sum == 0
+def begin(PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    """The running output, maximum and sum of no parts. `PARTS` of them advance side by side."""
+    row_sum = tl.zeros([PARTS, ROWS, 1], tl.float32)
+    return tl.zeros([PARTS, ROWS, COLUMNS], tl.float32), row_sum + _LOWEST, row_sum
+
+
+@triton.jit
+def add(state: tl.tuple, outs: tl.tensor, lses: tl.tensor, exists: tl.tensor, columns: tl.tensor) -> tl.tuple:
+    """Adds the parts at these pointers: `outs` is `[PARTS, ROWS, COLUMNS]`, and `lses` `[PARTS, ROWS, 1]`."""
+    total, row_max, row_sum = state
+    lse, out = _load_lse(lses, exists), tl.load(outs, exists & columns, 0).to(tl.float32)
+    new_max = tl.maximum(row_max, lse)
+    rescale, weight = tl.exp(row_max - new_max), tl.exp(lse - new_max)
+    return total * rescale + tl.where(lse == float("-inf"), 0.0, out) * weight, new_max, row_sum * rescale + weight
+
+
+@triton.jit
+def finish(state: tl.tuple) -> tl.tuple:
+    """The merged output `[ROWS, COLUMNS]` and LSE `[ROWS]`."""
+    total, maxima, sums = state
+    row_max = tl.max(maxima, 0)
+    rescale = tl.exp(maxima - row_max[None, :, :])
+    row_sum = tl.sum(sums * rescale, 0)
+    empty = row_sum == 0
+    row_sum = tl.where(empty, 1.0, row_sum)
+    lse = tl.where(empty, float("-inf"), row_max + tl.log(row_sum))
+    return tl.sum(total * rescale, 0) * (1.0 / row_sum), tl.sum(lse, 1)
 
 
 @triton.jit
@@ -82,6 +111,7 @@ def _forward(
     merged: _View,
     tokens: tl.tensor,
     heads: tl.tensor,
+    splits: _Splits,
     COUNT: tl.constexpr,
     SIZE: tl.constexpr,
     VECTOR: tl.constexpr,
@@ -89,14 +119,17 @@ def _forward(
     COLUMNS: tl.constexpr,
 ) -> None:
     batch, token, head, column, live, inside = _tile(tokens, heads, SIZE, ROWS, COLUMNS)
-    row_max, row_sum, empty = _normalizer(parts, batch, token, head, live, COUNT)
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for n in tl.static_range(COUNT):
-        lse = _load_lse(parts[n], batch, token, head, live)
-        x = tl.load(_x(parts[n], batch, token, head, column, VECTOR), inside, 0).to(tl.float32)
-        total += tl.where((lse == float("-inf"))[:, None], 0.0, x) * (tl.exp(lse - row_max) / row_sum)[:, None]
-    tl.store(_x(merged, batch, token, head, column, VECTOR), total, inside)
-    tl.store(_lse(merged, batch, token, head), tl.where(empty, float("-inf"), row_max + tl.log(row_sum)), live)
+    state = begin(splits.AT_ONCE, ROWS, COLUMNS)
+    for first in range(0, tl.cast(splits.number, tl.int32), splits.AT_ONCE):
+        split = (first + tl.arange(0, splits.AT_ONCE)).to(tl.int64)[:, None, None]
+        exists = (split < splits.number) & live[None, :, None]
+        for n in tl.static_range(COUNT):
+            outs = _x(parts[n], batch, token, head, column, VECTOR)[None, :, :] + split * splits.x_stride * VECTOR
+            lses = _lse(parts[n], batch, token, head)[None, :, None] + split * splits.lse_stride
+            state = add(state, outs, lses, exists, (column < SIZE)[None, :, :])
+    out, lse = finish(state)
+    tl.store(_x(merged, batch, token, head, column, VECTOR), out, inside)
+    tl.store(_lse(merged, batch, token, head), lse, live)
 
 
 @triton.jit
@@ -113,13 +146,18 @@ def _backward(
     COLUMNS: tl.constexpr,
 ) -> None:
     batch, token, head, column, live, inside = _tile(tokens, heads, SIZE, ROWS, COLUMNS)
-    row_max, row_sum, _ = _normalizer(parts, batch, token, head, live, COUNT)
+    row_max, row_sum = tl.full([ROWS], _LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
+    for n in tl.static_range(COUNT):
+        row_max = tl.maximum(row_max, _load_lse(_lse(parts[n], batch, token, head), live))
+    for n in tl.static_range(COUNT):
+        row_sum += tl.exp(_load_lse(_lse(parts[n], batch, token, head), live) - row_max)
+    row_sum = tl.where(row_sum == 0, 1.0, row_sum)
     grad = tl.load(_x(incoming, batch, token, head, column, VECTOR), inside, 0).to(tl.float32)
     shared = tl.load(_lse(incoming, batch, token, head), live, 0).to(tl.float32)
     # Each part's dot product with the gradient is kept, since their weighted mean is known only after the last.
     dots = ()
     for n in tl.static_range(COUNT):
-        lse = _load_lse(parts[n], batch, token, head, live)
+        lse = _load_lse(_lse(parts[n], batch, token, head), live)
         weight, empty = tl.exp(lse - row_max) / row_sum, lse == float("-inf")
         x = tl.load(_x(parts[n], batch, token, head, column, VECTOR), inside, 0).to(tl.float32)
         dot = tl.where(empty, 0.0, tl.sum(x * grad, 1))
@@ -128,7 +166,7 @@ def _backward(
         dx = tl.where(empty[:, None], 0.0, grad * weight[:, None])
         tl.store(_x(results[n], batch, token, head, column, VECTOR), dx, inside)
     for n in tl.static_range(COUNT):
-        lse = _load_lse(parts[n], batch, token, head, live)
+        lse = _load_lse(_lse(parts[n], batch, token, head), live)
         dlse = tl.exp(lse - row_max) / row_sum * (dots[n] + shared)
         tl.store(_lse(results[n], batch, token, head), tl.where(lse == float("-inf"), 0.0, dlse), live)
 
@@ -157,22 +195,34 @@ def _view(pair: Pair, rows: tuple[int, int, int], vector: int) -> _View:
     return _View(x, batch // vector, token // vector, head // vector, lse, *lse.stride())
 
 
-def _run(kernel: Any, lists: Sequence[Sequence[Pair]], single: Pair) -> None:
+def _vector(size: int) -> int:
+    return 1 if size % _VECTOR else _VECTOR
+
+
+def _run(kernel: Any, lists: Sequence[Sequence[Pair]], single: Pair, *splits: _Splits) -> None:
     x, lse = single
     rows, size, count = _rows(lse.shape), x.shape[-1], len(lists[0])
-    vector, columns = 1 if size % _VECTOR else _VECTOR, 1 << (size - 1).bit_length()
-    height = min(max(_TILE // columns, 1), 64)
+    vector, columns = _vector(size), 1 << (size - 1).bit_length()
+    # Split-KV has few rows, so a program takes one, and many splits of it at once.
+    height = 1 if splits and splits[0].AT_ONCE > 1 else min(max(_TILE // columns, 1), 64)
+    programs = 0 if splits and not splits[0].number else rows[0] * cdiv(rows[1], height) * rows[2]
     launch(
-        kernel, x.device, (rows[0] * cdiv(rows[1], height) * rows[2],),
+        kernel, x.device, (programs,),
         *(_tuple_of(count)._make(_view(pair, rows, vector) for pair in pairs) for pairs in lists),
-        _view(single, rows, vector), rows[1], rows[2],
+        _view(single, rows, vector), rows[1], rows[2], *splits,
         COUNT=count, SIZE=size, VECTOR=vector, ROWS=height, COLUMNS=columns, num_warps=4,
     )  # fmt: skip
 
 
 def forward(parts: Sequence[Pair], merged: Pair) -> None:
     """Fills `merged`, which is contiguous."""
-    _run(_forward, (parts,), merged)
+    _run(_forward, (parts,), merged, _Splits(1, 0, 0, 1))
+
+
+def join_splits(outs: Tensor, lses: Tensor, merged: Pair) -> None:
+    """Fills `merged` from parts that are stacked on a first axis. With no parts it only compiles."""
+    splits = _Splits(len(outs), outs.stride(0) // _vector(outs.shape[-1]), lses.stride(0), 16)
+    _run(_forward, ([(outs.flatten(0, -4), lses.flatten(0, -3))],), merged, splits)
 
 
 def backward(parts: Sequence[Pair], incoming: Pair) -> list[Pair]:

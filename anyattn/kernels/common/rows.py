@@ -30,18 +30,22 @@ def _gather(
     outer_stride: tl.int64,
     row_stride: tl.int64,
     column_stride: tl.int64,
-    NESTED: tl.constexpr,
     VECTOR: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """The width and the row strides count vectors, which tells the compiler their alignment."""
+    """The width and the row strides count vectors, which tells the compiler their alignment.
+
+    Rows with two axes have `inner` of them for each `outer_stride`; otherwise `inner` is 0.
+    """
     width *= VECTOR
     strips = tl.cdiv(width, COLUMNS).to(tl.int32)
     rows = (tl.program_id(0) // strips).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = (tl.program_id(0) % strips).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     source = tl.load(index + rows, rows < count, -1)
-    start = source // inner * outer_stride + source % inner * row_stride if NESTED else source * row_stride
+    start = source * row_stride
+    if inner > 0:
+        start = source // inner * outer_stride + source % inner * row_stride
     offsets = (start * VECTOR)[:, None] + (columns * column_stride if VECTOR == 1 else columns)[None, :]
     inside = (columns < width)[None, :]
     values = tl.load(x + offsets, (source >= 0)[:, None] & inside, 0)
@@ -54,15 +58,15 @@ def gather_rows(x: Tensor, axes: int, index: Tensor) -> Tensor:
     if dtype is torch.complex128:  # no word is that wide; and a view could not be edited in place
         return torch.view_as_complex(gather_rows(torch.view_as_real(x), axes, index)).detach()
     if x.is_contiguous():
-        return _mover(x.device, dtype, tuple(shape)[axes:], None, False)(x, index, 1)
+        return _mover(x.device, dtype, tuple(shape)[axes:], None)(x, index, 0)
     x = x.reshape(*shape[:axes], -1)  # copies only if the trailing axes have no common stride
     strides = x.stride(0), *x.stride()[-2:]
-    return _mover(x.device, dtype, tuple(shape)[axes:], strides, axes == 2)(x, index, shape[axes - 1])
+    return _mover(x.device, dtype, tuple(shape)[axes:], strides)(x, index, shape[1] if axes == 2 else 0)
 
 
 @functools.lru_cache(256)
 def _mover(
-    device: torch.device, dtype: torch.dtype, trailing: tuple[int, ...], strides: tuple[int, ...] | None, nested: bool
+    device: torch.device, dtype: torch.dtype, trailing: tuple[int, ...], strides: tuple[int, ...] | None
 ) -> Callable[[Tensor, Tensor, int], Tensor]:
     """All that does not depend on the number of rows. `strides` are of the outer axis, the rows and the columns."""
     width, size = math.prod(trailing), dtype.itemsize
@@ -73,7 +77,7 @@ def _mover(
     columns = 1 if width == 1 else 8 if width <= 8 else 64 if width <= 96 else 256 if width < 4096 else 1024
     rows, strips, empty = min(_TILE_BYTES // size // columns, 512), cdiv(width, columns), allocator(device)
     dtypes = _WORDS[size], _WORDS[size], _INT64
-    run = prepare(_gather, device, dtypes, NESTED=nested, VECTOR=vector, ROWS=rows, COLUMNS=columns)
+    run = prepare(_gather, device, dtypes, VECTOR=vector, ROWS=rows, COLUMNS=columns)
     numbers = width // vector, outer_stride // vector, row_stride // vector, column_stride
     row = tuple(math.prod(trailing[axis:]) for axis in range(len(trailing) + 1))
 

@@ -222,8 +222,5 @@ def work(
 @triton.jit
 def part_of(count: tl.tensor, part: tl.tensor, parts: tl.tensor) -> tl.tuple:
     """The first of `count` steps that are in one of several parts, and the end of those."""
-    first, end = part * 0, part * 0 + count
-    if parts > 1:
-        size, longer = count // parts, count % parts
-        first, end = part * size + tl.minimum(part, longer), (part + 1) * size + tl.minimum(part + 1, longer)
-    return first, end
+    size, longer = count // parts, count % parts
+    return part * size + tl.minimum(part, longer), (part + 1) * size + tl.minimum(part + 1, longer)

@@ -1,17 +1,27 @@
 """The choice of top-k blocks, as `ops.topk` defines it: the blocks' means, their scores, and each row's best."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from anyattn.kernels.launch import cdiv, launch
-from anyattn.kernels.portable import arguments
-from anyattn.kernels.portable.arguments import Rows, Scores
+from anyattn.kernels.portable import arguments, memory
+from anyattn.kernels.portable.arguments import Rows
 
 # A merit is an int32 that orders as its score does. No score has one of these two.
 _DROPPED, _KEPT = tl.constexpr(-(2**31) + 1), tl.constexpr(-(2**31) + 2)
 _TILE, _ROWS, _RUN = tl.constexpr(32), tl.constexpr(4), tl.constexpr(256)
+
+
+class _Flags(NamedTuple):
+    data: Tensor
+    batch_stride: int
+    head_stride: int
+    row_stride: int
+    key_stride: int
 
 
 def grid(
@@ -37,7 +47,7 @@ def grid(
     )  # fmt: skip
     planes = 1 if share_heads else heads
     merits = q.new_empty((batch, planes, q_blocks, k_blocks), dtype=torch.int32)
-    flags = (None if x is None else arguments.scores(x)._replace(ALIGN=1) for x in (pinned, dropped))
+    flags = (None if x is None else _Flags(x, *arguments.scores(x)[1:5]) for x in (pinned, dropped))
     launch(
         _block_merits, device, (batch * planes * cdiv(q_blocks, _TILE.value) * cdiv(k_blocks, _TILE.value),),
         merits, q_means, k_means, *flags, q_len, k_len, *block_size, heads, kv_heads, planes, SIZE=size,
@@ -54,14 +64,13 @@ def _mean(
     blocks = tl.cdiv(length, block)
     plane, start = (at // blocks).to(tl.int64), at % blocks * block
     count = tl.minimum(block, length - start)
-    offset = plane // heads * x.batch_stride + plane % heads * x.head_stride + start.to(tl.int64) * x.STEP
-    data = x.data + offset // x.ALIGN * x.ALIGN  # so that the compiler knows it is aligned
     for feature in range(0, x.SIZE, WIDTH):
         column, total = feature + tl.arange(0, WIDTH), tl.zeros([_TILE, WIDTH], tl.float32)
         for first in range(0, count, _TILE):
-            token = first + tl.arange(0, _TILE)[:, None]
-            inside = (token < count) & (column[None, :] < x.SIZE)
-            total += tl.load(data + token.to(tl.int64) * x.STEP + column[None, :], inside, 0.0).to(tl.float32)
+            offset = tl.arange(0, _TILE)
+            tokens = memory.Tokens(plane // heads, start + first, offset, offset < count - first)
+            inside = tokens.exists[:, None] & (column[None, :] < x.SIZE)
+            total += tl.load(memory.pointers_to(x, tokens, plane % heads) + column[None, :], inside, 0.0).to(tl.float32)
         tl.store(means + at.to(tl.int64) * x.SIZE + column, tl.sum(total, 0) / count, column < x.SIZE)
 
 
@@ -89,7 +98,7 @@ def _block_means(
 
 @triton.jit
 def _flag(
-    flags: Scores, sample: tl.tensor, plane: tl.tensor, row: tl.tensor, key: tl.tensor, inside: tl.tensor
+    flags: _Flags, sample: tl.tensor, plane: tl.tensor, row: tl.tensor, key: tl.tensor, inside: tl.tensor
 ) -> tl.tensor:
     data = flags.data + sample * flags.batch_stride + plane * flags.head_stride
     return tl.load(data + row * flags.row_stride + key * flags.key_stride, inside, 0) != 0
@@ -100,8 +109,8 @@ def _block_merits(
     merits: tl.tensor,
     q_means: tl.tensor,
     k_means: tl.tensor,
-    pinned: Scores | None,
-    dropped: Scores | None,
+    pinned: _Flags | None,
+    dropped: _Flags | None,
     q_len: tl.tensor,
     k_len: tl.tensor,
     rows: tl.tensor,

@@ -59,11 +59,11 @@ class Scales(NamedTuple):
 
 
 class MaskBlocks(NamedTuple):
-    """A mask, cut into blocks of `TILE` by `TILE`. `masks` describes the entries of the lists."""
+    """A mask, cut into blocks of `TILE` by `TILE`."""
 
-    by_query: Tensor  # int32 [B, planes, query blocks, 1 + key blocks]: how many have visible pairs, then their entries
-    by_key: Tensor  # int32 [B, planes, key blocks, 1 + query blocks], likewise; filled only for a backward
-    bits: Tensor  # int32 [stored mask blocks, 2, TILE, 4]: a partial mask block by query, then by key
+    by_query: Tensor  # int32 [B, planes, query blocks, 2 + key blocks]: the scanner's ascending lists
+    by_key: Tensor  # int32 [B, planes, key blocks, 2 + query blocks], likewise, in a backward
+    bits: Tensor  # int32 [stored mask blocks, TILE, 4]: a partial one by query, or in a backward by key
     spoiled: Tensor  # int8 [B, key heads, key blocks, TILE]: keys that no query sees, and whose values would spread
     planes: Any  # 1, or the number of heads
     batch_stride: Any  # in stored mask blocks; 0 along an axis that the mask is broadcast on

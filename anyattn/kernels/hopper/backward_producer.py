@@ -114,8 +114,8 @@ def _visit(
         entry = gl.load(_entries(mask_blocks, sizes, tile) + 1 + block // (TILE // M))
         row = (entry & masks.INDEX) * TILE + block % (TILE // M) * M
         rank, last, count = entry >> masks.RANK & masks.INDEX, entry & masks.IS_LAST != 0, block * 0
-        mask_block = masks.stored_cell(mask_blocks, tile.sequence, entry & masks.INDEX, tile.first // TILE)
-        word = gl.where(entry & masks.IS_PARTIAL != 0, (2 * mask_block + 1) * TILE * 4 + row % TILE // 32, -1)
+        mask_block = masks.stored_block(mask_blocks, tile.sequence, entry & masks.INDEX, tile.first // TILE)
+        word = gl.where(entry & masks.IS_PARTIAL != 0, mask_block * TILE * 4 + row % TILE // 32, -1)
         hidden = (entry & masks.IS_LOWER != 0) & (row % TILE + M <= ROWS)
     return row, rank, last, count, word, hidden
 

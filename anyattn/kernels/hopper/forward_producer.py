@@ -158,8 +158,8 @@ def produce(
                     gl.load(entries + -ahead, ahead < own - step, masks.IS_PARTIAL),
                 )
                 block = entry & masks.INDEX
-                mask_block = masks.stored_cell(mask_blocks, tile.sequence, token // TILE, block)
-                word = gl.where(entry & masks.IS_PARTIAL != 0, (mask_block * 2 * TILE + token % TILE) * 4, -1)
+                mask_block = masks.stored_block(mask_blocks, tile.sequence, token // TILE, block)
+                word = gl.where(entry & masks.IS_PARTIAL != 0, (mask_block * TILE + token % TILE) * 4, -1)
             if spec.PROMPTS:  # noqa: SIM102 (one test is made when compiling)
                 if step >= own:
                     start, length, shift = tile.prompt_start, tile.prompt_len, tile.prompt_len

@@ -51,7 +51,7 @@ def forward(call: Call) -> Attended:
     if _needs_portable(call) or (size == 64 and heuristics.is_narrow(sizes)):
         return portable.forward(call)
     q, k, v = map(with_aligned_rows, call[:3])
-    block, mask_blocks = 128 if size < 256 else 64, masks.scan(call, sizes, call.training)
+    block, (mask_blocks, saved) = 128 if size < 256 else 64, masks.scan(call, sizes, backward=False)
     # A descriptor's box is a power of two.
     pack_gqa = 1 if mask_blocks and mask_blocks.planes > 1 else min(sizes.group & -sizes.group, _MOST_PACKED_HEADS)
     tiles = tile_list(call, "q", _TILE, pack_gqa)
@@ -81,7 +81,7 @@ def forward(call: Call) -> Attended:
     )
     if split:
         split_kv.join(split, out, lse, sizes, pack_gqa)
-    return Attended(out, lse, mask_blocks if call.training else None)
+    return Attended(out, lse, saved if call.training else None)
 
 
 class _Backward(NamedTuple):
@@ -163,10 +163,7 @@ def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor 
 def _one_pass(job: _Backward, sizes: Sizes, size: int) -> Tensor | None:
     call, block, saved = job.call, 2 * _ROWS * _ROWS // size, job.attended.saved
     sizes, tiles = heuristics.with_slots(call, sizes, block), tile_list(call, "k", _TILE)
-    mask_blocks, num_sms = (
-        saved if isinstance(saved, MaskBlocks) else masks.scan(call, sizes, True),
-        target(call.q.device).processors,
-    )
+    mask_blocks, num_sms = (masks.scan(call, sizes, backward=True, saved=saved)[0], target(call.q.device).processors)
     sizes, split, shared_tiles = heuristics.one_pass(
         call, sizes, tiles.size, block, mask_blocks.planes if mask_blocks else 1, num_sms
     )

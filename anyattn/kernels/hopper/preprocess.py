@@ -49,7 +49,7 @@ def preprocess(
         )
     tokens = memory.Tokens(block.sequence, block.q_start + row, offset, offset < block.q_len - row)
     saved_lse = tl.load(memory.stats_at(lse, tokens, head), tokens.exists, -INFINITY)
-    row_lse = scores.level(saved_lse, 1.0)
+    row_lse = scores.weightless_if_empty(saved_lse)
     delta = tl.zeros([M], tl.float32)
     if grad_lse is not None:
         delta -= tl.load(memory.stats_at(grad_lse, tokens, head), tokens.exists, 0.0)

@@ -8,13 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from anyattn.core.call import Call
+from anyattn.kernels.common import merge
 from anyattn.kernels.hopper import scheduler
 from anyattn.kernels.hopper.arguments import TILE, Sizes, Strided
 from anyattn.kernels.hopper.tma_copy import strided
 from anyattn.kernels.launch import cdiv, launch
 from anyattn.kernels.portable import memory
 from anyattn.kernels.portable.arguments import Rows, Stats, rows, stats
-from anyattn.kernels.portable.scores import LOWEST
 
 _LEAST_SAVED = 2**17  # keys times head size: about twice what the join costs
 _MOST_PARTS = 8
@@ -64,17 +64,12 @@ def _join(
     index = tl.program_id(0) // (TILE // _JOINED)
     row = tl.program_id(0) % (TILE // _JOINED) * _JOINED + tl.arange(0, _JOINED)
     tile = scheduler.tile_of(None, scheduler.as_int32(sizes), intact + index, PACK_GQA, True)[0]
-    row_max, row_sum = tl.full([_JOINED], LOWEST, tl.float32), tl.zeros([_JOINED], tl.float32)
-    acc = memory.zeros(outs, _JOINED)
-    for part in tl.static_range(MOST_PARTS):  # unrolled, so that all the loads are under way together
-        slot, exists = index * parts + part, (row >= 0) & (part < parts)
-        part_lse = tl.load(lses + slot * TILE + row, exists, LOWEST)
-        block = memory.load(outs, memory.Tokens(slot, slot * 0, row, exists), 0, True)
-        rescale, row_max = tl.exp(row_max - tl.maximum(row_max, part_lse)), tl.maximum(row_max, part_lse)
-        weight = tl.exp(part_lse - row_max)
-        acc, block = memory.scaled(acc, rescale[:, None]), memory.scaled(block, weight[:, None])
-        acc, row_sum = (acc[0] + block[0], acc[1] + block[1]), row_sum * rescale + weight
+    COLUMNS: tl.constexpr = outs.MAIN if outs.REST == 0 else 2 * outs.MAIN
+    part, column = tl.arange(0, MOST_PARTS)[:, None, None], tl.arange(0, COLUMNS)[None, :]
+    line, inside = (index * parts + part) * TILE + row[None, :, None], column < outs.SIZE
+    state, partial_outs = merge.begin(MOST_PARTS, _JOINED, COLUMNS), outs.data + line * outs.SIZE + column[None, :, :]
+    merged, merged_lse = merge.finish(merge.add(state, partial_outs, lses + line, part < parts, inside[None, :, :]))
     first, head = tile.first // PACK_GQA, tile.head * PACK_GQA + row % PACK_GQA
     tokens = memory.Tokens(tile.sequence, first, row // PACK_GQA, row // PACK_GQA < tile.q_len - first)
-    memory.store(out, acc, (1.0 / row_sum)[:, None], tokens, head, 0)
-    tl.store(memory.stats_at(lse, tokens, head), row_max + tl.log(row_sum), tokens.exists)
+    tl.store(memory.pointers_to(out, tokens, head) + column, merged, tokens.exists[:, None] & inside)
+    tl.store(memory.stats_at(lse, tokens, head), merged_lse, tokens.exists)

@@ -11,6 +11,7 @@ from anyattn.core.alignment import with_aligned_rows
 from anyattn.core.call import Call
 
 UNBOUNDED = 2**29  # beyond every sequence, and small enough to add to a position in int32
+_SCORE_VECTOR = 16  # elements of a mask or a bias
 
 
 class Config(NamedTuple):
@@ -27,6 +28,7 @@ class Config(NamedTuple):
     TOP_LEFT: bool
     PROMPTS: bool
     POSITIVE: bool  # the scale's sign
+    EXACT_SCALE: bool  # the logits' factor is a power of two, so a product with it needs no rounding
     TWO_LOOPS: bool  # blocks that need no mask get a loop of their own
     BRANCH: bool  # or else a branch in the one loop
     LEARNED_BIAS: bool  # those blocks still have a bias to add
@@ -50,10 +52,11 @@ class Rows(NamedTuple):
 
     data: Tensor
     batch_stride: int
+    token_stride: int
     head_stride: int
-    STEP: int  # between tokens: it does not change with length, and as a constant it saves registers
     SIZE: int
     ALIGN: int  # divides every stride
+    FAR_APART: bool  # offsets within a block of tokens need 64 bits
     MAIN: int  # the head is covered by two power-of-two parts; REST is 0 if the first is enough
     REST: int
 
@@ -85,10 +88,9 @@ class Scores(NamedTuple):
     key_stride: int
     ROWS: int  # 0 if it is broadcast along the axis
     KEYS: int
-    BATCHED: bool
     HEADED: bool
     CONTIGUOUS: bool
-    ALIGN: int  # divides Sk and every other stride
+    ALIGN: int  # divides every other stride, and rows have room for Sk rounded up to it
     TRANSPOSED: bool = False  # it is [B, H, Sk, Sq], and the fields above describe it as such
 
 
@@ -99,9 +101,11 @@ class Slopes(NamedTuple):
 
 
 class Dropout(NamedTuple):
+    """The three parts of `core.dropout`'s noise. As views, their alignment would change with the lengths."""
+
     queries: Tensor
-    keys: Tensor
-    heads: Tensor
+    key_offset: int
+    head_offset: int
     q_batch_stride: int
     k_batch_stride: int
     threshold: int
@@ -160,8 +164,9 @@ def rows(x: Tensor, narrowest: int = 16) -> Rows:
     if strides[-1] != 1 and size > 1:
         return rows(x.contiguous(), narrowest)
     batch = strides[0] if len(strides) == 4 and x.shape[0] > 1 else 0
-    align = 1 if (batch | strides[-3] | strides[-2]) % 8 else 8
-    return Rows(x, batch, strides[-2], strides[-3], size, align, *head_parts(size, narrowest))
+    token, head = strides[-3:-1]
+    align = 1 if (batch | token | head | size) % 8 else 8
+    return Rows(x, batch, token, head, size, align, token >= 2**23, *head_parts(size, narrowest))
 
 
 def operand(x: Tensor, narrowest: int = 16) -> Rows:
@@ -190,30 +195,62 @@ def stats(x: Tensor) -> Stats:
     return Stats(x, strides[0] if len(strides) == 3 else 0, strides[-1])
 
 
-def scores(x: Tensor, block: tuple[int, int] = (1, 1)) -> Scores:
-    strides = [0 if size == 1 else stride for size, stride in zip(x.shape, x.stride())]
-    batch, head, row, key = strides
-    aligned = key == 1 and (batch | head | row | x.shape[3]) % 16 == 0 and block == (1, 1)
-    rows, keys = block[0] if row else 0, block[1] if key else 0
-    return Scores(x, batch, head, row, key, rows, keys, batch != 0, head != 0, key == 1, 16 if aligned else 1)
+def scores(x: Tensor) -> Scores:
+    """Any strides will do, and so its loads are not vectorised."""
+    batch, head, row, key = (0 if size == 1 else stride for size, stride in zip(x.shape, x.stride()))
+    return Scores(x, batch, head, row, key, int(row != 0), int(key != 0), head != 0, key == 1, 1)
+
+
+def block_scores(x: Tensor, rows: int, keys: int) -> Scores:
+    """An element for each block. Whether an axis has only one changes with the lengths, so no constant says."""
+    return scores(x)._replace(ROWS=rows, KEYS=keys, CONTIGUOUS=False)
+
+
+def padded_scores(like: Tensor, zeroed: bool = False) -> Scores:
+    """A new tensor of that shape and dtype, whose rows are padded to whole vectors."""
+    keys = like.shape[3]
+    padded = (like.new_zeros if zeroed else like.new_empty)((*like.shape[:3], keys + -keys % _SCORE_VECTOR))
+    return scores(padded[..., :keys])._replace(ALIGN=_SCORE_VECTOR)
+
+
+def aligned_scores(x: Tensor) -> Scores:
+    """A mask or a bias, copied if its rows are not whole vectors, so that every length runs the same kernels.
+
+    Rows that are not contiguous, or that overlap, stay as they are: a copy could be far larger than their memory.
+    """
+    found, keys = scores(x), x.shape[3]
+    if not found.CONTIGUOUS or 0 < found.row_stride < keys:
+        return found
+    if (found.batch_stride | found.head_stride | found.row_stride | keys | x.data_ptr()) % _SCORE_VECTOR == 0:
+        return found._replace(ALIGN=_SCORE_VECTOR)
+    stored = x[tuple(slice(None if stride else 1) for stride in x.stride())]
+    copy = padded_scores(stored)
+    copy.data.copy_(stored)
+    return copy
 
 
 def dropping(call: Call, noise: Tensor) -> Dropout:
-    queries, keys, heads = dropout.split_noise(noise, call.q, call.k)
-    strides = (x.stride(0) if x.dim() == 2 else 0 for x in (queries, keys))
-    odds = dropout.threshold(call.dropout), dropout.kept_scale(call.dropout)
-    return Dropout._make((queries, keys, heads, *strides, *odds))
+    queries, keys = call.q.shape[:-2], call.k.shape[:-2]
+    return Dropout(
+        queries=noise,
+        key_offset=queries.numel(),
+        head_offset=queries.numel() + keys.numel(),
+        q_batch_stride=queries[1] if len(queries) == 2 else 0,
+        k_batch_stride=keys[1] if len(keys) == 2 else 0,
+        threshold=dropout.threshold(call.dropout),
+        scale=dropout.kept_scale(call.dropout),
+    )
 
 
 def features(call: Call) -> Features:
     """All but the parts that come with block lists."""
     given: dict[str, Any] = {}
     if call.mask is not None:
-        given["mask"] = scores(call.mask)
+        given["mask"] = aligned_scores(call.mask)
     if call.block_mask is not None:
-        given["grid"] = scores(call.block_mask.grid, call.block_mask.block_size)
+        given["grid"] = block_scores(call.block_mask.grid, *call.block_mask.block_size)
     if call.bias is not None:
-        given["bias"] = scores(call.bias)
+        given["bias"] = aligned_scores(call.bias)
     if (slopes := call.alibi_slopes) is not None:
         given["slopes"] = Slopes(slopes, slopes.stride(0) if len(slopes) > 1 else 0, slopes.stride(1))
     if call.noise is not None:

@@ -20,12 +20,12 @@ def _split(owned: tl.tensor, step: tl.tensor, size: tl.tensor, SUMMED: tl.conste
 
 
 @triton.jit
-def _block(step: tl.tensor, batch: tl.tensor, scalars: Scalars, grad: Scores, config: Config) -> tl.tuple:
+def _block(step: tl.tensor, scalars: Scalars, grad: Scores, config: Config) -> tl.tuple:
     q_len, k_len = tl.cast(scalars.q_len, tl.int32), tl.cast(scalars.k_len, tl.int32)
     key, owned, step = _split(tl.program_id(0), step, tl.cdiv(k_len, config.BLOCK_N), grad.KEYS == 0)
     row, owned, step = _split(owned, step, tl.cdiv(q_len, config.BLOCK_M), grad.ROWS == 0)
     head, owned, step = _split(owned, step, config.HEADS, not grad.HEADED)
-    sequence, owned, step = _split(owned, step, batch, not grad.BATCHED)
+    sequence = owned + step  # what is left of one of them, as the other is 0 by now
     zero = key * 0
     return (
         Work(zero, q_len, zero, k_len, sequence, zero, zero, key * config.BLOCK_N, head // config.GROUP),
@@ -44,11 +44,10 @@ def bias_gradient(
     rows: Scratch,
     scalars: Scalars,
     features: Features,
-    batch: tl.tensor,
     steps: tl.tensor,
     config: Config,
 ) -> None:
-    own, own_row, own_head = _block(steps * 0, batch, scalars, grad, config)
+    own, own_row, own_head = _block(steps * 0, scalars, grad, config)
     if config.RIGHT and (grad.ROWS > 0 and grad.KEYS > 0):
         last_key = own_row + config.BLOCK_M - 1 + walk.diagonal_shift(own, config) + tl.cast(scalars.right, tl.int32)
         steps = tl.where(own.first > last_key, 0, steps)
@@ -57,7 +56,7 @@ def bias_gradient(
     MASKED: tl.constexpr = (BANDED or grad.KEYS == 0) or (features.mask is not None or features.grid is not None)
     total = tl.zeros([config.BLOCK_M, config.BLOCK_N], tl.float32)
     for step in range(steps):
-        tile, row, head = _block(step + steps * 0, batch, scalars, grad, config)
+        tile, row, head = _block(step + steps * 0, scalars, grad, config)
         readers = memory.locate(
             features, tile.sequence, tile.q_start, tile.q_len, row, tl.arange(0, config.BLOCK_M), False
         )

@@ -1,6 +1,7 @@
 """Turns a table's tiles and a call's options into what each kernel is compiled with."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +14,10 @@ from anyattn.kernels.portable.mask_blocks import scans_bias
 from anyattn.kernels.portable.tables import Tile
 
 _MASK_BLOCK, _LARGE_MASK_BLOCK = 64, 128
-_LONG = 1024
 
 
 class Kind(NamedTuple):
-    """All that the choice of tiles depends on."""
+    """All that the choice of tiles depends on. No length or batch size is in it, so a new one compiles nothing."""
 
     device: torch.device
     dtype: torch.dtype
@@ -29,12 +29,13 @@ class Kind(NamedTuple):
     top_left: bool
     prompts: bool
     positive: bool
+    exact_scale: bool
     listed: bool  # mask-block lists choose the blocks
     headed: bool  # and differ between heads
     bias: bool
     learned_bias: bool
     extras: int  # a rough count of the registers that options need: 1 fits under a cap
-    long: bool  # a dense call's lengths; a packed call's tiles never depend on them
+    dense: bool  # and without a window
     large_blocks: bool  # a block mask alone decides, and its blocks are whole large mask blocks
 
 
@@ -72,12 +73,13 @@ def passes(call: Call) -> Passes:
         call.top_left,
         call.has_prompts,
         call.scale > 0,
+        bias is not None or call.alibi_slopes is not None or math.frexp(call.softcap or call.scale)[0] == 0.5,
         bool(scanned) or call.neighborhood is not None,
         bool(scanned) and any(x.shape[1] > 1 and x.stride(1) > 0 for x in scanned),
         bias is not None,
         call.bias_grad,
         (call.noise is not None) + 2 * (call.alibi_slopes is not None or call.softcap is not None),
-        call.kv_packing is None and call.left is None and q.shape[1] >= _LONG and call.k.shape[1] >= _LONG,
+        call.kv_packing is None and call.left is None,
         blocks is not None and len(scanned) == 1 and not any(size % _LARGE_MASK_BLOCK for size in blocks.block_size),
     )
 
@@ -86,7 +88,7 @@ def passes(call: Call) -> Passes:
 def _passes(*fields: Any) -> Passes:
     kind = Kind(*fields)
     family, wide = tables.family(target(kind.device)), tables.head_bytes(kind.size, kind.dtype)
-    classes = {"blocks": kind.large_blocks, "listed": kind.listed, "bias": kind.bias, "long": kind.long}
+    classes = {"blocks": kind.large_blocks, "listed": kind.listed, "bias": kind.bias, "dense": kind.dense}
     name = next((name for name, fits in classes.items() if fits and (family, wide, name) in tables.CLASSES), "")
     tiling = tables.CLASSES.get((family, wide, name), tables.TABLES[family][wide])
     mask_block = _LARGE_MASK_BLOCK if name == "blocks" else _MASK_BLOCK
@@ -135,6 +137,7 @@ def _pass(kind: Kind, tile: Tile, axis: str, pad: int, mask_block: int) -> Pass:
         TOP_LEFT=kind.top_left,
         PROMPTS=kind.prompts,
         POSITIVE=kind.positive,
+        EXACT_SCALE=kind.exact_scale,
         TWO_LOOPS=tile.two_loops,
         BRANCH=tile.branch and not tile.two_loops,
         PAD=pad,

@@ -1,4 +1,8 @@
-"""The backward kernels that own a tile of keys and walk its queries."""
+"""The backward kernels that own a tile of keys and walk its queries, over all the heads of its group.
+
+Each step recomputes a block of weights from the saved LSE and adds to the keys' and values' gradients on chip, so every
+result has one writer and no sum is atomic. With `partial_k` and `partial_v`, the grid's second axis may split the walk.
+"""
 
 import triton
 import triton.language as tl
@@ -44,19 +48,17 @@ def key_gradients(
     grad_descriptor: tl.tensor,
     grad_k: Rows,
     grad_v: Rows,
+    partial_k: Rows,
+    partial_v: Rows,
+    split_size: tl.int64,
     rows: Scratch,
     table: tl.tensor,
     lists: BlockLists,
     scalars: Scalars,
     features: Features,
-    split_size: tl.int64,
     config: Config,
-    SPLIT: tl.constexpr,
 ) -> None:
-    """Either gradient may be None. The last queries go first, so that neighbouring tiles meet in L2.
-
-    With `SPLIT`, the grid's second axis splits the queries, and each split's result goes `split_size` heads further on.
-    """
+    """Either gradient may be None. The last queries go first, so that neighbouring tiles meet in L2."""
     tile = _key_tile(table, scalars, features, config)
     if tile.k_len == 0:
         return
@@ -73,7 +75,7 @@ def key_gradients(
         for loop in tl.static_range(UNMASKED if config.TWO_LOOPS else ALL, ALL if config.TWO_LOOPS else ALL + 1):
             count = walk.steps(blocks, loop)
             first, end = 0, count * config.PACK_GQA
-            if SPLIT:
+            if partial_k is not None:
                 first, end = walk.split(end)
             for step in range(first, end):
                 row, masked = walk.visit(blocks, count - 1 - step // config.PACK_GQA, config.BLOCK_M, config, loop)
@@ -100,11 +102,10 @@ def key_gradients(
                 if grad_k is not None:
                     grad_scores = weights * slope * (grad_weights - delta[None, :])
                     total_k = memory.add_matmul(total_k, grad_scores, queries, config.PRECISION)
-    shift = tl.program_id(1) * split_size if SPLIT else 0
     if grad_k is not None:
-        memory.store(grad_k, total_k, scalars.scale, tokens, tile.head, shift * grad_k.SIZE)
+        memory.store_split(grad_k, partial_k, split_size, total_k, scalars.scale, tokens, tile.head)
     if grad_v is not None:
-        memory.store(grad_v, total_v, scores.kept_scale(features), tokens, tile.head, shift * grad_v.SIZE)
+        memory.store_split(grad_v, partial_v, split_size, total_v, scores.kept_scale(features), tokens, tile.head)
 
 
 @triton.jit
@@ -119,13 +120,14 @@ def all_gradients(
     grad_q: Rows,
     grad_k: Rows,
     grad_v: Rows,
+    partial_k: Rows,
+    partial_v: Rows,
+    split_size: tl.int64,
     lse: Stats,
     table: tl.tensor,
     scalars: Scalars,
     features: Features,
-    split_size: tl.int64,
     config: Config,
-    SPLIT: tl.constexpr,
 ) -> None:
     """The whole backward of a sequence whose keys fit one tile, and whose heads have one part.
 
@@ -142,7 +144,7 @@ def all_gradients(
     KEY_ROWS: tl.constexpr = config.BLOCK_M < 64  # Hopper's products need 64 rows
     KEY_AXIS: tl.constexpr = 0 if KEY_ROWS else 1
     first, end = 0, tl.cdiv(tile.q_len, config.BLOCK_M) * config.GROUP
-    if SPLIT:
+    if partial_k is not None:
         first, end = walk.split(end)
     for step in range(first, end):
         row, head = step // config.GROUP * config.BLOCK_M, tile.head * config.GROUP + step % config.GROUP
@@ -155,7 +157,7 @@ def all_gradients(
         nearest = memory.Tokens(
             readers.batch, readers.start, tl.minimum(readers.offset, tile.q_len - 1 - row), readers.exists
         )
-        row_lse = scores.level(tl.load(memory.stats_at(lse, nearest, head)), scores.unit(features))
+        row_lse = scores.weightless_if_empty(tl.load(memory.stats_at(lse, nearest, head)))
         row_lse = tl.where(readers.exists, row_lse, INFINITY)
         if KEY_ROWS:
             products = memory.matmul_nt(keys, queries, config.PRECISION)
@@ -190,6 +192,5 @@ def all_gradients(
         else:
             total_q = tl.dot(grad_scores, keys[0], input_precision=config.PRECISION)
         memory.store(grad_q, (total_q, total_q), scalars.scale, readers, head, 0)
-    shift = tl.program_id(1) * split_size if SPLIT else 0
-    memory.store(grad_k, total_k, scalars.scale, tokens, tile.head, shift * grad_k.SIZE)
-    memory.store(grad_v, total_v, scores.kept_scale(features), tokens, tile.head, shift * grad_v.SIZE)
+    memory.store_split(grad_k, partial_k, split_size, total_k, scalars.scale, tokens, tile.head)
+    memory.store_split(grad_v, partial_v, split_size, total_v, scores.kept_scale(features), tokens, tile.head)

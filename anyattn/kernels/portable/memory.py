@@ -52,11 +52,12 @@ def locate(
 
 
 @triton.jit
-def _pointers(x: Rows, tokens: Tokens, head: tl.tensor) -> tl.tensor:
-    base = tokens.batch.to(tl.int64) * aligned(x.batch_stride, x.ALIGN) + tokens.start.to(tl.int64) * x.STEP
+def pointers_to(x: Rows, tokens: Tokens, head: tl.tensor) -> tl.tensor:
+    """`[tokens, 1]`: where each one's head starts."""
+    stride = aligned(tl.cast(x.token_stride, tl.int64 if x.FAR_APART else tl.int32), x.ALIGN)
+    base = tokens.batch.to(tl.int64) * aligned(x.batch_stride, x.ALIGN) + tokens.start.to(tl.int64) * stride
     base = x.data + base + tl.cast(head, tl.int64) * aligned(x.head_stride, x.ALIGN)
-    offset = tokens.offset if x.STEP < 2**22 else tokens.offset.to(tl.int64)
-    return (base + offset * x.STEP)[:, None]
+    return (base + tokens.offset * stride)[:, None]
 
 
 @triton.jit
@@ -81,7 +82,7 @@ def _load_part(
 @triton.jit
 def load(x: Rows, tokens: Tokens, head: tl.tensor, BOUNDED: tl.constexpr) -> tl.tuple:
     """Zero for tokens that do not exist. Without `BOUNDED` they all must."""
-    pointers = _pointers(x, tokens, head)
+    pointers = pointers_to(x, tokens, head)
     main = _load_part(pointers, tokens.exists, 0, x.MAIN, x.SIZE, BOUNDED)
     rest = tl.zeros([], tl.float32)
     if x.REST > 0:
@@ -108,12 +109,26 @@ def stream(
 @triton.jit
 def store(x: Rows, block: tl.tuple, factor: tl.tensor, tokens: Tokens, head: tl.tensor, shift: tl.tensor) -> None:
     """Stores `block * factor`, `shift` elements further on."""
-    pointers = _pointers(x, tokens, head) + aligned(shift, x.ALIGN)
+    pointers = pointers_to(x, tokens, head) + aligned(shift, x.ALIGN)
     column = tl.arange(0, x.MAIN)[None, :]
     tl.store(pointers + column, block[0] * factor, tokens.exists[:, None] & (column < x.SIZE))
     if x.REST > 0:
         beyond = x.MAIN + tl.arange(0, x.REST)[None, :]
         tl.store(pointers + beyond, block[1] * factor, tokens.exists[:, None] & (beyond < x.SIZE))
+
+
+@triton.jit
+def store_split(
+    x: Rows, partials: Rows, split_size: tl.tensor, block: tl.tuple, factor: tl.tensor, tokens: Tokens, head: tl.tensor
+) -> None:
+    """`store` to `x` or, if the grid's second axis splits the work, to this split's float32 partial result.
+
+    `partials` is the first split's, and each of the others is `split_size` heads further on.
+    """
+    if partials is None or tl.num_programs(1) == 1:
+        store(x, block, factor, tokens, head, 0)
+    else:
+        store(partials, block, factor, tokens, head, tl.program_id(1) * split_size * x.SIZE)
 
 
 @triton.jit

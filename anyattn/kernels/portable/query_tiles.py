@@ -1,16 +1,18 @@
-"""The kernels that own a tile of queries and walk its keys: the forward, and the queries' gradient."""
+"""The kernels that own a tile of queries and walk its keys: FlashAttention-2's forward, and the queries' gradient.
+
+The forward is an online softmax: it keeps each row's running maximum and sum, and rescales the output so far when the
+maximum grows. The gradient recomputes the weights from the saved LSE. With `PACK_GQA`, the query heads that share a
+key head are rows of one tile, and so share its loads.
+"""
 
 import triton
 import triton.language as tl
 
-from anyattn.core.call import FAINT_LSE
 from anyattn.kernels.common.tiles import Work, work
 from anyattn.kernels.portable import memory, scores, scratch, walk
 from anyattn.kernels.portable.arguments import BlockLists, Config, Features, Rows, Scalars, Scratch, Stats
 from anyattn.kernels.portable.scores import INFINITY, LOG2E, LOWEST
 from anyattn.kernels.portable.walk import ALL, UNMASKED
-
-_FAINT_LSE = tl.constexpr(FAINT_LSE)
 
 
 @triton.jit
@@ -39,59 +41,62 @@ def forward(
     v_descriptor: tl.tensor,
     out: Rows,
     lse: Stats,
+    partial_out: Rows,
+    split_size: tl.int64,
     sinks: tl.tensor,
     table: tl.tensor,
     lists: BlockLists,
     scalars: Scalars,
     features: Features,
-    split_size: tl.int64,
     config: Config,
-    SPLIT: tl.constexpr,
 ) -> None:
-    """With `SPLIT`, the grid's second axis splits the keys, and each split's LSE is `split_size` further on."""
+    """With `partial_out`, the grid's second axis may split the keys (split-KV); `lse` then has room for each split."""
     tile = _query_tile(table, scalars, config)
     if tile.q_len == 0:
         return
     tokens, offset, head, kv_head = walk.query_rows(tile, features, config)
     queries = memory.load(q, walk.if_visiting(tokens, tile, lists, config), head, True)
     row_max, row_sum = tl.full([config.BLOCK_M], LOWEST, tl.float32), tl.zeros([config.BLOCK_M], tl.float32)
-    if sinks is not None:
-        sink = tl.where(tl.program_id(1) == 0, tl.load(sinks + head).to(tl.float32) * scores.unit(features), -INFINITY)
-        row_max = tl.maximum(row_max, sink)
-        row_sum = scores.power(sink - row_max, features)
+    factor = scores.logit_factor(scalars, features, config)
     total = memory.zeros(v, config.BLOCK_M)
     for own in tl.static_range(0 if config.PROMPTS else 1, 2):
         keys = walk.key_run(tile, config, own == 1)
         blocks = walk.over_keys(tile, keys, lists, scalars, features, config)
         for loop in tl.static_range(UNMASKED if config.TWO_LOOPS else ALL, ALL if config.TWO_LOOPS else ALL + 1):
             first, end = 0, walk.steps(blocks, loop)
-            if SPLIT:
+            if partial_out is not None:
                 first, end = walk.split(end)
             for step in range(first, end):
                 key, masked = walk.visit(blocks, step, config.BLOCK_N, config, loop)
                 seen, at = walk.key_block(tile, keys, key, offset, head, kv_head, features, config, loop)
                 block = walk.load_keys(k, k_descriptor, seen, kv_head, keys, features, loop)
                 products = memory.matmul_nt(queries, block, config.PRECISION)
-                x, factor, _ = scores.logits(
+                x, _ = scores.logits(
                     products, at, scalars, features, config, loop != UNMASKED or config.LEARNED_BIAS, False
                 )
                 x = scores.hide(
                     x, -INFINITY, masked if config.BRANCH else loop != UNMASKED, at, scalars, features, config, False
                 )
-                new_max = tl.maximum(row_max, tl.max(x, 1) * factor)
-                weights = scores.power(x * factor - new_max[:, None], features)
-                rescale = scores.power(row_max - new_max, features)
+                new_max = tl.maximum(row_max, tl.max(x, 1))
+                weights = tl.exp2((x - new_max[:, None]) * (factor * LOG2E))
+                rescale = tl.exp2((row_max - new_max) * (factor * LOG2E))
                 row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
                 if features.dropout is not None:
                     weights = scores.dropped(weights, scores.is_kept(at, features.dropout), features.dropout)
                 values = walk.load_keys(v, v_descriptor, seen, kv_head, keys, features, loop)
                 total = memory.add_matmul(memory.scaled(total, rescale[:, None]), weights, values, config.PRECISION)
-    shift = tl.program_id(1) * split_size if SPLIT else 0
+    row_max = tl.where(row_sum == 0, LOWEST, scores.rounded(tl.where(row_sum == 0, 0.0, row_max), factor))
+    gain = scores.kept_scale(features)
+    if sinks is not None:
+        sink = tl.where(tl.program_id(1) == 0, tl.load(sinks + head).to(tl.float32), -INFINITY)
+        with_sink = tl.maximum(row_max, sink)
+        faded = scores.exp(row_max - with_sink)
+        row_max, row_sum, gain = with_sink, row_sum * faded + scores.exp(sink - with_sink), gain * faded
     empty = row_sum == 0
     row_sum = tl.where(empty, 1.0, row_sum)
-    memory.store(out, total, (scores.kept_scale(features) / row_sum)[:, None], tokens, head, shift * out.SIZE)
-    natural = row_max * (1.0 / scores.unit(features)) + tl.log2(row_sum) * (1.0 / LOG2E)
-    tl.store(memory.stats_at(lse, tokens, head) + shift, tl.where(empty, -INFINITY, natural), tokens.exists)
+    memory.store_split(out, partial_out, split_size, total, (gain / row_sum)[:, None], tokens, head)
+    row_lse = tl.where(empty, -INFINITY, row_max + tl.log2(row_sum) * (1.0 / LOG2E))
+    tl.store(memory.stats_at(lse, tokens, head) + tl.program_id(1) * split_size, row_lse, tokens.exists)
 
 
 @triton.jit
@@ -122,17 +127,14 @@ def query_gradient(
     tokens, offset, head, kv_head = walk.query_rows(tile, features, config)
     needed = walk.if_visiting(tokens, tile, lists, config)
     queries, upstream = memory.load(q, needed, head, True), memory.load(grad_out, needed, head, True)
-    natural = tl.load(memory.stats_at(lse, tokens, head), tokens.exists, -INFINITY)
-    row_lse = scores.level(natural, scores.unit(features))
+    row_lse = scores.weightless_if_empty(tl.load(memory.stats_at(lse, tokens, head), tokens.exists, -INFINITY))
     delta = memory.row_dots(memory.load(out, needed, head, True), upstream)
     delta = tl.where(tile.k_len + tile.prompt_len > 0, delta, 0.0)  # a token outside every sequence may hold NaN
     if grad_lse is not None:
         delta -= tl.load(memory.stats_at(grad_lse, tokens, head), tokens.exists, 0.0)
     if sinks is not None:
-        sink = tl.load(sinks + head).to(tl.float32) * scores.unit(features)
-        tl.store(
-            memory.stats_at(grad_sinks, tokens, head), -scores.power(sink - row_lse, features) * delta, tokens.exists
-        )
+        sink_weight = scores.exp(tl.load(sinks + head).to(tl.float32) - row_lse)
+        tl.store(memory.stats_at(grad_sinks, tokens, head), -sink_weight * delta, tokens.exists)
     total, row_sum = memory.zeros(q, config.BLOCK_M), tl.zeros([config.BLOCK_M], tl.float32)
     for own in tl.static_range(0 if config.PROMPTS else 1, 2):
         keys = walk.key_run(tile, config, own == 1)
@@ -162,7 +164,7 @@ def query_gradient(
                 total = memory.add_matmul(total, grad_scores, block, config.PRECISION)
     factor, gain = scalars.scale, row_sum
     if features.bias is not None:
-        row_sum = tl.where((row_lse < _FAINT_LSE) & (row_sum > 0), row_sum, 1.0)
+        row_sum = tl.where(scores.is_soft_masked(row_lse) & (row_sum > 0), row_sum, 1.0)
         factor, gain = (scalars.scale / row_sum)[:, None], -tl.log2(row_sum)
     memory.store(grad_q, total, factor, tokens, head, 0)
     scratch.write(kept, tile, offset, head, row_lse, delta, gain, config)

@@ -3,7 +3,8 @@
 The same functions serve blocks of `[queries, keys]` and of `[keys, queries]`: `Pairs` holds both positions, each
 shaped to broadcast along the other's axis.
 
-Logits are in base 2, except with a bias, where a mask of `finfo.min` would overflow on the way.
+A logit is natural and rounded to float32 once, alike in every pass, and its row's maximum or LSE is subtracted before
+the change to base 2. A row's largest weight is then exactly 1, however large the logits are.
 """
 
 from typing import NamedTuple
@@ -11,12 +12,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from anyattn.core.call import FAINT_LSE
 from anyattn.kernels.portable.arguments import Config, Dropout, Features, Scalars, Scores
 from anyattn.kernels.portable.memory import aligned
 
 LOG2E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 INFINITY = tl.constexpr(float("inf"))
+_FAINT_LSE = tl.constexpr(FAINT_LSE)
 
 
 class Pairs(NamedTuple):
@@ -34,22 +37,20 @@ class Pairs(NamedTuple):
 
 
 @triton.jit
-def unit(features: Features) -> tl.tensor:
-    """A natural logit times this is in the kernel's units."""
-    return 1.0 if features.bias is not None else LOG2E
+def exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x * LOG2E)
 
 
 @triton.jit
-def power(x: tl.tensor, features: Features) -> tl.tensor:
-    return tl.exp2(x * LOG2E if features.bias is not None else x)
+def rounded(x: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """`x * factor` in a form that is not fused with a later subtraction, which would keep its rounding error."""
+    return tl.fma(x, factor, 0.0)
 
 
 @triton.jit
 def offsets(x: Scores, at: Pairs) -> tl.tuple:
-    """Where each pair's element is, and whether it exists."""
-    base, exists = tl.zeros([], tl.int64), tl.zeros([1, 1], tl.int32) == 0
-    if x.BATCHED:
-        base += at.sequence.to(tl.int64) * aligned(x.batch_stride, x.ALIGN)
+    """Where each pair's element is, and whether it has memory, as a row's padding does."""
+    base, exists = at.sequence.to(tl.int64) * aligned(x.batch_stride, x.ALIGN), tl.zeros([1, 1], tl.int32) == 0
     if x.HEADED:
         base += at.head.to(tl.int64) * aligned(x.head_stride, x.ALIGN)
     if x.ROWS > 0:
@@ -61,7 +62,7 @@ def offsets(x: Scores, at: Pairs) -> tl.tuple:
         key = aligned(at.key, x.ALIGN)
         column = key + at.keys if x.KEYS == 1 else (key + at.keys) // x.KEYS
         base += column if x.CONTIGUOUS else column.to(tl.int64) * x.key_stride
-        exists &= key + at.keys < aligned(at.k_len, x.ALIGN)
+        exists &= key + at.keys < aligned(at.k_len + (x.ALIGN - 1), x.ALIGN)
     return base, exists
 
 
@@ -126,6 +127,15 @@ def in_band(at: Pairs, scalars: Scalars, features: Features, config: Config, KEY
 
 
 @triton.jit
+def apply_masks(visible: tl.tensor, at: Pairs, features: Features) -> tl.tensor:
+    if features.mask is not None:
+        visible &= element(features.mask, at) != 0
+    if features.grid is not None:
+        visible &= element(features.grid, at) != 0
+    return visible
+
+
+@triton.jit
 def is_visible(at: Pairs, scalars: Scalars, features: Features, config: Config, KEY_TILE: tl.constexpr) -> tl.tensor:
     if features.neighbors is not None:
         near, row, key = features.neighbors, at.row + at.rows, at.key + at.keys
@@ -133,11 +143,7 @@ def is_visible(at: Pairs, scalars: Scalars, features: Features, config: Config, 
         fields = (code + tl.load(near.lower + row)) & (tl.load(near.upper + row) - code)
         visible = fields & guard == guard
     else:
-        visible = in_band(at, scalars, features, config, KEY_TILE)
-        if features.mask is not None:
-            visible &= element(features.mask, at) != 0
-        if features.grid is not None:
-            visible &= element(features.grid, at) != 0
+        visible = apply_masks(in_band(at, scalars, features, config, KEY_TILE), at, features)
     return visible
 
 
@@ -179,28 +185,40 @@ def logits(
     BIASED: tl.constexpr,
     KEY_TILE: tl.constexpr,
 ) -> tl.tuple:
-    """(x, factor, slope): the logits are `x * factor` with a positive factor, and `slope` is the cap's derivative."""
+    """(x, slope): the logits are `x` times `logit_factor`, and `slope` is the cap's derivative."""
     x, factor, slope = products, scalars.scale, 1.0
     if scalars.softcap is not None:
         x = _tanh(products * (scalars.scale / scalars.softcap), config.FAST_TANH)
         factor, slope = scalars.softcap, 1.0 - x * x
-    if (features.bias is not None or features.slopes is not None) or not config.POSITIVE:
-        x, factor = x * factor, 1.0
     if BIASED and features.bias is not None:
-        x += element(features.bias, at).to(tl.float32)
+        x = tl.fma(x, factor, element(features.bias, at).to(tl.float32))
+    elif (features.bias is not None or features.slopes is not None) or not config.POSITIVE:
+        x = rounded(x, factor)
     if features.slopes is not None:
         slopes = features.slopes
         steepness = tl.load(slopes.data + at.sequence * slopes.batch_stride + at.head * slopes.head_stride)
-        x -= steepness.to(tl.float32) * tl.abs(_distance(at, features, KEY_TILE)).to(tl.float32)
-    return x, factor * unit(features), slope
+        x = tl.fma(-steepness.to(tl.float32), tl.abs(_distance(at, features, KEY_TILE)).to(tl.float32), x)
+    return x, slope
+
+
+@triton.jit
+def logit_factor(scalars: Scalars, features: Features, config: Config) -> tl.tensor:
+    """What `logits` leaves to be multiplied in. It is positive, so a row's maximum can be found first."""
+    if (features.bias is not None or features.slopes is not None) or not config.POSITIVE:
+        factor = 1.0
+    elif scalars.softcap is not None:
+        factor = scalars.softcap
+    else:
+        factor = scalars.scale
+    return factor
 
 
 @triton.jit
 def is_kept(at: Pairs, noise: Dropout) -> tl.tensor:
     """Dropout, as `core.dropout` defines it."""
     queries = noise.queries + at.sequence * noise.q_batch_stride + (at.q_start + at.row)
-    keys = noise.keys + at.sequence * noise.k_batch_stride + (at.k_start + at.key)
-    rows = tl.load(queries + at.rows) * tl.load(noise.heads + at.head)
+    keys = noise.queries + noise.key_offset + at.sequence * noise.k_batch_stride + (at.k_start + at.key)
+    rows = tl.load(queries + at.rows) * tl.load(noise.queries + noise.head_offset + at.head)
     return rows * tl.load(keys + at.keys) >= tl.cast(noise.threshold, tl.int32)
 
 
@@ -225,10 +243,11 @@ def recompute(
     KEY_TILE: tl.constexpr,
 ) -> tl.tuple:
     """The weights, those that dropout kept (not yet scaled up), the weights' gradient, and the cap's derivative."""
-    x, factor, slope = logits(products, at, scalars, features, config, BIASED, KEY_TILE)
-    exponent = x * factor - lse
+    x, slope = logits(products, at, scalars, features, config, BIASED, KEY_TILE)
+    factor = logit_factor(scalars, features, config)
+    exponent = ((x * factor if config.EXACT_SCALE else rounded(x, factor)) - lse) * LOG2E
     if features.bias is not None:
-        exponent = exponent * LOG2E + gain
+        exponent += gain
     if (config.LEFT or config.RIGHT) or (config.MASK_BLOCK > 0 or features.bias is not None):
         exponent = hide(exponent, -INFINITY, masked, at, scalars, features, config, KEY_TILE)
     elif not KEY_TILE:  # noqa: SIM102 (the first test is made when compiling)
@@ -251,6 +270,12 @@ def kept_scale(features: Features) -> tl.tensor:
 
 
 @triton.jit
-def level(lse: tl.tensor, unit: tl.tensor) -> tl.tensor:
-    """A saved LSE in a kernel's units. A row with no key gets +inf, which makes its weights 0."""
-    return tl.where(lse == -INFINITY, INFINITY, lse * unit)
+def weightless_if_empty(lse: tl.tensor) -> tl.tensor:
+    """A saved LSE as the backward subtracts it: a row with no key gets +inf, which makes its weights 0."""
+    return tl.where(lse == -INFINITY, INFINITY, lse)
+
+
+@triton.jit
+def is_soft_masked(lse: tl.tensor) -> tl.tensor:
+    """Whether a huge finite bias hides the whole row. Its LSE has lost the count of keys to rounding."""
+    return (lse < _FAINT_LSE) & (lse > -INFINITY)

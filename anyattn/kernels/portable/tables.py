@@ -3,6 +3,7 @@
 The `hopper` rows are measured. The others are chosen to fit each target's shared memory without heavy spills.
 """
 
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ class Tile(NamedTuple):
     two_loops: bool = False  # give the blocks that need no mask a loop of their own
     branch: bool = False  # or else let them skip the mask in the one loop
     registers: int | None = None  # a cap, which lets more programs share an SM
-    descriptors: bool = False  # stream large calls through TMA
+    descriptors: bool = False  # stream blocks through TMA
     heads_first: int = 0  # in walks up to this long, neighbouring programs take the same tile of different heads
 
 
@@ -54,7 +55,7 @@ def _two_loops(*sizes: int) -> Tile:
 _HOPPER_64 = Tiling(
     _narrow(64, 32, registers=80),
     _narrow(64, 32),
-    (_narrow(32, 64),),
+    (_narrow(32, 64, registers=168),),
     Tile(64, 64),
     short=Tile(16, 64, registers=128, descriptors=True),
     few_keys=Tile(128, 128, 8, descriptors=True),
@@ -108,10 +109,10 @@ TABLES: dict[str, dict[int, Tiling]] = {
     },
 }
 
-# Rows that replace a table's for a class of call: long dense sequences, a learned bias, a scanned mask, or blocks
+# Rows that replace a table's for a class of call: dense without a window, a learned bias, a scanned mask, or blocks
 # of 128 tokens or more.
 CLASSES: dict[tuple[str, int, str], Tiling] = {
-    ("hopper", 128, "long"): _HOPPER_64._replace(
+    ("hopper", 128, "dense"): _HOPPER_64._replace(
         forward=_streamed(64, 64), query=_streamed(64, 64), keys=(_streamed(64, 64, registers=168),)
     ),
     ("hopper", 128, "bias"): _HOPPER_64._replace(
@@ -142,6 +143,8 @@ TARGETS: dict[str, tuple[str, int]] = {
     "gfx1151": ("rdna", 65_536),
     "gfx1201": ("rdna", 65_536),
 }
+_GCN = re.compile(r"gfx([6-8]..|90[0-79c])")  # gfx908 and gfx90a are CDNA
+_WITHOUT_DOT = ("gfx1010", "gfx1013")
 
 
 def family(found: Target) -> str:
@@ -170,6 +173,10 @@ def unsupported(device: torch.device, size: int = 1, dtype: torch.dtype = torch.
         return f"has no kernels for Triton's {found.backend} target"
     if found.backend == "cuda" and int(found.arch[2:]) < 80:
         return f"needs compute capability 8.0 or later, got {found.arch}"
+    if _GCN.fullmatch(found.arch):
+        return f"needs a CDNA or RDNA chip, got {found.arch}"
+    if found.arch in _WITHOUT_DOT and TRITON_VERSION > (3, 6):
+        return f"{found.arch} lacks an instruction that Triton uses after 3.6, and its compiler would end the process"
     if head_bytes(size, dtype) not in table(found):
         return f"{dtype} heads of {size} do not fit the shared memory of {found.arch}"
     return None

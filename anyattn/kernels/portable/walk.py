@@ -10,6 +10,7 @@ import triton.language as tl
 
 from anyattn.kernels.common.tiles import Work, part_of
 from anyattn.kernels.portable.arguments import BlockLists, Config, Features, Rows, Scalars
+from anyattn.kernels.portable.mask_blocks import list_of
 from anyattn.kernels.portable.memory import Tokens, locate, stream
 from anyattn.kernels.portable.scores import Pairs
 
@@ -37,8 +38,7 @@ class Keys(NamedTuple):
 @triton.jit
 def listed(lists: BlockLists, sequence: tl.tensor, head: tl.tensor, block: tl.tensor, BLOCKS: tl.constexpr) -> Walk:
     """A mask block is `BLOCKS` of the walk's blocks."""
-    row = lists.data + sequence.to(tl.int64) * lists.batch_stride + head.to(tl.int64) * lists.head_stride
-    row += block.to(tl.int64) * lists.block_stride
+    row = list_of(lists, sequence, head, block)
     return Walk(tl.load(row) * BLOCKS, tl.load(row + 1) * BLOCKS, block * 0, block * 0, row + 2)
 
 

@@ -61,7 +61,7 @@ def preprocess(
         row_lse = gl.load(_rows_of(lse, step), exists, -INFINITY)
         if noise is not None:
             drawn = gl.load(_rows_of(Stats(noise.queries, noise.q_batch_stride, 0), step), exists, 0)
-            drawn = (drawn | 1) * (gl.load(noise.heads + step.head) | 1)
+            drawn = (drawn | 1) * (gl.load(noise.queries + noise.head_offset + step.head) | 1)
         if learned is not None:
             gain = gl.load(_rows_of(learned.gains, step), exists, 0.0)
         delta = _delta(grad_lse, deltas, shared, step, n)
@@ -69,11 +69,11 @@ def preprocess(
             stage(shared.noise, n).store(drawn)
         if learned is not None:
             stage(shared.gains, n).store(gain)
-        stage(shared.lse, n).store(scores.level(row_lse, 1.0))
+        stage(shared.lse, n).store(scores.weightless_if_empty(row_lse))
         stage(shared.deltas, n).store(delta if noise is None else delta / noise.scale)
         signal(shared.measured, n)
         if sinks is not None and step.turn == 0:
-            weight = gl.exp2((gl.load(sinks + step.head).to(gl.float32) - scores.level(row_lse, 1.0)) * LOG2E)
+            weight = gl.exp2((gl.load(sinks + step.head).to(gl.float32) - scores.weightless_if_empty(row_lse)) * LOG2E)
             parts = gl.sum((-weight * delta).reshape(2, ROWS // 2), 1)
             first = step.sequence * sink_parts.batch_stride + step.head * sink_parts.head_stride
             gl.store(sink_parts.data + (first + step.token // ROWS * 2) + gl.arange(0, 2, parts.type.layout), parts)

@@ -16,7 +16,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from anyattn.core.alignment import with_aligned_rows
-from anyattn.core.call import FAINT_LSE, Call, empty_lse
+from anyattn.core.call import Call, empty_lse
 from anyattn.kernels.hopper import fragments, pipeline, scheduler, tma_copy, wgmma
 from anyattn.kernels.hopper.arguments import ROWS, Config, Sizes
 from anyattn.kernels.hopper.fragments import LINE, LINES
@@ -27,7 +27,6 @@ from anyattn.kernels.portable.arguments import Features, Rows, Scalars, Stats, o
 from anyattn.kernels.portable.scores import INFINITY, Pairs
 
 _AREA = tl.constexpr(ROWS.value**2)
-_RENORMALIZED_LSE = tl.constexpr(FAINT_LSE)
 _CHECKED = tl.constexpr(512)  # queries to a program that looks for ones to renormalise
 _LEAST_BLOCKS = 128  # that sequences add to, so that few wait for the same line of L2
 
@@ -160,11 +159,6 @@ def _add_up(x: Learned, grad: tl.tensor, groups: tl.tensor, heads: tl.tensor, si
 
 
 @triton.jit
-def _needs_renormalizing(lse: tl.tensor) -> tl.tensor:
-    return (lse < _RENORMALIZED_LSE) & (lse > -INFINITY)
-
-
-@triton.jit
 def _prepare(
     q: Rows,
     k: Rows,
@@ -185,7 +179,7 @@ def _prepare(
     sequence, head, first = plane // sizes.heads, plane % sizes.heads, first * _CHECKED
     checked = memory.Tokens(sequence, first, tl.arange(0, _CHECKED), tl.arange(0, _CHECKED) < sizes.q_len - first)
     if (
-        tl.max(_needs_renormalizing(tl.load(memory.stats_at(lse, checked, head), checked.exists, 0.0)).to(tl.int32), 0)
+        tl.max(scores.is_soft_masked(tl.load(memory.stats_at(lse, checked, head), checked.exists, 0.0)).to(tl.int32), 0)
         == 0
     ):
         tl.store(memory.stats_at(gains, checked, head), 0.0, checked.exists)
@@ -203,6 +197,6 @@ def _prepare(
             )
             bias = scores.element(features.bias, at).to(tl.float32)
             x = tl.fma(memory.matmul_nt(queries, keys, None), scalars.scale, bias)
-            visible = scores.is_visible(at, scalars, features, spec, False) & _needs_renormalizing(row_lse)[:, None]
-            row_sum += tl.sum(scores.power(tl.where(visible, x - row_lse[:, None], -INFINITY), features), 1)
+            visible = scores.is_visible(at, scalars, features, spec, False) & scores.is_soft_masked(row_lse)[:, None]
+            row_sum += tl.sum(scores.exp(tl.where(visible, x - row_lse[:, None], -INFINITY)), 1)
         tl.store(memory.stats_at(gains, readers, head), -tl.log2(tl.where(row_sum > 0, row_sum, 1.0)), readers.exists)

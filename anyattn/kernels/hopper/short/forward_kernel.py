@@ -60,7 +60,7 @@ def _row_noise(noise: Dropout, tile: Tile, HALF: gl.constexpr, spec: Config) -> 
     tokens, heads = skipped_by(HALF, spec)
     row = tokens + wgmma.row_index(ROWS)
     drawn = gl.load(noise.queries + (tile.sequence * noise.q_batch_stride + tile.token) + row, row < tile.present, 0)
-    return (drawn | 1) * (gl.load(noise.heads + tile.head + heads) | 1)
+    return (drawn | 1) * (gl.load(noise.queries + noise.head_offset + tile.head + heads) | 1)
 
 
 @gluon.jit

@@ -96,7 +96,12 @@ def read_tags(padding: Padding, noise: Dropout, tile: Work, first: gl.tensor, wa
     key, tag = first + gl.arange(0, ROWS, LANES), 1
     live = (key < tile.k_len) & wanted
     if noise is not None:
-        tag = gl.load(noise.keys + tile.sequence * noise.k_batch_stride + tile.k_start + key, live, 0) | 1
+        tag = (
+            gl.load(
+                noise.queries + noise.key_offset + tile.sequence * noise.k_batch_stride + tile.k_start + key, live, 0
+            )
+            | 1
+        )
     if padding is not None:
         live = gl.load(padding.mask + tile.sequence * padding.batch_stride + key, live, 0) != 0
     return gl.where(live, tag, 0)
