@@ -27,7 +27,7 @@ MAY_REFUSE = {
         *(*_FUSED, *_SCORES, "float32", "packed", "window", "softcap", "dropout", "lse_grad", "deterministic"),
         *("head > 128", "causal and not square", "one token", "a huge batch"),
     },
-    "efficient": {*_FUSED, "packed", "dropout", "softcap", "deterministic on ROCm", "a huge batch"},
+    "efficient": {"float64", "scale <= 0", "softcap", "deterministic on ROCm", "a huge batch"},
     "npu": {*_FUSED, "bias", "block_mask", "alibi_slopes", "softcap", "top-left and not square", "packed diagonal"},
     "flex": {*_FUSED, "packed", "mask", "bias", "block_mask", "dropout", "head > 256"},
 }

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from anyattn.backends.common.torch_gpu import GpuBackend, aligned
+from anyattn.compat import operators
 from anyattn.core.call import Attended, Call, Gradients, Traits, empty_output
 
 _MOST_ELEMENTS = 2**31
@@ -40,9 +41,7 @@ class Cudnn(GpuBackend):
 
     def attend(self, call: Call) -> Attended:
         q, k, v = map(_operand, call[:3])
-        out, lse, *_ = torch._scaled_dot_product_cudnn_attention(
-            q, k, v, None, True, 0.0, call.right == 0, scale=call.scale
-        )
+        out, lse, *_ = operators.cudnn_forward(q, k, v, None, True, 0.0, call.right == 0, scale=call.scale)
         return Attended(out.transpose(1, 2), lse.view(q.shape[:3]).transpose(1, 2))
 
     def differentiate(self, call: Call, attended: Attended, grad_out: Tensor) -> Gradients:
@@ -51,24 +50,22 @@ class Cudnn(GpuBackend):
         out, grad_out = (_laid_out_like(q.transpose(1, 2), x).transpose(1, 2) for x in (attended.out, grad_out))
         lse = attended.lse.transpose(1, 2).contiguous().view(*q.shape[:3], *_lse_tail())
         unused = q.new_empty((), dtype=torch.int64)
-        gradients = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
-            *(
-                grad_out,
-                q,
-                k,
-                v,
-                out,
-                lse,
-                unused,
-                unused,
-                None,
-                None,
-                None,
-                q.shape[2],
-                k.shape[2],
-                0.0,
-                call.right == 0,
-            ),
+        gradients = operators.cudnn_backward(
+            grad_out=grad_out,
+            query=q,
+            key=k,
+            value=v,
+            out=out,
+            logsumexp=lse,
+            philox_seed=unused,
+            philox_offset=unused,
+            attn_bias=None,
+            cum_seq_q=None,
+            cum_seq_k=None,
+            max_q=q.shape[2],
+            max_k=k.shape[2],
+            dropout_p=0.0,
+            is_causal=call.right == 0,
             scale=call.scale,
         )
         return Gradients(*(x.transpose(1, 2) for x in gradients))
@@ -90,7 +87,7 @@ def _laid_out_like(q: Tensor, x: Tensor) -> Tensor:
 def _lse_tail() -> tuple[int, ...]:
     """Later releases of torch end the LSE with an axis of 1."""
     x = torch.empty(1, 1, 2, 8, device="meta")
-    return torch._scaled_dot_product_cudnn_attention(x, x, x, None, True)[1].shape[3:]
+    return operators.cudnn_forward(x, x, x, None, True)[1].shape[3:]
 
 
 backend = Cudnn()

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend
 
 from anyattn.backends.common.flash_family import FlashFamily
 from anyattn.backends.common.torch_gpu import GpuBackend, is_rocm, lse_unit, scaled
+from anyattn.compat import operators
 from anyattn.core.call import Attended, Call, Gradients, Traits
 
 
@@ -35,14 +36,14 @@ class TorchFlash(GpuBackend, FlashFamily):
             yield "pads the LSE of packed sequences in this build of torch"
 
     def run(self, call: Call, offsets: dict[str, Any]) -> Attended:
-        out, lse, *generator, _ = torch.ops.aten._flash_attention_forward.default(
+        out, lse, *generator, _ = operators.flash_forward(
             call.q, call.k, call.v, *_sequences(call, offsets), call.dropout, call.right == 0, False, **_options(call)
         )
         return Attended(out, scaled(lse, lse_unit(lse.device, _lse)), generator if call.dropout > 0 else None)
 
     def run_backward(self, call: Call, offsets: dict[str, Any], attended: Attended, grad_out: Tensor) -> Gradients:
         out, lse, generator = attended
-        gradients = torch.ops.aten._flash_attention_backward.default(
+        gradients = operators.flash_backward(
             *(grad_out, call.q, call.k, call.v, out, scaled(lse, 1 / lse_unit(lse.device, _lse))),
             *(*_sequences(call, offsets), call.dropout, call.right == 0),
             *(generator or (out.new_empty(2, dtype=torch.uint64),) * 2),
@@ -63,7 +64,7 @@ def _options(call: Call) -> dict[str, Any]:
 
 def _lse(x: Tensor, offsets: Tensor | None = None) -> Tensor:
     length = x.shape[-3]
-    return torch.ops.aten._flash_attention_forward(x, x, x, offsets, offsets, length, length, 0.0, False, False)[1]
+    return operators.flash_forward(x, x, x, offsets, offsets, length, length, 0.0, False, False)[1]
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import anyattn as aa
-from anyattn.backends import cudnn, registry, torch_flash
+from anyattn.backends import cudnn, efficient, registry, torch_flash
 from anyattn.backends.common import torch_gpu as gpu
 from anyattn.platforms import cpu
 from tests.stand_ins import maths
@@ -79,25 +79,54 @@ def _lse_padding(length):
     return 0 if torch.version.hip else -length % 32
 
 
+def _efficient_sequences(q, k, cu_q, cu_k, longest):
+    """Each one's tokens, of the queries and of the keys. A dense batch is taken whole."""
+    if cu_q is None:
+        return [((slice(None),) * 2,) * 2]
+    assert len(q) == 1 and not torch.version.hip and cu_q.dtype == cu_k.dtype == torch.int32
+    assert cu_q.diff().max() <= longest <= q.shape[1]
+    return [
+        tuple((slice(None), x) for x in spans) for spans in maths.sequences(q, k, cu_q[1:].tolist(), cu_k[1:].tolist())
+    ]
+
+
+def _efficient_kept(seed, scores, rate, cu_q):
+    assert not (rate and cu_q is not None), "with offsets, the operator's passes drop different weights"
+    assert rate < 1 and (not rate or scores.numel() <= efficient.MOST_DROPOUT_SCORES)
+    return maths.kept(seed, 0, scores.shape, 1 - rate)
+
+
 def _efficient_forward(q, k, v, bias, cu_q, cu_k, max_q, max_k, rate, mask_type, with_lse, scale):
-    scores = _efficient_scores(q, k, v, bias, mask_type, scale)
-    scores = scores.masked_fill(scores * math.log2(math.e) == -math.inf, -math.inf)
-    out = torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1).nan_to_num(0), v.float()).to(q.dtype).contiguous()
-    lse = F.pad(scores.logsumexp(-1).nan_to_num(0, 0, 0), (0, _lse_padding(q.shape[1])), value=math.inf)
-    return out, lse / _unit(), torch.empty(()), torch.empty(()), q.shape[1], k.shape[1]
+    longest, seed = max_q or q.shape[1], maths.draw_seed() if rate else 0
+    out, lses = q.new_full((*q.shape[:3], v.shape[3]), math.nan), []
+    for rows, keys in _efficient_sequences(q, k, cu_q, cu_k, longest):
+        scores = _efficient_scores(q[rows], k[keys], v[keys], bias, mask_type, scale)
+        scores = scores.masked_fill(scores * math.log2(math.e) == -math.inf, -math.inf)
+        blind = (scores == -math.inf).all(-1, keepdim=True)
+        weights = scores.softmax(-1).masked_fill(blind, 0) * _efficient_kept(seed, scores, rate, cu_q)
+        out[rows] = torch.einsum("bhqk,bkhd->bqhd", weights, v[keys].float()).to(q.dtype)
+        unwritten = longest + _lse_padding(longest) - scores.shape[2]
+        lses.append(F.pad(scores.logsumexp(-1).masked_fill(blind[..., 0], 0), (0, unwritten), value=math.nan))
+    return out, torch.cat(lses) / _unit(), torch.tensor(seed), torch.tensor(seed % 7), longest, k.shape[1]
 
 
 def _efficient_backward(grad, q, k, v, bias, out, cu_q, cu_k, max_q, max_k, lse, *rest, scale, num_splits_key=None):
-    *_, mask_type, bias_grad = rest
+    rate, seed, offset, mask_type, bias_grad = rest
     assert out.is_contiguous() and lse.is_contiguous() and lse.shape[2] == max_q + _lse_padding(max_q)
-    assert not (torch.version.hip and num_splits_key)
-    weights = (_efficient_scores(q, k, v, bias, mask_type, scale) - lse[..., :max_q, None] * _unit()).exp()
-    dtype, (grad, q, k, v, out) = q.dtype, (x.float().transpose(1, 2) for x in (grad, q, k, v, out))
-    ds = weights * (grad @ v.mT - (grad * out).sum(-1, keepdim=True))
-    gradients = (
-        x.transpose(1, 2).to(dtype).contiguous() for x in (ds @ k * scale, ds.mT @ q * scale, weights.mT @ grad)
-    )
-    return *gradients, ds.to(dtype) if bias_grad else torch.empty(0)
+    assert not (torch.version.hip and num_splits_key) and (not rate or offset == seed % 7)
+    dq, dk, dv = (x.new_full(x.shape, math.nan) for x in (q, k, v))
+    sequences = _efficient_sequences(q, k, cu_q, cu_k, max_q)
+    for (rows, keys), own_lse in zip(sequences, lse.chunk(len(sequences)), strict=True):
+        scores = _efficient_scores(q[rows], k[keys], v[keys], bias, mask_type, scale)
+        weights = (scores - own_lse[..., : scores.shape[2], None] * _unit()).exp()
+        kept = _efficient_kept(int(seed), scores, rate, cu_q)
+        do, own_q, own_k, own_v, o = (
+            x.float().transpose(1, 2) for x in (grad[rows], q[rows], k[keys], v[keys], out[rows])
+        )
+        ds = weights * (do @ own_v.mT * kept - (do * o).sum(-1, keepdim=True))
+        gradients = ds @ own_k * scale, ds.mT @ own_q * scale, (weights * kept).mT @ do
+        dq[rows], dk[keys], dv[keys] = (x.transpose(1, 2).to(q.dtype) for x in gradients)
+    return dq, dk, dv, ds.to(q.dtype) if bias_grad else torch.empty(0)
 
 
 def _cudnn_rows(causal, *tensors):

@@ -53,7 +53,10 @@ class PiecewiseBackend(FusedBackend):
         return Operator(self.mask_dtype(call), self.prefers_flag)
 
     def run(self, call: Call, operands: Operands) -> Attended:
-        """The LSE is `[b, heads, rows]`, and -inf where a row has no key."""
+        """The LSE is `[b, heads, rows]`, and -inf where a row has no key.
+
+        With dropout, `saved` is the generator's seed and offset, which `run_backward` gets back.
+        """
         raise NotImplementedError
 
     def run_backward(self, call: Call, operands: Operands, attended: Attended, grad_out: Tensor) -> Gradients:
@@ -63,29 +66,32 @@ class PiecewiseBackend(FusedBackend):
     def attend(self, call: Call) -> Attended:
         layout = _Layout(call, self)
         out = lse = None
+        saved: list[Tensor] = []
         for piece in pieces(call, self.operator(call)):
-            part, part_lse, _ = self.run(call, layout.operands(piece))
+            part, part_lse, generator = self.run(call, layout.operands(piece))
+            saved += generator or ()
             part, part_lse = layout.unfolded(part), layout.unfolded(part_lse)
             if piece.queries is EVERYTHING:
-                return Attended(part.transpose(1, 2).to(call.q.dtype), part_lse.transpose(1, 2))
+                return Attended(part.transpose(1, 2).to(call.q.dtype), part_lse.transpose(1, 2), saved or None)
             if out is None or lse is None:
                 out, lse = layout.blank()
             _put(out, piece.queries, part)
             _put(lse, piece.queries, part_lse)
         if out is None or lse is None:
             out, lse = layout.blank()
-        return Attended(_by_token(out, call.q), _by_token(lse, call.q))
+        return Attended(_by_token(out, call.q), _by_token(lse, call.q), saved or None)
 
     def differentiate(self, call: Call, attended: Attended, grad_out: Tensor) -> Gradients:
-        if call.bias is not None and _may_be_faint(attended.lse):
+        if not call.dropout and may_be_faint(call, attended.lse):
             return reference.backward(call, attended, grad_out, None)
         layout, totals = _Layout(call, self), None
         out, grad_out = _by_head(attended.out), _by_head(grad_out)
         lse = attended.lse.nan_to_num(math.nan, math.inf, 0)
         lse = (lse if lse.dim() == 3 else lse[None]).mT
         dbias = _blank_bias_gradient(call, call.bias) if call.bias is not None and call.bias_grad else None
-        for piece in pieces(call, self.operator(call)):
-            own = Attended(layout.rows(out, piece), layout.folded(_take(lse, piece.queries), piece))
+        for n, piece in enumerate(pieces(call, self.operator(call))):
+            generator = attended.saved[2 * n : 2 * n + 2] if call.dropout else None
+            own = Attended(layout.rows(out, piece), layout.folded(_take(lse, piece.queries), piece), generator)
             dq, dk, dv, *_ = self.run_backward(call, layout.operands(piece, dbias), own, layout.rows(grad_out, piece))
             dq, dk, dv = layout.unfolded(dq), layout.by_key_head(dk), layout.by_key_head(dv)
             if piece.queries is EVERYTHING:
@@ -102,8 +108,10 @@ class PiecewiseBackend(FusedBackend):
         return Gradients(dq, dk, dv, None if dbias is None or call.bias is None else dbias.to(call.bias.dtype))
 
 
-def _may_be_faint(lse: Tensor) -> bool:
+def may_be_faint(call: Call, lse: Tensor) -> bool:
     """Whether a huge finite bias may hide a whole row, whose weights the operators then fail to normalise."""
+    if call.bias is None:
+        return False
     if is_capturing(lse.device):
         return True
     return bool(((lse < FAINT_LSE) & (lse > -math.inf)).any())

@@ -1,6 +1,5 @@
 """Any call, cut into pieces for the fused operator, or for batched products where those do better."""
 
-import functools
 import math
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 from anyattn.backends.common.pieces import SHORT
 from anyattn.backends.common.piecewise import Operands, PiecewiseBackend
 from anyattn.backends.cpu import flash, products, sparse, tiles
+from anyattn.compat import operators
 from anyattn.core.call import Attended, Call, Gradients
 
 _BFLOAT16_KEYS = 512  # from here the processor's bfloat16 products beat widening to float32
@@ -34,7 +34,7 @@ class Cut(PiecewiseBackend):
     def working_dtype(self, call: Call) -> torch.dtype:
         if call.q.dtype != torch.bfloat16 or call.kv_packing or call.neighborhood or call.softcap or call.bias_grad:
             return call.lse_dtype
-        native = call.k.shape[1] >= _BFLOAT16_KEYS and _has_bfloat16() and not suits_onednn(call)
+        native = call.k.shape[1] >= _BFLOAT16_KEYS and operators.onednn_has_bfloat16() and not suits_onednn(call)
         return torch.bfloat16 if native else call.lse_dtype
 
     def mask_dtype(self, call: Call) -> torch.dtype:
@@ -102,12 +102,6 @@ def _for_operator(operands: Operands) -> tuple[Tensor, Tensor, Tensor, Tensor | 
     q, k, v, mask = flash.readable(*operands[:4])
     times = flash.repeats(q.shape[0], q.shape[1], k.shape[1])
     return q, flash.repeated(k, times), flash.repeated(v, times), mask
-
-
-@functools.cache
-def _has_bfloat16() -> bool:
-    """Whether the processor multiplies bfloat16 itself."""
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 backend = Cut()

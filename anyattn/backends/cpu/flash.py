@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-forward = torch._scaled_dot_product_flash_attention_for_cpu
-backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+from anyattn.compat import operators
 
-_TAKES_GROUPS = torch.__version__ >= "2.9"
+forward, backward = operators.cpu_forward, operators.cpu_backward
 
 
 def readable(*tensors: Any) -> list[Any]:
@@ -18,7 +17,7 @@ def readable(*tensors: Any) -> list[Any]:
 
 def repeats(batch: int, heads: int, kv_heads: int) -> int:
     """How often to repeat each key head. The operator's backward gives each thread whole ones."""
-    return 1 if _TAKES_GROUPS and batch * kv_heads >= torch.get_num_threads() else heads // kv_heads
+    return 1 if operators.CPU_TAKES_GROUPED_HEADS and batch * kv_heads >= torch.get_num_threads() else heads // kv_heads
 
 
 def repeated(x: Tensor, times: int) -> Tensor:

@@ -9,9 +9,11 @@ import functools
 import torch
 from torch import Tensor
 
+from anyattn.compat import operators
+
 
 def is_faster() -> bool:
-    return _mkl_is_slow() and torch._C._get_mkldnn_enabled()
+    return _mkl_is_slow() and bool(torch.backends.mkldnn.enabled)
 
 
 @functools.cache
@@ -24,4 +26,4 @@ def _mkl_is_slow() -> bool:
 
 def product(a: Tensor, b: Tensor) -> Tensor:
     """`[1, m, k] @ [1, k, n]`. b or its transpose must be contiguous, or this is a thousand times slower."""
-    return torch.ops.mkldnn._linear_pointwise.default(a, b[0].T, None, "none", [], "")
+    return operators.onednn_linear(a, b[0].T)

@@ -13,6 +13,7 @@ from anyattn.backends.base import Backend
 from anyattn.backends.common import pages
 from anyattn.backends.common.pieces import TRIANGLE, triangle
 from anyattn.backends.cpu.cut import shared, work
+from anyattn.compat import operators
 from anyattn.core.call import Attended, Call, Gradients
 
 # In `work`: what the fused operator spends on a query of one head, and what a part's several calls cost here.
@@ -94,7 +95,7 @@ class Short(Backend):
             weights = next(kept)
             dv.copy_(_by_head(weights.mT.bmm(grad), dv))
             grad = torch.baddbmm(unused, grad, v.mT, beta=0, alpha=factor)
-            grad = torch._softmax_backward_data(grad, weights, -1, dtype)
+            grad = operators.softmax_backward(grad, weights, -1, dtype)
             if own_dbias is not None:
                 own_dbias.add_(_by_head(grad, dq).sum_to_size(own_dbias.shape), alpha=1 / factor)
             if call.softcap is not None:
