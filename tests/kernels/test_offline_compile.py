@@ -19,7 +19,7 @@ from tests.sass import undefined_reads
 
 BUILT = {
     *("forward", "query_gradient", "key_gradients", "_fill_table", "_classify", "_add_up"),
-    *("_list", "_gather", "_count", "_number", "_forward", "_backward", "_rotate", "_statistics", "_gradient"),
+    *("_list", "_gather", "_count", "_number", "merge_forward", "merge_backward", "_rotate", "_statistics", "_gradient"),
     *("_add_lengths", "_count_starts", "_list_starts"),
     *("_block_means", "_block_merits", "_best_blocks", "_append"),
 }

@@ -106,7 +106,7 @@ def finish(state: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _forward(
+def merge_forward(
     parts: tl.tuple,
     merged: _View,
     tokens: tl.tensor,
@@ -133,7 +133,7 @@ def _forward(
 
 
 @triton.jit
-def _backward(
+def merge_backward(
     parts: tl.tuple,
     results: tl.tuple,
     incoming: _View,
@@ -171,7 +171,7 @@ def _backward(
         tl.store(_lse(results[n], batch, token, head), tl.where(lse == float("-inf"), 0.0, dlse), live)
 
 
-INTERPRETED = is_interpreted(_forward)
+INTERPRETED = is_interpreted(merge_forward)
 
 
 @functools.cache
@@ -186,47 +186,65 @@ def _rows(shape: Sequence[int]) -> tuple[int, int, int]:
 
 def _view(pair: Pair, rows: tuple[int, int, int], vector: int) -> _View:
     x, lse = pair
-    if x.dim() != 4:
+    if x.dim() not in (3, 4):
         x, lse = x.reshape(*rows, x.shape[-1]), lse.reshape(rows)
-    batch, token, head, column = x.stride()
-    if column != 1 or (batch | token | head) % vector:
+    if x.stride(-1) != 1 or math.gcd(vector, *x.stride()[:-1]) != vector:
         x = x.contiguous()
-        batch, token, head, _ = x.stride()
-    return _View(x, batch // vector, token // vector, head // vector, lse, *lse.stride())
+    batch, token, head = (0, *x.stride())[-4:-1]
+    return _View(x, batch // vector, token // vector, head // vector, lse, *(0, *lse.stride())[-3:])
 
 
 def _vector(size: int) -> int:
     return 1 if size % _VECTOR else _VECTOR
 
 
-def _run(kernel: Any, lists: Sequence[Sequence[Pair]], single: Pair, *splits: _Splits) -> None:
-    x, lse = single
-    rows, size, count = _rows(lse.shape), x.shape[-1], len(lists[0])
-    vector, columns = _vector(size), 1 << (size - 1).bit_length()
-    # Split-KV has few rows, so a program takes one, and many splits of it at once.
-    height = 1 if splits and splits[0].AT_ONCE > 1 else min(max(_TILE // columns, 1), 64)
-    programs = 0 if splits and not splits[0].number else rows[0] * cdiv(rows[1], height) * rows[2]
+def _views(pairs: Sequence[Pair], like: Pair) -> Any:
+    rows, vector = _rows(like[1].shape), _vector(like[0].shape[-1])
+    return _tuple_of(len(pairs))._make(_view(pair, rows, vector) for pair in pairs)
+
+
+def _run(kernel: Any, like: Pair, parts: Any, most_rows: int = 64, idle: bool = False, **arguments: Any) -> None:
+    (batch, tokens, heads), size = _rows(like[1].shape), like[0].shape[-1]
+    columns = 1 << (size - 1).bit_length()
+    height = min(max(_TILE // columns, 1), most_rows)
     launch(
-        kernel, x.device, (programs,),
-        *(_tuple_of(count)._make(_view(pair, rows, vector) for pair in pairs) for pairs in lists),
-        _view(single, rows, vector), rows[1], rows[2], *splits,
-        COUNT=count, SIZE=size, VECTOR=vector, ROWS=height, COLUMNS=columns, num_warps=4,
-    )  # fmt: skip
+        kernel,
+        like[0].device,
+        (0 if idle else batch * cdiv(tokens, height) * heads,),
+        parts=parts,
+        tokens=tokens,
+        heads=heads,
+        **arguments,
+        COUNT=len(parts),
+        SIZE=size,
+        VECTOR=_vector(size),
+        ROWS=height,
+        COLUMNS=columns,
+    )
 
 
 def forward(parts: Sequence[Pair], merged: Pair) -> None:
     """Fills `merged`, which is contiguous."""
-    _run(_forward, (parts,), merged, _Splits(1, 0, 0, 1))
+    _run(merge_forward, merged, _views(parts, merged), merged=_views([merged], merged)[0], splits=_Splits(1, 0, 0, 1))
 
 
-def join_splits(outs: Tensor, lses: Tensor, merged: Pair) -> None:
-    """Fills `merged` from parts that are stacked on a first axis. With no parts it only compiles."""
-    splits = _Splits(len(outs), outs.stride(0) // _vector(outs.shape[-1]), lses.stride(0), 16)
-    _run(_forward, ([(outs.flatten(0, -4), lses.flatten(0, -3))],), merged, splits)
+def join_splits(stacked: Pair | None, merged: Pair) -> None:
+    """Fills `merged` from float32 parts that are stacked on a first axis. Without any, it only compiles.
+
+    Split-KV has few rows, so a program takes one row, and many splits of it at once.
+    """
+    (result,), splits = _views([merged], merged), _Splits(0, 0, 0, 16)
+    first = _tuple_of(1)(result._replace(x=result.lse))
+    if stacked is not None:
+        outs, lses = stacked
+        first = _views([(outs[0], lses[0])], merged)
+        splits = _Splits(len(outs), outs.stride(0) // _vector(outs.shape[-1]), lses.stride(0), splits.AT_ONCE)
+    _run(merge_forward, merged, first, most_rows=1, idle=stacked is None, merged=result, splits=splits)
 
 
 def backward(parts: Sequence[Pair], incoming: Pair) -> list[Pair]:
     """Each part's gradients, from those of the merged pair."""
     results = [(x.new_empty(x.shape), lse.new_empty(lse.shape)) for x, lse in parts]
-    _run(_backward, (parts, results), incoming)
+    views = _views(parts, incoming), _views(results, incoming), _views([incoming], incoming)
+    _run(merge_backward, incoming, views[0], results=views[1], incoming=views[2][0])
     return results

@@ -72,14 +72,23 @@ def tile_list(call: Call, axis: str, block: int, pack_gqa: int = 1, short: int =
             total = q_total if axis == "q" else k_total
             sequences = min(count, total // (short + 1) if packing is keys else total)
             size = total * pack_gqa // block + sequences + 1
-        table = torch.zeros((size + 1, _WIDTH.value), dtype=torch.int32, device=call.q.device)
+        table = torch.empty((size + 1, _WIDTH.value), dtype=torch.int32, device=call.q.device)
         offsets = _Offsets(None if packing is None else packing.cu_seqlens, keys.cu_seqlens, keys.starts, keys.groups)
         launch(
             _fill_table,
             table.device,
             (cdiv(count + 2, 16),),
-            *(table, offsets, count, q_total, k_total, block, pack_gqa, short, int(count <= _SORTED_SEQUENCES)),
-            ("q", "k", "whole").index(axis),
+            table=table,
+            size=size + 1,
+            offsets=offsets,
+            count=count,
+            q_total=q_total,
+            k_total=k_total,
+            block=block,
+            pack_gqa=pack_gqa,
+            short=short,
+            ordered=int(count <= _SORTED_SEQUENCES),
+            axis=("q", "k", "whole").index(axis),
         )
         return Tiles(table, size + 1)
 
@@ -140,6 +149,7 @@ def _measure(
 @triton.jit
 def _fill_table(
     table: tl.tensor,
+    size: tl.tensor,
     offsets: _Offsets,
     count: tl.tensor,
     q_total: tl.tensor,
@@ -156,7 +166,7 @@ def _fill_table(
     q_start, q_len, k_start, k_len, tiles, cost = _measure(
         offsets, index, count, q_total, k_total, block, pack_gqa, short, axis
     )
-    before = tl.zeros([16, 256], tl.int32)
+    before, listed = tl.zeros([16, 256], tl.int32), tl.zeros([256], tl.int32)
     for first in range(0, tl.where(ordered != 0, count + 2, own + 16), 256):
         other = first + tl.arange(0, 256)
         _, _, _, _, other_tiles, other_cost = _measure(
@@ -164,6 +174,11 @@ def _fill_table(
         )
         longer = (other_cost[None, :] - cost[:, None]) * ordered
         before += tl.where((longer > 0) | (longer == 0) & (other[None, :] < index[:, None]), other_tiles[None, :], 0)
+        listed += other_tiles
+    if own + 16 >= count + 2:  # the last program has seen every sequence
+        for first in range(tl.sum(listed, 0), size, 128):
+            unused, column = first + tl.arange(0, 128)[:, None], tl.arange(0, 16)[None, :]
+            tl.store(table + unused.to(tl.int64) * _WIDTH + column, 0, (unused < size) & (column < _WIDTH))
     start = tl.sum(before, 1)
     prompt_start, prompt_len = index * 0, index * 0
     if offsets.groups is not None:

@@ -42,9 +42,10 @@ def scan(
     found = mask_blocks.classify(call, features, tile, saved)
     key_lists, query_lists = mask_blocks.list_blocks(call, found, tile, backward, ascending=True)
     k_blocks = cdiv(sizes.k_len, tile)
-    spoiled = call.q.new_empty((sizes.sequences, sizes.kv_heads, k_blocks, tile), dtype=torch.int8)
+    allocate = call.q.new_zeros if call.mask is None else call.q.new_empty
+    spoiled = allocate((sizes.sequences, sizes.kv_heads, k_blocks, tile), dtype=torch.int8)
     if (mask := features.mask) is None:
-        bits = spoiled.zero_().view(torch.int32)  # none are read
+        bits = key_lists.data  # none are read
         strides = 0, 0, 0
     else:
         stored = len(found.states.data), found.states.data.shape[2], k_blocks if mask.KEYS else 1
@@ -52,9 +53,20 @@ def scan(
         strides = stored[1] * stored[2] if stored[0] > 1 else 0, stored[2] if mask.ROWS else 0, int(mask.KEYS > 0)
         packed = bits.shape[:3].numel()
         launch(
-            _prepare, bits.device, (packed + spoiled.shape[:3].numel(),),
-            bits, spoiled, rows(call.k), rows(call.v), mask, found.states, found.live, sizes, packed, BY_KEY=backward,
-        )  # fmt: skip
+            _prepare,
+            bits.device,
+            (packed + spoiled.shape[:3].numel(),),
+            bits=bits,
+            spoiled=spoiled,
+            k=rows(call.k),
+            v=rows(call.v),
+            mask=mask,
+            states=found.states,
+            live=found.live,
+            sizes=sizes,
+            packed=packed,
+            BY_KEY=backward,
+        )
     planes = key_lists.data.shape[1]
     return MaskBlocks(key_lists.data, (query_lists or key_lists).data, bits, spoiled, planes, *strides), found.saved
 

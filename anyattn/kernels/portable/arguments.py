@@ -177,7 +177,7 @@ def operand(x: Tensor, narrowest: int = 16) -> Rows:
     if (size := x.shape[-1]) % 8 == 0:
         return rows(with_aligned_rows(x), narrowest)
     copy = x.new_zeros((*x.shape[:-1], size + -size % 8))
-    copy[..., :size] = x
+    copy.narrow(-1, 0, size).copy_(x)
     return rows(copy, narrowest)
 
 
@@ -210,7 +210,7 @@ def padded_scores(like: Tensor, zeroed: bool = False) -> Scores:
     """A new tensor of that shape and dtype, whose rows are padded to whole vectors."""
     keys = like.shape[3]
     padded = (like.new_zeros if zeroed else like.new_empty)((*like.shape[:3], keys + -keys % _SCORE_VECTOR))
-    return scores(padded[..., :keys])._replace(ALIGN=_SCORE_VECTOR)
+    return scores(padded.narrow(3, 0, keys))._replace(ALIGN=_SCORE_VECTOR)
 
 
 def aligned_scores(x: Tensor) -> Scores:
@@ -223,7 +223,9 @@ def aligned_scores(x: Tensor) -> Scores:
         return found
     if (found.batch_stride | found.head_stride | found.row_stride | keys | x.data_ptr()) % _SCORE_VECTOR == 0:
         return found._replace(ALIGN=_SCORE_VECTOR)
-    stored = x[tuple(slice(None if stride else 1) for stride in x.stride())]
+    stored = x
+    for axis in range(3):
+        stored = stored if x.stride(axis) else stored.narrow(axis, 0, 1)
     copy = padded_scores(stored)
     copy.data.copy_(stored)
     return copy

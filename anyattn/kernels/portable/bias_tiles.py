@@ -41,7 +41,7 @@ def bias_gradient(
     v: Rows,
     grad_out: Rows,
     grad: Scores,
-    rows: Scratch,
+    row_stats: Scratch,
     scalars: Scalars,
     features: Features,
     steps: tl.tensor,
@@ -66,7 +66,7 @@ def bias_gradient(
         seen = walk.live_only(tokens, tile.head, features)
         queries, upstream = memory.load(q, readers, head, True), memory.load(grad_out, readers, head, True)
         keys, values = memory.load(k, seen, tile.head, True), memory.load(v, seen, tile.head, True)
-        lse, delta, gain = scratch.read(rows, tile, row, head, config)
+        lse, delta, gain = scratch.read(row_stats, tile, row, head, config)
         weights, _, grad_weights, _ = scores.recompute(
             memory.matmul_nt(queries, keys, config.PRECISION),
             memory.matmul_nt(upstream, values, config.PRECISION),

@@ -51,7 +51,7 @@ def key_gradients(
     partial_k: Rows,
     partial_v: Rows,
     split_size: tl.int64,
-    rows: Scratch,
+    row_stats: Scratch,
     table: tl.tensor,
     lists: BlockLists,
     scalars: Scalars,
@@ -83,7 +83,7 @@ def key_gradients(
                 readers = memory.locate(features, tile.sequence, tile.q_start, tile.q_len, row, offset, False)
                 queries = memory.stream(q, q_descriptor, readers, head, tile.q_start + tile.q_len, True)
                 upstream = memory.stream(grad_out, grad_descriptor, readers, head, tile.q_start + tile.q_len, True)
-                row_lse, delta, gain = scratch.read(rows, tile, row, head, config)
+                row_lse, delta, gain = scratch.read(row_stats, tile, row, head, config)
                 weights, kept, grad_weights, slope = scores.recompute(
                     memory.matmul_nt(keys, queries, config.PRECISION),
                     memory.matmul_nt(values, upstream, config.PRECISION),

@@ -68,12 +68,18 @@ class _Job(NamedTuple):
             return Tiles(None, len(self.call.q) * (self.scalars.q_len * pack_gqa // block))
         return tile_list(self.call, axis, block, pack_gqa, short)
 
-    def descriptors(self, step: Pass, block: int, *streamed: Rows) -> tuple[Any, ...]:
+    def descriptors(self, step: Pass, block: int, **streamed: Rows) -> dict[str, Any]:
         call, shape = self.call, self.call.q.shape
         worth = call.packing is None or shape[-2] * shape[-1] >= _DESCRIPTOR_WIDTH or call.dropout > 0
-        if step.tile.descriptors and worth and call.neighborhood is None and call.packing is call.kv_packing:
-            return tuple(blocks_of(x, block) for x in streamed)
-        return None, None
+        use = step.tile.descriptors and worth and call.neighborhood is None and call.packing is call.kv_packing
+        return {f"{name}_descriptor": blocks_of(x, block) if use else None for name, x in streamed.items()}
+
+    def arguments(self, step: Pass) -> dict[str, Any]:
+        return dict(q=self.q, k=self.k, v=self.v, scalars=self.scalars, features=self.features, **step.constants)
+
+    def partials(self, result: Tensor, stacked: Tensor | None, spare: Tensor) -> Rows:
+        """The first split's float32 result. With one split nothing is written, and any float32 tensor will do."""
+        return self.rows(result)._replace(data=spare) if stacked is None else self.rows(stacked[0])
 
 
 def _job(call: Call, backward: bool, saved: list[Tensor] | None = None) -> _Job:
@@ -118,21 +124,24 @@ def forward(call: Call) -> Attended:
     tiles = job.tiles(step, "q")
     programs = tiles.size * (step.config.HEADS // step.config.PACK_GQA)
     out, lse = empty_output(q, call.v.shape[-1]), empty_lse(q, torch.float32)
-    count, partial_out, written_lse = _kv_splits(job, programs), None, lse
-    if count is not None:
-        outs, lses = splits.allocate(out, count), splits.allocate(lse.mT, count).mT
-        partial_out, written_lse = job.rows(outs.flatten(0, 1)), lses[0] if count > 1 else lse
+    count = _kv_splits(job, programs)
+    outs, lses = splits.allocate(out, count or 1), splits.allocate(lse.mT, count or 1)
     launch(
         query_tiles.forward,
         q.device,
         (programs, count or 1),
-        *(job.q, job.k, job.v, *job.descriptors(step, step.config.BLOCK_N, job.k, job.v)),
-        *(job.rows(out), stats(written_lse), partial_out, lse.numel(), job.sinks),
-        *(tiles.table, job.key_lists, job.scalars, job.features),
-        **step.constants,
+        **job.descriptors(step, step.config.BLOCK_N, k=job.k, v=job.v),
+        out=job.rows(out),
+        lse=stats(lse if lses is None else lses[0].mT),
+        partial_out=None if count is None else job.partials(out, outs, lse),
+        split_size=lse.numel(),
+        sinks=job.sinks,
+        table=tiles.table,
+        lists=job.key_lists,
+        **job.arguments(step),
     )
     if count is not None:
-        merge.join_splits(outs, lses, (out, lse))
+        merge.join_splits(None if outs is None or lses is None else (outs, lses.mT), (out, lse))
     return Attended(out, lse, job.saved if call.training else None)
 
 
@@ -146,28 +155,31 @@ class Begun(NamedTuple):
 class _KeyGradients:
     """Where the key-tile kernels write. A dense call with few tiles splits their walks, and then adds up the parts."""
 
-    def __init__(self, job: _Job, programs: int, begun: Begun | None) -> None:
+    def __init__(self, job: _Job, programs: int, begun: Begun | None, spare: Tensor) -> None:
         call, num_sms = job.call, job.passes.num_sms
-        k, v, dense = call.k, call.v, call.kv_packing is None
-        self.splits, self.stacked, self.split_size = 1, [], k.shape[:-1].numel()
-        if dense and programs < 2 * num_sms:
+        k, v = call.k, call.v
+        self.splits, self.dense, self.spare = 1, call.kv_packing is None, spare
+        if self.dense and programs < 2 * num_sms:
             queries = call.q.shape[1] * job.passes.query.config.GROUP
             self.splits = min(splits.num_splits(num_sms, programs, queries, 1024), 16)
         if begun:
             self.results = begun.grads[1:]
         elif self.splits > 1:
             self.results = [x.new_empty(x.shape) for x in (k, v)]
-        elif k.dim() == 4 and not dense:
+        elif k.dim() == 4 and not self.dense:
             self.results = [x.new_zeros(x.shape) for x in (k, v)]  # no tile covers a cache's unused part
         else:
             self.results = [empty_output(x, x.shape[-1]) for x in (k, v)]
-        if dense:
-            self.stacked = [splits.allocate(x, self.splits) for x in self.results]
-        self.targets = [job.rows(x) for x in self.results]
-        self.partials = [job.rows(x.flatten(0, 1)) for x in self.stacked] or [None, None]
+        self.stacked = [splits.allocate(x, self.splits) for x in self.results]
+        self.arguments: dict[str, Any] = {"split_size": k.shape[:-1].numel()}
+        for name, result, stacked in zip("kv", self.results, self.stacked):
+            self.arguments[f"grad_{name}"] = job.rows(result)
+            self.arguments[f"partial_{name}"] = job.partials(result, stacked, spare) if self.dense else None
 
     def finish(self) -> list[Tensor]:
-        return splits.add_up(self.stacked, self.results[0].dtype, self.results) if self.stacked else self.results
+        if self.dense:
+            splits.add_up([self.spare if x is None else x for x in self.stacked], self.results, self.splits)
+        return self.results
 
 
 def _one_tile_passes(job: _Job, grad_lse: Tensor | None) -> list[Pass]:
@@ -190,63 +202,60 @@ def backward(
     short = begun.short if begun else fused.config.BLOCK_N if fused else 0
     general = not (dense and fused)  # whether some sequence may be longer than that
     key_tiles_of = [job.tiles(step, "k", short) for step in passes.keys]
-    grad_keys = _KeyGradients(job, (key_tiles_of[0].size if general else len(q)) * kv_heads, begun)
+    grad_keys = _KeyGradients(job, (key_tiles_of[0].size if general else len(q)) * kv_heads, begun, attended.lse)
     for step in one_tile:
         whole = job.tiles(step, "whole", short)
         launch(
             key_tiles.all_gradients,
             q.device,
             (whole.most * kv_heads if step is fused else 0, grad_keys.splits),
-            *(job.q, job.k, job.v, upstream, *job.descriptors(step, step.config.BLOCK_M, job.q, upstream)),
-            *(job.rows(attended.out) if call.stateless else None, job.rows(grad_q)),
-            *(
-                *grad_keys.targets,
-                *grad_keys.partials,
-                grad_keys.split_size,
-                lse,
-                whole.table,
-                job.scalars,
-                job.features,
-            ),
-            **step.constants,
+            **job.descriptors(step, step.config.BLOCK_M, q=job.q, grad=upstream),
+            out=job.rows(attended.out) if call.stateless else None,
+            lse=lse,
+            grad_out=upstream,
+            grad_q=job.rows(grad_q),
+            table=whole.table,
+            **grad_keys.arguments,
+            **job.arguments(step),
         )
 
     step = passes.query
-    kept = scratch.allocate(call, job.scalars.q_len if general else 0, step.config)
+    row_stats = scratch.allocate(call, job.scalars.q_len if general else 0, step.config)
     sink_parts = None if call.sinks is None else empty_lse(q, torch.float32)
     tiles = job.tiles(step, "q", short)
     launch(
         query_tiles.query_gradient,
         q.device,
         (tiles.most * (step.config.HEADS // step.config.PACK_GQA) if general else 0,),
-        *(job.q, job.k, job.v, *job.descriptors(step, step.config.BLOCK_N, job.k, job.v)),
-        *(job.rows(attended.out), upstream, job.rows(grad_q), lse, None if grad_lse is None else stats(grad_lse)),
-        *(job.sinks, None if sink_parts is None else stats(sink_parts), kept),
-        *(tiles.table, job.key_lists, job.scalars, job.features),
-        **step.constants,
+        **job.descriptors(step, step.config.BLOCK_N, k=job.k, v=job.v),
+        out=job.rows(attended.out),
+        lse=lse,
+        sinks=job.sinks,
+        grad_out=upstream,
+        grad_lse=None if grad_lse is None else stats(grad_lse),
+        grad_q=job.rows(grad_q),
+        grad_sinks=None if sink_parts is None else stats(sink_parts),
+        row_stats=row_stats,
+        table=tiles.table,
+        lists=job.key_lists,
+        **job.arguments(step),
     )
-    grad_k, grad_v = grad_keys.targets
-    targets = [(grad_k, grad_v)] if len(passes.keys) == 1 else [(grad_k, None), (None, grad_v)]
+    left_out: list[dict[str, Any]] = [{}] if len(passes.keys) == 1 else [{"grad_v": None}, {"grad_k": None}]
     for features, chosen in _key_features(job):
-        for step, tiles, pair in zip(passes.keys, key_tiles_of, targets):
+        for step, tiles, unwritten in zip(passes.keys, key_tiles_of, left_out):
             launch(
                 key_tiles.key_gradients,
                 q.device,
                 (tiles.most * kv_heads if general and chosen else 0, grad_keys.splits),
-                *(job.q, job.k, job.v, upstream, *job.descriptors(step, step.config.BLOCK_M, job.q, upstream)),
-                *(
-                    *pair,
-                    *grad_keys.partials,
-                    grad_keys.split_size,
-                    kept,
-                    tiles.table,
-                    job.query_lists,
-                    job.scalars,
-                    features,
-                ),
-                **step.constants,
+                **job.descriptors(step, step.config.BLOCK_M, q=job.q, grad=upstream),
+                grad_out=upstream,
+                row_stats=row_stats,
+                table=tiles.table,
+                lists=job.query_lists,
+                **grad_keys.arguments | unwritten,
+                **job._replace(features=features).arguments(step),
             )
-    grad_bias = _bias_gradient(job, upstream, kept) if call.bias_grad else None
+    grad_bias = _bias_gradient(job, upstream, row_stats) if call.bias_grad else None
     return Gradients._make((grad_q, *grad_keys.finish(), grad_bias, _sum_sinks(call, sink_parts)))
 
 
@@ -269,7 +278,7 @@ def _sum_sinks(call: Call, parts: Tensor | None) -> Tensor | None:
     return parts.sum((0, 1) if parts.dim() == 3 else 0).to(call.sinks.dtype)
 
 
-def _bias_gradient(job: _Job, upstream: Rows, kept: Scratch) -> Tensor:
+def _bias_gradient(job: _Job, upstream: Rows, row_stats: Scratch) -> Tensor:
     bias, step, batch = job.call.bias, job.passes.bias, len(job.call.q)
     assert bias is not None
     grad = arguments.padded_scores(bias)
@@ -284,8 +293,10 @@ def _bias_gradient(job: _Job, upstream: Rows, kept: Scratch) -> Tensor:
         bias_tiles.bias_gradient,
         bias.device,
         (programs,),
-        *(job.q, job.k, job.v, upstream, grad, kept, job.scalars, job.features),
-        math.prod(sizes) // programs,
-        **step.constants,
+        grad_out=upstream,
+        grad=grad,
+        row_stats=row_stats,
+        steps=math.prod(sizes) // programs,
+        **job.arguments(step),
     )
     return grad.data

@@ -78,11 +78,18 @@ def classify(call: Call, features: Features, block: int, saved: list[Tensor] | N
     states, live = arguments.block_scores(saved[0], block, block), arguments.scores(saved[1]) if hides else None
     if not known:
         launch(
-            _classify, call.q.device, (saved[0].numel(),), saved[0], features._replace(live=live), shape,
-            BLOCK=block, BY_ROW=by_row, BY_KEY=any(x.KEYS for x in given),
-            WORDS=given == [features.mask] and by_row and given[0].ALIGN == 16,
+            _classify,
+            call.q.device,
+            (saved[0].numel(),),
+            states=saved[0],
+            features=features._replace(live=live),
+            shape=shape,
+            BLOCK=block,
+            BY_ROW=by_row,
+            BY_KEY=any(x.KEYS for x in given),
+            WORDS=len(given) == 1 and features.mask is not None and by_row and features.mask.ALIGN == 16,
             num_warps=block * block // 2048 if by_row else 1,
-        )  # fmt: skip
+        )
     return Scan(states, live, saved)
 
 
@@ -100,12 +107,24 @@ def list_blocks(
     q_blocks, k_blocks = cdiv(shape.q_len, block), cdiv(shape.k_len, block)
 
     def empty(blocks: int, others: int) -> BlockLists:
-        data = torch.empty((batch, shape.planes, blocks, others + 2), dtype=torch.int32, device=device)
+        data = call.q.new_empty((batch, shape.planes, blocks, others + 2), dtype=torch.int32)
         return BlockLists(data, data.stride(0) if batch > 1 else 0, data.stride(1) if states.HEADED else 0, others + 2)
 
     def fill(lists: BlockLists, states: Scores | None, flags: BlockLists | None) -> BlockLists:
         grid = (lists.data.shape[:-1].numel(),)
-        launch(_list, device, grid, lists, states, flags, None, shape, BLOCK=block, ASCENDING=ascending, num_warps=1)
+        launch(
+            _list,
+            device,
+            grid,
+            lists=lists,
+            states=states,
+            flags=flags,
+            table=None,
+            shape=shape,
+            BLOCK=block,
+            ASCENDING=ascending,
+            num_warps=1,
+        )
         return lists
 
     flags = empty(q_blocks, k_blocks) if backward else None

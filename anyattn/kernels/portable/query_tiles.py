@@ -113,14 +113,14 @@ def query_gradient(
     grad_lse: Stats,
     sinks: tl.tensor,
     grad_sinks: Stats,
-    kept: Scratch,
+    row_stats: Scratch,
     table: tl.tensor,
     lists: BlockLists,
     scalars: Scalars,
     features: Features,
     config: Config,
 ) -> None:
-    """Also fills `kept` for the kernels that follow, and `grad_sinks` with each query's part of that gradient."""
+    """Also fills `row_stats` for the kernels that follow, and `grad_sinks` with each query's part of that gradient."""
     tile = _query_tile(table, scalars, config)
     if tile.q_len == 0:
         return
@@ -167,4 +167,4 @@ def query_gradient(
         row_sum = tl.where(scores.is_soft_masked(row_lse) & (row_sum > 0), row_sum, 1.0)
         factor, gain = (scalars.scale / row_sum)[:, None], -tl.log2(row_sum)
     memory.store(grad_q, total, factor, tokens, head, 0)
-    scratch.write(kept, tile, offset, head, row_lse, delta, gain, config)
+    scratch.write(row_stats, tile, offset, head, row_lse, delta, gain, config)

@@ -19,9 +19,8 @@ def allocate(call: Call, q_len: int, config: Config) -> Scratch:
     packed = call.packing is not None
     slots = (q_len + (config.PAD + 2) * (call.packing.count + 1 if call.packing else 1)) // 2 * 2
     records = call.q.new_empty((1 if packed else len(call.q), config.HEADS, slots), dtype=torch.int64)
-    return Scratch(
-        records, None if call.bias is None else torch.empty_like(records, dtype=torch.float32), slots, packed
-    )
+    gains = None if call.bias is None else records.new_empty(records.shape, dtype=torch.float32)
+    return Scratch(records, gains, slots, packed)
 
 
 @triton.jit

@@ -18,17 +18,26 @@ def num_splits(num_sms: int, programs: int, length: int, least: int) -> int:
     return max(1, min(cdiv(4 * num_sms, programs), length // least, _MAX_SPLITS))
 
 
-def allocate(result: Tensor, splits: int) -> Tensor:
-    """`[splits, *result.shape]`, or `[0, *result.shape]` for one split, which writes the result itself."""
-    return result.new_empty((splits if splits > 1 else 0, *result.shape), dtype=torch.float32)
+def allocate(result: Tensor, splits: int) -> Tensor | None:
+    """`[splits, *result.shape]`, or None for one split, which writes the result itself."""
+    return result.new_empty((splits, *result.shape), dtype=torch.float32) if splits > 1 else None
 
 
-def add_up(parts: list[Tensor], dtype: torch.dtype, totals: list[Tensor] | None = None) -> list[Tensor]:
-    """The keys' and the values' gradients, each summed over its first axis. If that is empty it only compiles."""
-    k, v = totals = totals or [x.new_empty(x.shape[1:], dtype=dtype) for x in parts]
-    grid = cdiv(max(k.numel(), v.numel()), 512) if len(parts[0]) else 0, 2
-    launch(_add_up, k.device, grid, *parts, k, v, len(parts[0]), k.numel(), v.numel())
-    return totals
+def add_up(parts: list[Tensor], totals: list[Tensor], splits: int) -> None:
+    """Fills the keys' and the values' gradients from so many parts each, all contiguous. One split only compiles."""
+    (k_parts, v_parts), (k, v) = parts, totals
+    launch(
+        _add_up,
+        k.device,
+        (cdiv(max(k.numel(), v.numel()), 512) if splits > 1 else 0, 2),
+        k_parts=k_parts,
+        v_parts=v_parts,
+        k=k,
+        v=v,
+        splits=splits,
+        k_size=k.numel(),
+        v_size=v.numel(),
+    )
 
 
 @triton.jit

@@ -183,7 +183,8 @@ def backward(call: Call, sizes: Sizes, attended: Attended, grad_out: Tensor, gra
     if limit:
         return portable.backward(call, attended, grad_out, grad_lse, portable.Begun(grads, limit))
     if splits > 1:
-        grads[1:] = add_up([x.unflatten(0, (splits, -1)) for x in grads[1:]], q.dtype)
+        parts, grads[1:] = grads[1:], [x.new_empty(x.shape) for x in call[1:3]]
+        add_up(parts, grads[1:], splits)
     grad_bias = grad_sinks = None
     if call.sinks is not None:
         grad_sinks = by_block.data[: 2 * blocks * sizes.heads].view(sizes.heads, -1).sum(1).to(call.sinks.dtype)
