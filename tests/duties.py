@@ -29,6 +29,7 @@ MAY_REFUSE = {
     },
     "efficient": {"float64", "scale <= 0", "softcap", "deterministic on ROCm", "a huge batch"},
     "npu": {*_FUSED, "bias", "block_mask", "alibi_slopes", "softcap", "top-left and not square", "packed diagonal"},
+    "torch_sdpa": {"float64", "scale <= 0", "bias", "alibi_slopes", "softcap", "sinks", "dropout", "lse_grad"},
     "flex": {*_FUSED, "packed", "mask", "bias", "block_mask", "dropout", "head > 256"},
 }
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from anyattn.backends.base import Backend, import_failure
+from anyattn.compat.scopes import with_autograd
 from anyattn.core.call import Attended, Call, Gradients, Traits
 from anyattn.core.neighborhood_layout import Axis, Grid
 
@@ -49,9 +50,7 @@ class Natten(Backend):
 
     def backward(self, call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
         """NATTEN's backward is public only through autograd, so the forward runs again."""
-        # Inside an operator, as in a compiled graph, the dispatcher has switched autograd off.
-        autograd_on = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)
-        with autograd_on, torch.enable_grad():
+        with with_autograd(), torch.enable_grad():
             q, k, v = (x.detach().requires_grad_() for x in (call.q, call.k, call.v))
             out = self.forward(call._replace(q=q, k=k, v=v)).out
             return Gradients(*torch.autograd.grad(out, (q, k, v), grad_out, materialize_grads=True))

@@ -19,6 +19,7 @@ BUILT_IN = (
     "cpu",
     "natten",
     "flex",
+    "torch_sdpa",
     "sage",
     "reference",
 )

@@ -3,12 +3,12 @@
 import ctypes
 import functools
 import re
-import sys
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 
+from anyattn.compat.devices import PROPERTIES_GETTER, forget_cached_properties
 from anyattn.platforms import libraries
 from anyattn.platforms.devices import Device, DeviceProperties
 from anyattn.platforms.gpu import ZLUDA_SUFFIX, Gpu
@@ -80,16 +80,8 @@ class _Repaired:
         return repr(self._found)
 
 
-def _forget_cached_properties() -> None:
-    if interface := sys.modules.get("torch._dynamo.device_interface"):
-        interface.caching_worker_device_properties.pop("cuda", None)
-    if hints := sys.modules.get("torch._inductor.runtime.hints"):
-        hints.DeviceProperties.create.cache_clear()
-
-
 def _repair_properties(undo: ExitStack) -> None:
-    # Starting the device creates this name. Every public getter looks it up on each call.
-    original = torch.cuda._get_device_properties  # type: ignore[attr-defined]
+    original = getattr(torch.cuda, PROPERTIES_GETTER)
 
     @functools.cache
     def get_device_properties(index: int) -> Any:
@@ -97,9 +89,9 @@ def _repair_properties(undo: ExitStack) -> None:
         repairs = _repairs(found, index)
         return _Repaired(found, repairs) if repairs else found
 
-    undo.callback(_forget_cached_properties)
-    replace(undo, torch.cuda, "_get_device_properties", get_device_properties)
-    _forget_cached_properties()
+    undo.callback(forget_cached_properties)
+    replace(undo, torch.cuda, PROPERTIES_GETTER, get_device_properties)
+    forget_cached_properties()
 
 
 DEVICE_PROPERTIES = Patch(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from anyattn.compat.devices import gpu_stream_getter, when_started
 from anyattn.platforms.base import Platform
 from anyattn.platforms.devices import Device
 
@@ -20,10 +21,10 @@ class Gpu(Platform):
         return self._no_device()
 
     def when_started(self, callback: Callable[[], object]) -> None:
-        torch.cuda._lazy_call(callback)
+        when_started(torch.cuda, callback)
 
     def raw_stream(self, device: Device = None) -> int:
-        return torch._C._cuda_getCurrentRawStream(self.device_index(device))
+        return gpu_stream_getter()(self.device_index(device))
 
     def _no_device(self) -> str | None:
         if torch.cuda.device_count():

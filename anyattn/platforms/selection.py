@@ -9,15 +9,16 @@ from contextlib import ExitStack
 
 import torch
 
+from anyattn.compat.scopes import constant_when_traced
 from anyattn.core import autoload, settings
 from anyattn.core.errors import PlatformError
 from anyattn.core.undo import Undo
 from anyattn.dispatch import routing
-from anyattn.platforms import cpu, cuda, npu, patches, rocm, zluda
+from anyattn.platforms import cpu, cuda, generic, mps, npu, patches, rocm, xpu, zluda
 from anyattn.platforms.base import Platform
 
 # torch-npu can make `torch.cuda` answer for the NPU, and ZLUDA passes for both ROCm and CUDA.
-BUILT_IN = (npu.platform, zluda.platform, rocm.platform, cuda.platform, cpu.platform)
+BUILT_IN = tuple(module.platform for module in (npu, zluda, rocm, cuda, xpu, mps, generic, cpu))
 
 _lock = threading.RLock()
 _current: Platform | None = None
@@ -26,7 +27,7 @@ _by_device: dict[torch.device, Platform] = {}
 
 
 def current_platform() -> Platform:
-    """The first present of the plugins, npu, zluda, rocm, cuda and cpu, or the one that ANYATTN_PLATFORM names.
+    """The first present of the plugins, the accelerators and the CPU, or the one that ANYATTN_PLATFORM names.
 
     The first call chooses it, which starts the device, and applies its patches.
     """
@@ -158,6 +159,7 @@ def _choose() -> Platform:
     return plugins[0] if plugins else next(one for one in BUILT_IN if not absence(one.absent))
 
 
+@constant_when_traced
 def _activate() -> bool:
     """Whether this call made the choice."""
     global _current, _patched
@@ -173,6 +175,7 @@ def _activate() -> bool:
     return True
 
 
+@constant_when_traced
 def _check_forced() -> bool:
     return _forced() is not None
 
@@ -188,7 +191,3 @@ def _owner(device: torch.device) -> Platform:
             f"`anyattn doctor` says why it was chosen"
         )
     return platform
-
-
-# As `torch.compiler.assume_constant_result`, which would import Dynamo: they run while tracing and leave no trace.
-_activate._dynamo_marked_constant = _check_forced._dynamo_marked_constant = True  # type: ignore[attr-defined]

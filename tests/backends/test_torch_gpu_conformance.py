@@ -10,7 +10,7 @@ from tests.stand_ins.vendors import needs_no_gpu
 pytestmark = needs_no_gpu
 
 
-@pytest.fixture(params=["cudnn", "torch_flash", "efficient", "torch_flash-rocm", "efficient-rocm"])
+@pytest.fixture(params=["cudnn", "torch_flash", "efficient", "torch_flash-rocm", "efficient-rocm", "torch_sdpa"])
 def backend(request):
     name, _, rocm = request.param.partition("-")
     with serving(name, hip="6.4" if rocm else None):

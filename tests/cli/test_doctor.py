@@ -37,7 +37,9 @@ def test_a_healthy_machine(capsys):
     state = torch.get_rng_state()
     found = report(capsys)
     assert found["ok"] and found["platform"] == "cpu" and torch.equal(state, torch.get_rng_state())
-    assert list(found["platforms"]) == ["npu", "zluda", "rocm", "cuda", "cpu"] and all(found["platforms"].values())
+    assert list(found["platforms"]) == ["npu", "zluda", "rocm", "cuda", "xpu", "mps", "generic", "cpu"] and all(
+        found["platforms"].values()
+    )
     assert found["variables"]["ANYATTN_DISABLE_TRITON"] == "1" and found["versions"]["torch"] == torch.__version__
     assert found["operators"]["merge"] == {"triton": "ANYATTN_DISABLE_TRITON is set", "reference": None}
     tested = {one["subject"] for one in found["self_tests"] if one["status"] == "ok"}

@@ -198,7 +198,7 @@ def test_the_first_use_may_be_inside_a_compiled_graph(patch):
     assert shifted(torch.zeros(2)).tolist() == [4, 4]
 
 
-@pytest.mark.parametrize("name", ["cuda", "rocm", "zluda", "npu", "cpu"])
+@pytest.mark.parametrize("name", ["cuda", "rocm", "zluda", "npu", "xpu", "mps", "generic", "cpu"])
 def test_every_platform_exports_the_facades_functions(name):
     platform = importlib.import_module(f"anyattn.platforms.{name}").platform
     for function in ("pad", "unpad", "sdpa"):

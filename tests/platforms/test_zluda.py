@@ -25,6 +25,9 @@ pytestmark = [needs_no_gpu, pytest.mark.skipif(sys.platform != "linux" or not sh
 
 BUILDS = {
     "fork": ("libcuda.so.1", "-DDRIVER"),
+    "stable": ("libcuda.so.1", "-DDRIVER", "-DNIGHTLY=0"),
+    "nightly": ("libcuda.so.1", "-DDRIVER", "-DNIGHTLY=1"),
+    "miopen": ("libMIOpen.so.1",),
     "upstream": ("libcuda.so.1",),
     "hip6": ("libamdhip64.so.6", "-DHIP=1160", "-DPROPERTIES=hipGetDevicePropertiesR0600"),
     "hip5": ("libamdhip64.so.5", "-DHIP=396", "-DPROPERTIES=hipGetDeviceProperties"),
@@ -90,6 +93,16 @@ def test_it_comes_before_rocm_and_cuda(machine, hip):
     assert aa.current_platform().communication_backend == "gloo"
     assert "ZLUDA" in selection.platforms()["cuda"].absent()
     assert "not a ROCm build" in selection.platforms()["rocm"].absent()
+
+
+@pytest.mark.parametrize("libraries", ["nightly miopen", "nightly", "stable miopen", "fork miopen"])
+def test_cudnn_stays_on_for_a_nightly_build_with_miopen(machine, load, libraries):
+    load(*libraries.split())
+    with aa.init():
+        assert (
+            torch.backends.cudnn.enabled == torch.backends.cuda.cudnn_sdp_enabled() == (libraries == "nightly miopen")
+        )
+        assert not torch.backends.cuda.flash_sdp_enabled()
 
 
 def test_init_switches_off_what_fails_and_undo_is_exact(machine, load):

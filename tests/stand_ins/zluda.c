@@ -15,6 +15,10 @@ Result zluda_get_hip_object(void *object, int kind) {
 }
 #endif
 
+#ifdef NIGHTLY
+int zluda_get_nightly_flag(void) { return NIGHTLY; }
+#endif
+
 #ifdef HIP
 int hipInit(unsigned flags) { return 0; }
 int hipRuntimeGetVersion(int *version) { *version = 60241134; return 0; }

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from anyattn.compat.scopes import without_transforms
 from anyattn.core.call import Call
 from anyattn.core.neighborhood import Neighborhood
 
@@ -117,7 +118,7 @@ def neighbors(neighborhood: Neighborhood) -> Iterator[tuple[Tensor, Tensor, Tens
     """Each block's queries, the keys that any of them sees, and bool `[queries, keys]`; all on the CPU."""
     layout = neighborhood.layout(_MASK_BLOCK, torch.device("cpu"))
     slots = torch.arange(len(layout.tokens), device="cpu").view(-1, _MASK_BLOCK)
-    with torch._C._DisableFuncTorch():  # the lists are data, whatever transform is running
+    with without_transforms():  # the lists are data, whatever transform is running
         key_lists = layout.key_lists.tolist()
     for own, (full, partial, *listed) in zip(slots, key_lists):
         rows, keys = own[layout.tokens[own] >= 0], slots[listed[: full + partial]].flatten()

@@ -16,6 +16,7 @@ from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from anyattn.compat.interception import first_interceptor, intercept, is_intercepted, script_as
+from anyattn.compat.scopes import constant_when_traced
 from anyattn.core.call import Call
 from anyattn.core.errors import BackendError
 from anyattn.core.undo import Undo
@@ -205,12 +206,9 @@ def _will_serve(arguments: Arguments) -> bool:
     return _has_route(call.q.device, call.q.dtype, sizes, call.right, [name for name, on in facts.items() if on])
 
 
+@constant_when_traced
 def _has_route(device: torch.device, dtype: torch.dtype, sizes: list[int], right: int | None, facts: list[str]) -> bool:
     q, k, v = (torch.empty(1, _TYPICAL_LENGTH, *sizes[at : at + 2], dtype=dtype, device="meta") for at in (0, 2, 4))
     plain = Call(q, k, v, scale=0.0, right=right).traits()._replace(device=device, square=False)
     traits = plain._replace(**dict.fromkeys(facts, True))  # type: ignore[arg-type]
     return routing.explain(platform_for(device).backends, traits, None).backend is not None
-
-
-# As `torch.compiler.assume_constant_result`, which would import Dynamo.
-_has_route._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -1,12 +1,12 @@
 """Huawei's Ascend NPUs, through torch-npu."""
 
 import importlib.util
-import sys
 from collections.abc import Callable
 
 import torch
 
 from anyattn.backends.base import import_failure
+from anyattn.compat.devices import npu_stream, when_started
 from anyattn.platforms.base import Platform
 from anyattn.platforms.devices import Device, DeviceProperties
 
@@ -40,7 +40,7 @@ class Npu(Platform):
         return f"torch-npu sees no NPU: check the driver and {self.visible_devices_variable}"
 
     def when_started(self, callback: Callable[[], object]) -> None:
-        self.module._lazy_call(callback)
+        when_started(self.module, callback)
 
     def properties(self, device: Device = None) -> DeviceProperties:
         found = self.module.get_device_properties(self.device_index(device))
@@ -48,8 +48,7 @@ class Npu(Platform):
         return DeviceProperties(found.name, found.name, found.total_memory, cores, None, None, bfloat16)
 
     def raw_stream(self, device: Device = None) -> int:
-        # This one drains the host-side queue, so that work sent on the handle cannot overtake earlier operators.
-        return sys.modules["torch_npu"]._C._npu_getCurrentRawStream(self.device_index(device))
+        return npu_stream(self.device_index(device))
 
 
 platform = Npu()

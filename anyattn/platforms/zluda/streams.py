@@ -2,17 +2,17 @@
 
 import ctypes
 import inspect
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 
+from anyattn.compat.devices import gpu_stream_getter, stream_getter_holders
 from anyattn.core.errors import PlatformError
 from anyattn.platforms import libraries
 from anyattn.platforms.patches import Patch, replace
 
+DRIVER_NAMES = "nvcuda.dll", "libcuda.so.1", "libcuda.so"
 _STREAM_KIND = 1
 
 
@@ -22,7 +22,7 @@ class _Result(ctypes.Structure):
 
 def _translator() -> Callable[[int], int] | None:
     """None for ZLUDA 4 and later, whose handles are HIP's already."""
-    driver = libraries.loaded("nvcuda.dll", "libcuda.so.1", "libcuda.so")
+    driver = libraries.loaded(*DRIVER_NAMES)
     export = getattr(driver, "zluda_get_hip_object", None)
     if export is None:
         return None
@@ -37,19 +37,11 @@ def _translator() -> Callable[[int], int] | None:
     return translate
 
 
-def _holders() -> Iterator[tuple[Any, str, Callable[[Any], Any]]]:
-    """Each name that was bound to torch's function at import, and how its value is wrapped."""
-    yield torch._C, "_cuda_getCurrentRawStream", lambda function: function
-    if interface := sys.modules.get("torch._dynamo.device_interface"):
-        yield interface, "get_cuda_stream", lambda function: function
-        yield interface.CudaInterface, "get_raw_stream", staticmethod
-
-
 def _translate_streams(undo: ExitStack) -> None:
     translate = _translator()
     if translate is None:
         return
-    original = torch._C._cuda_getCurrentRawStream
+    original = gpu_stream_getter()
     # A host program may translate already, and ZLUDA would read a HIP handle as a pointer to its own object.
     untranslated = original if inspect.isbuiltin(original) else lambda at: torch.cuda.current_stream(at).cuda_stream
 
@@ -57,12 +49,12 @@ def _translate_streams(undo: ExitStack) -> None:
         return translate(untranslated(index))
 
     def restore_later_imports() -> None:
-        for owner, name, wrap in _holders():
+        for owner, name, wrap in stream_getter_holders():
             if getattr(owner, name) is hip_stream:
                 setattr(owner, name, wrap(original))
 
     undo.callback(restore_later_imports)
-    for owner, name, wrap in _holders():
+    for owner, name, wrap in stream_getter_holders():
         replace(undo, owner, name, wrap(hip_stream))
 
 
