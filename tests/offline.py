@@ -17,6 +17,7 @@ from unittest import mock
 import torch
 import triton
 from triton._C.libtriton import amd, ir, nvidia
+from triton.backends.amd.compiler import HIPBackend
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -49,9 +50,11 @@ def train(head_bytes, q_tokens=(4, 4096), k_tokens=None, dtype=HALF, short_by=0,
         attention.backward(call, attended, torch.empty_like(q), attended.lse if call.return_lse else None)
 
 
-def few_keys(head_bytes):
-    if tables.table(launch.target(torch.device("meta")))[head_bytes].few_keys:
-        train(head_bytes, k_tokens=(4, 100))
+def decode(head_bytes):
+    size, dtype = head_bytes // 2, HALF
+    if size > MAX_HEAD_SIZE:
+        size, dtype = size // 2, torch.float32
+    attention.forward(describe(meta(1, 1, 8, size, dtype=dtype), *[meta(1, 4096, 2, size, dtype=dtype)] * 2))
 
 
 PACKED = {"q_tokens": (16384,), "packing": aa.Packing(meta(51, dtype=torch.int32)), "causal": True}
@@ -61,7 +64,8 @@ MASK = {"mask": meta(4, 1, 4096, 4096, dtype=torch.bool), "window": (99, 0)}
 EVERY_OPTION = {**SCORES, **MASK, "bias": meta(1, 8, 4096, 4096, dtype=torch.float32)}
 CASES = {
     "packed": partial(train, **PACKED),
-    "few_keys": few_keys,
+    "decoding": decode,
+    "cross": partial(train, q_tokens=(1, 4096), k_tokens=(1, 77)),
     "scores": partial(train, **PACKED, **SCORES),
     "listed": partial(train, **MASK, **SCORES),
     "bias": partial(train, **LEARNED_BIAS),
@@ -74,7 +78,9 @@ CASES = {
     "float32_every_option": partial(train, **EVERY_OPTION, dtype=torch.float32),
 }
 # Where a row comes near its limit, one of these needs the most shared memory.
-WORST_CASES = ("packed", "few_keys", "listed", "bias", "float32_every_option")
+WORST_CASES = ("packed", "listed", "bias", "float32_every_option")
+# These split their walks, and are built to the end at one head size: older compilers have failed on them alone.
+SPLIT_CASES = ("decoding", "cross")
 
 
 def others():
@@ -172,7 +178,7 @@ class Compiler:
         metadata = compiled.metadata
         assert metadata.target == triton.runtime.driver.active.get_current_target()
         needs = {"shared": metadata.shared, "tensor_memory": getattr(metadata, "tmem_size", None)}
-        needs["asserts"] = "__assertfail" in compiled.asm.get("ptx", "")
+        needs |= {"asserts": "tt.assert" in compiled.asm["ttir"], "fused": metadata.enable_fp_fusion}
         if "hsaco" in compiled.asm:
             registers = int(re.search(r"\.vgpr_spill_count:\s*(\d+)", compiled.asm["amdgcn"])[1])
             return needs | {"spilled_bytes": 4 * registers}
@@ -185,9 +191,12 @@ class Compiler:
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="+", choices=tables.TARGETS)
-    parser.add_argument("--cases", nargs="*", choices=CASES, default=WORST_CASES)
+    parser.add_argument("--cases", nargs="*", choices=CASES)
+    parser.add_argument("--rows", nargs="*", type=int, help="bytes in a head, as the tile tables count them")
     parser.add_argument("--binaries", action="store_true", help="build every kernel to the end, which shows spills")
     options = parser.parse_args()
+    if launch.TRITON_VERSION < (3, 5):  # these link with ROCm's own `ld.lld`, and the assembly tells all that we ask
+        HIPBackend.make_hsaco = staticmethod(lambda *_: b"")
     with tempfile.TemporaryDirectory() as folder:
         compiler = launch._compile = Compiler(folder)
         for arch in options.targets:
@@ -195,13 +204,16 @@ def main():
             launch.target.cache_clear()
             configs._passes.cache_clear()
             family = tables.TARGETS[arch][0]
-            for head_bytes in tables.TABLES[family]:
+            for head_bytes in options.rows or tables.TABLES[family]:
                 classes = [name for *row, name in tables.CLASSES if row == [family, head_bytes]]
-                for case in dict.fromkeys([*options.cases, *classes]):
+                cases = [*WORST_CASES, *classes, *SPLIT_CASES * (head_bytes == 128)]
+                for case in options.cases or cases:
                     compiler.labels = {"target": arch, "row": head_bytes, "case": case}
                     # Hopper's half-precision kernels are the ones in which ptxas has been seen to go wrong.
                     suspect = arch == "sm90" and head_bytes <= 512 and "float32" not in case
-                    compiler.binary = options.binaries or suspect or (head_bytes, case) == (128, "listed")
+                    compiler.binary = (
+                        options.binaries or suspect or (head_bytes == 128 and case in ("listed", *SPLIT_CASES))
+                    )
                     CASES[case](head_bytes)
             compiler.labels, compiler.binary = {"target": arch, "row": None, "case": "others"}, True
             others()

@@ -14,17 +14,31 @@ import torch
 
 pytest.importorskip("triton")
 
+from anyattn.kernels.launch import Target
+from anyattn.kernels.portable import tables
 from anyattn.kernels.portable.tables import CLASSES, TABLES, TARGETS
 from tests.sass import undefined_reads
 
 BUILT = {
     *("forward", "query_gradient", "key_gradients", "_fill_table", "_classify", "_add_up"),
-    *("_list", "_gather", "_count", "_number", "merge_forward", "merge_backward", "_rotate", "_statistics", "_gradient"),
+    *(
+        "_list",
+        "_gather",
+        "_count",
+        "_number",
+        "merge_forward",
+        "merge_backward",
+        "_rotate",
+        "_statistics",
+        "_gradient",
+    ),
     *("_add_lengths", "_count_starts", "_list_starts"),
     *("_block_means", "_block_merits", "_best_blocks", "_append"),
 }
 ASSERTING = {"_cache_offsets", "_same_offsets", "_valid_offsets"}
 TENSOR_MEMORY_COLUMNS = 512
+# ComfyUI-Zluda sets the first, and the second is Triton 3.10's default. Neither may reach our kernels.
+HOSTILE = {"TRITON_DEBUG": "1", "TRITON_DEFAULT_FP_FUSION": "0"}
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it takes minutes, and a GPU adds nothing to it")
@@ -34,7 +48,7 @@ def test_the_kernels_build_and_fit(table, tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = subprocess.run(
         [sys.executable, "-m", "tests.offline", *targets],
-        env=environment | {"TRITON_CACHE_DIR": str(tmp_path)},
+        env=environment | HOSTILE | {"TRITON_CACHE_DIR": str(tmp_path)},
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
@@ -51,7 +65,21 @@ def test_the_kernels_build_and_fit(table, tmp_path):
         assert {(table, one["row"], one["case"]) for one in own} >= {key for key in CLASSES if key[0] == table}
         assert [one for one in own if one.get("undefined_reads")] == []
         assert {one["kernel"] for one in own if one.get("asserts")} == (ASSERTING if arch[:2] == "sm" else set())
+        assert all(one.get("fused", True) for one in own)
+        assert {one["case"] for one in own if "spilled_bytes" in one} >= {"decoding", "cross"}
         assert any(one.get("wgmma") for one in own) == (arch == "sm90")
+
+
+@pytest.mark.parametrize("arch", ["gfx803", "gfx900", "gfx906", "gfx90c"])
+def test_chips_that_triton_cannot_compile_for_are_refused(arch, monkeypatch):
+    monkeypatch.setattr(tables, "target", lambda device: Target("hip", arch, 60))
+    assert arch in tables.unsupported(torch.device("meta"))
+
+
+@pytest.mark.parametrize("arch", ["gfx908", "gfx90a", "gfx942", "gfx1031", "gfx1200"])
+def test_other_amd_chips_are_served(arch, monkeypatch):
+    monkeypatch.setattr(tables, "target", lambda device: Target("hip", arch, 60))
+    assert tables.unsupported(torch.device("meta")) is None
 
 
 def test_a_descriptor_from_an_unwritten_register_is_found():

@@ -8,6 +8,7 @@ from torch import Tensor
 from anyattn.backends.common.pieces import SHORT
 from anyattn.backends.common.piecewise import Operands, PiecewiseBackend
 from anyattn.backends.cpu import flash, products, sparse, tiles
+from anyattn.backends.cpu.large_logits import CheckedOperator
 from anyattn.compat import operators
 from anyattn.core.call import Attended, Call, Gradients
 
@@ -17,7 +18,7 @@ _WORTH_STRIPS = 20_000  # elements of q in a causal sequence
 _NARROW = 32  # below this head size, copies and masks cost more than folding grouped heads gains
 
 
-class Cut(PiecewiseBackend):
+class Cut(CheckedOperator, PiecewiseBackend):
     takes_groups = True
 
     def prefers_flag(self, call: Call, length: int) -> bool:

@@ -9,10 +9,11 @@ from torch import Tensor
 from anyattn.backends.common.fused import FusedBackend
 from anyattn.backends.common.pieces import triangle
 from anyattn.backends.cpu import flash
+from anyattn.backends.cpu.large_logits import CheckedOperator
 from anyattn.core.call import Attended, Call, Gradients
 
 
-class Dense(FusedBackend):
+class Dense(CheckedOperator):
     """One call of the operator, in `dtype`. The mask, if any, shows each query a key."""
 
     def __init__(self, call: Call, dtype: torch.dtype, causal: bool, mask: Tensor | None = None) -> None:

@@ -125,7 +125,9 @@ def store_split(
 
     `partials` is the first split's, and each of the others is `split_size` heads further on.
     """
-    if partials is None or tl.num_programs(1) == 1:
+    if partials is None:  # noqa: SIM114 (this test is made when compiling)
+        store(x, block, factor, tokens, head, 0)
+    elif tl.num_programs(1) == 1:
         store(x, block, factor, tokens, head, 0)
     else:
         store(partials, block, factor, tokens, head, tl.program_id(1) * split_size * x.SIZE)
