@@ -14,8 +14,10 @@ from anyattn.ops.sdpa import sdpa
 from anyattn.ops.sdpa.patch import patch_sdpa
 from anyattn.ops.topk import topk_block_mask
 from anyattn.platforms.selection import current_platform, init
+from anyattn.shims import flash_registry as _flash_registry
 
 __version__ = "0.1.0"
+_flash_registry.register()
 
 __all__ = [
     "BackendError",
@@ -44,6 +46,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name in ("distributed", "shims"):  # imported on first need
+    if name == "distributed":  # imported on first need
         return __import__(f"{__name__}.{name}", fromlist=[name])
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

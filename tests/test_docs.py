@@ -15,8 +15,9 @@ import anyattn as aa
 from tests import pages
 
 WITH_EXAMPLES = [page for page in pages.PAGES if pages.examples(page.read_text("utf-8"))]
-PUBLIC_PACKAGES = ["anyattn.shims.flash_attn"]
+PUBLIC_PACKAGES = ["anyattn.shims.flash_attn", "anyattn.shims.xformers"]
 PUBLIC_MODULES = ["anyattn", "anyattn.distributed", "anyattn.shims.transformers", "anyattn.shims.verl"]
+PUBLIC_MODULES += ["anyattn.shims.flash_attn_interface", "anyattn.shims.varlen"]
 
 
 def test_blocks_keep_their_lines_and_marked_ones_are_left_out():

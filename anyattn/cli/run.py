@@ -1,5 +1,8 @@
-"""`anyattn run`: starts an unchanged program with the router on and `flash_attn` served by the shim."""
+"""`anyattn run`: starts an unchanged program on anyattn. `startup/` does the work in each of its processes."""
 
+import ast
+import errno
+import itertools
 import os
 import re
 import shutil
@@ -11,26 +14,41 @@ from pathlib import Path
 from anyattn.core.errors import PlatformError
 from anyattn.platforms.selection import launch_environment
 
-_USAGE = """usage: anyattn run script.py [arguments ...]
-       anyattn run -m module [arguments ...]
-       anyattn run command [arguments ...]      such as torchrun, accelerate or ray
+_USAGE = """usage: anyattn run [options] script.py [arguments ...]
+       anyattn run [options] -m module [arguments ...]
+       anyattn run [options] command [arguments ...]      such as torchrun, accelerate or ray
 
-Runs the program with torch's scaled_dot_product_attention routed to anyattn and with `import flash_attn` served by
-anyattn's shim, in its child processes too. Arguments and the exit status pass through untouched."""
+Runs the program, and its child processes, with torch's attention functions routed to anyattn and with
+`import flash_attn` served by anyattn's shim. Arguments and the exit status pass through untouched.
 
+options:
+  --unpad      make every transformers model that the program loads skip its padding
+  --xformers   serve `import xformers` by anyattn's shim too"""
+
+_OPTIONS = ("--unpad", "--xformers")
+_PYTHONS_LONG_OPTIONS = ("--", "--version", "--help", "--check-hash-based-pycs")
 _STARTUP = str(Path(__file__).resolve().parent / "startup")
 
 
 def main(arguments: list[str]) -> int:
     """Where the system can, the program replaces this process, so that signals reach it and this never returns."""
+    options = list(itertools.takewhile(lambda word: word.lower() in _OPTIONS, arguments))
+    arguments = arguments[len(options) :]
     if arguments[:1] in (["-h"], ["--help"]):
         print(_USAGE)
         return 0
     try:
-        command, environment = _command(arguments), _environment()
+        return _start(_command(arguments), _environment(*options))
     except (PlatformError, ValueError) as error:
         print(f"anyattn run: {error}", file=sys.stderr)
         return 2
+    except OSError as error:
+        cause = "the interpreter on its first line does not exist" if error.errno == errno.ENOENT else error.strerror
+        print(f"anyattn run: cannot start {error.filename or arguments[0]}: {cause}", file=sys.stderr)
+        return 126  # as a shell does
+
+
+def _start(command: list[str], environment: dict[str, str]) -> int:
     if os.name == "posix":
         os.execve(command[0], command, environment)
     with subprocess.Popen(command, env=environment) as program:
@@ -39,14 +57,43 @@ def main(arguments: list[str]) -> int:
 
 
 def _command(arguments: list[str]) -> list[str]:
+    if arguments and arguments[0].startswith("--") and arguments[0] not in _PYTHONS_LONG_OPTIONS:
+        raise ValueError(f"there is no option {arguments[0]}; the options are {' and '.join(_OPTIONS)}")
     arguments = arguments[1:] if arguments[:1] == ["--"] else arguments
     if not arguments:
         raise ValueError(f"name a program\n{_USAGE}")
-    _check_options(arguments)
-    first = arguments[0]
-    if not first.endswith(".py") and (found := _executable(first)):
-        return [found, *arguments[1:]]
-    return [sys.executable, *arguments]
+    first, rest = arguments[0], arguments[1:]
+    found = None if first.endswith(".py") else _executable(first)
+    if found:
+        command = [*_interpreter(found), found, *rest]
+    else:
+        command = [_shell() if first.endswith(".sh") else sys.executable, *arguments]
+    # A launcher such as env, srun or uv may come before Python.
+    for index, word in enumerate(itertools.takewhile(lambda word: not word.endswith(".py"), command)):
+        if word == sys.executable or re.fullmatch(r"python[\d.]*[tw]?(\.exe)?", os.path.basename(word).lower()):
+            _check_options(command[index + 1 :])
+            break
+    return command
+
+
+def _interpreter(executable: str) -> list[str]:
+    """Nothing for a file that the system can start. A script with no `#!` line is Python if it parses, else shell."""
+    if os.name != "posix" or not os.access(executable, os.R_OK):
+        return []
+    with open(executable, "rb") as file:
+        start = file.read(256)
+        if start.startswith(b"#!") or b"\0" in start:
+            return []
+        source = start + file.read()
+    try:
+        ast.parse(source)
+    except (SyntaxError, ValueError):
+        return [_shell()]
+    return [_shell() if executable.endswith(".sh") else sys.executable]
+
+
+def _shell() -> str:
+    return shutil.which("bash") or "/bin/sh"
 
 
 def _executable(name: str) -> str | None:
@@ -67,7 +114,9 @@ def _check_options(arguments: list[str]) -> None:
             return
 
 
-def _environment() -> dict[str, str]:
+def _environment(*options: str) -> dict[str, str]:
+    """A run inside another keeps the outer one's options."""
+    chosen = {*os.environ.get("ANYATTN_RUN", "").split(","), *(option.lower().lstrip("-") for option in options)}
     others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != _STARTUP]
     path = os.pathsep.join([_STARTUP, *(others if os.environ.get("PYTHONPATH") else [])])
-    return {**os.environ, **launch_environment(), "PYTHONPATH": path}
+    return {**os.environ, **launch_environment(), "PYTHONPATH": path, "ANYATTN_RUN": ",".join(sorted(chosen - {""}))}

@@ -3,8 +3,10 @@
 import importlib
 from types import ModuleType
 
+_SHIMS = ("flash_attn", "flash_attn_interface", "transformers", "varlen", "verl", "xformers")
+
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("flash_attn", "transformers", "verl"):  # imported on first need
+    if name in _SHIMS:  # imported on first need
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

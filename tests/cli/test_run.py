@@ -32,10 +32,10 @@ def launch(*arguments, **variables):
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, input="typed")
 
 
-def succeeds(*arguments, **variables):
+def succeeds(*arguments, options=(), **variables):
     """What `launch` would start, without the launcher's own import of torch."""
     with mock.patch.dict(os.environ, {name: str(value) for name, value in variables.items()}):
-        command, environment = run._command([*map(str, arguments)]), run._environment()
+        command, environment = run._command([*map(str, arguments)]), run._environment(*options)
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -123,6 +123,54 @@ def test_a_command_such_as_torchrun_is_run_itself():
     assert run._command(["--", "train.py", "python"]) == [sys.executable, "train.py", "python"]
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs executable scripts")
+def test_scripts_with_no_first_line_or_a_wrong_one(tmp_path, capsys):
+    write(tmp_path, {"train": "import sys; print(sys.argv[1])", "job": 'echo "$1"', "lost": "#!/no/python\n"})
+    for name in ("train", "job", "lost"):
+        (tmp_path / name).chmod(0o755)
+    write(tmp_path, {"plain.sh": 'echo "$1"'})
+    assert [succeeds(tmp_path / name, "a b") for name in ("train", "job", "plain.sh")] == ["a b\n"] * 3
+    assert run.main([str(tmp_path / "lost")]) == 126
+    assert "lost: the interpreter on its first line does not exist" in capsys.readouterr().err
+
+
+def test_code_that_wants_the_compiled_extension_is_told_the_truth(tmp_path):
+    probes = """
+        import importlib.metadata, importlib.util
+        found = importlib.util.find_spec("flash_attn"), list(importlib.metadata.distributions(name="flash-attn"))
+    """
+    wanting = "if found[0]:\n    from flash_attn.flash_attn_interface import flash_attn_gpu as extension"
+    write(tmp_path, {"content.py": probes, "wanting.py": textwrap.dedent(probes) + wanting})
+    program = "import flash_attn, wanting, content; print([*map(bool, wanting.found + content.found)])"
+    assert succeeds("-c", program, PYTHONPATH=tmp_path) == "[False, False, True, True]\n"
+
+    write(tmp_path, {"flash_attn/__init__.py": "", "flash_attn/flash_attn_interface.py": "flash_attn_gpu = 'real'"})
+    program = "import wanting, flash_attn; print(wanting.extension, flash_attn.__anyattn__, hasattr(flash_attn, 'x'))"
+    assert succeeds("-c", program, PYTHONPATH=tmp_path) == "real True False\n"
+
+
+def test_only_a_program_that_would_fail_gets_fa3_and_only_one_that_asks_gets_xformers(tmp_path):
+    program = """
+        import importlib.util
+        try:
+            import flash_attn_interface
+        except ImportError:
+            print("fell back")
+        assert importlib.util.find_spec("flash_attn_interface") and not importlib.util.find_spec("xformers")
+        from flash_attn_interface import flash_attn_func
+        from torch.nn.attention.varlen import AuxRequest, varlen_attn
+        print(flash_attn_func.__module__, varlen_attn.__module__)
+    """
+    write(tmp_path, {"program.py": program, "real/flash_attn_interface.py": "REAL = 3"})
+    assert succeeds(tmp_path / "program.py") == "fell back\nanyattn.shims.flash_attn_interface anyattn.shims.varlen\n"
+    assert succeeds("-c", "from flash_attn_interface import REAL", PYTHONPATH=tmp_path / "real") == ""
+
+
+def test_nested_runs_keep_their_options(monkeypatch):
+    monkeypatch.setenv("ANYATTN_RUN", run._environment("--XFormers")["ANYATTN_RUN"])
+    assert run._environment("--unpad")["ANYATTN_RUN"] == "unpad,xformers"
+
+
 def test_nested_runs_do_not_grow_the_path(monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     first = run._environment()["PYTHONPATH"]
@@ -141,6 +189,10 @@ def test_the_platforms_variables_are_set(monkeypatch):
     [
         ([], "", "name a program"),
         (["-W", "ignore", "-uI", "train.py"], "", "-uI would keep anyattn from loading"),
+        (["python", "-I", "train.py"], "", "-I would keep anyattn from loading"),
+        (["env", "A=1", "/opt/python3.12", "-sE", "-m", "train"], "", "-sE would keep anyattn from loading"),
+        (["--unpda", "train.py"], "", "there is no option --unpda"),
+        (["--unpad"], "", "name a program"),
         (["train.py"], "abacus", "ANYATTN_PLATFORM is 'abacus'"),
     ],
 )
@@ -198,6 +250,39 @@ TRANSFORMERS = """
 def test_transformers_takes_the_shim_for_flash_attention_2():
     pytest.importorskip("transformers")
     assert succeeds("-c", textwrap.dedent(TRANSFORMERS)).strip() == "anyattn.shims.flash_attn.flash_attn_interface"
+
+
+@pytest.mark.parametrize("first", ["transformers.models.llama.modeling_llama", "anyattn.shims.transformers"])
+def test_transformers_knows_anyattn_by_name(first):
+    pytest.importorskip("transformers")
+    program = f"""
+        import {first}, torch, transformers
+        sizes = dict(vocab_size=9, hidden_size=32, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
+        model = transformers.AutoModel.from_config(transformers.LlamaConfig(**sizes), attn_implementation="anyattn")
+        model(torch.ones(1, 3).long())
+        print(torch.nn.functional.scaled_dot_product_attention.__module__)
+    """
+    assert succeeds("-c", textwrap.dedent(program)) == "anyattn.ops.sdpa.patch\n"
+
+
+def test_diffusers_takes_the_shim_for_xformers():
+    pytest.importorskip("diffusers")
+    program = """
+        import torch, xformers
+        from diffusers.models.attention_dispatch import dispatch_attention_fn as attend
+        from diffusers.models.attention_processor import Attention, XFormersAttnProcessor
+
+        q, k, v = torch.randn(3, 2, 16, 2, 8)
+        mask = torch.arange(16) < torch.tensor([[9], [16]])
+        for options in ({"is_causal": True}, {"attn_mask": mask}):
+            torch.testing.assert_close(*(attend(q, k, v, backend=name, **options) for name in ("xformers", "native")))
+        layer, x, text = Attention(32, 24, heads=4, dim_head=8), torch.randn(2, 5, 32), torch.randn(2, 16, 24)
+        wanted = layer(x, text, bias := -1e4 * ~mask[:, None])
+        layer.set_processor(XFormersAttnProcessor())
+        torch.testing.assert_close(layer(x, text, bias), wanted)
+        print(xformers.ops.fmha.attn_bias.BlockDiagonalMask.__module__)
+    """
+    assert succeeds("-c", textwrap.dedent(program), options=["--xformers"]).startswith("anyattn.shims")
 
 
 def test_diffusers_takes_the_shim_for_its_flash_backends():

@@ -45,6 +45,28 @@ def packings_of(
     return packing, keys if block_table is None else Packing.from_cache(keys.lengths, block_table=block_table)
 
 
+def sequences_of(
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    seqused_k: Tensor | None = None,
+    block_table: Tensor | None = None,
+) -> tuple[Tensor, Tensor, tuple[Packing | None, Packing | None]]:
+    """k, v and the packings of a call in which only the first `seqused_k` of each sequence's keys may count."""
+    queries = None if cu_seqlens_q is None or seqused_k is None else packing_of(cu_seqlens_q)
+    if seqused_k is not None and (block_table is not None or k.dim() == 4):
+        return k, v, (queries, Packing.from_cache(seqused_k, block_table=block_table))
+    if cu_seqlens_q is None:
+        return k, v, (None, None)
+    if cu_seqlens_k is None:
+        raise ValueError("packed queries need the keys' offsets, or a block_table with seqused_k")
+    if seqused_k is None:
+        return k, v, packings_of(cu_seqlens_q, cu_seqlens_k, block_table)
+    one_page = cu_seqlens_k.new_zeros(cu_seqlens_k.shape[0] - 1, 1)  # which every sequence reads from its own offset
+    return k[None], v[None], (queries, Packing.from_cache(seqused_k, starts=cu_seqlens_k[:-1], block_table=one_page))
+
+
 def window_of(window_size: Any) -> Window | None:
     if window_size is None:
         return None

@@ -30,7 +30,7 @@ def _flash_attn_forward(
 ) -> _Results:
     """Shapes as `flash_attn_func`. Returns out, lse, S_dmask and rng_state."""
     options = dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes
-    return _forward(call_of(q, k, v, (None, None), *options), return_softmax)
+    return forward(call_of(q, k, v, (None, None), *options), return_softmax)
 
 
 def _flash_attn_varlen_forward(
@@ -58,7 +58,7 @@ def _flash_attn_varlen_forward(
     if leftpad_k is not None or seqused_k is not None:
         raise ValueError("leftpad_k and seqused_k are not supported; flash_attn_with_kvcache reads partly filled rows")
     options = dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes
-    return _forward(call_of(q, k, v, packings_of(cu_seqlens_q, cu_seqlens_k, block_table), *options), return_softmax)
+    return forward(call_of(q, k, v, packings_of(cu_seqlens_q, cu_seqlens_k, block_table), *options), return_softmax)
 
 
 def _flash_attn_backward(
@@ -84,7 +84,7 @@ def _flash_attn_backward(
     """`out` and `softmax_lse` may cover more keys than k and v."""
     options = dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes
     call = call_of(q, k, v, (None, None), *options, deterministic)
-    return _backward(call, dout, out, softmax_lse, (dq, dk, dv), rng_state)
+    return backward(call, dout, out, softmax_lse, (dq, dk, dv), rng_state)
 
 
 def _flash_attn_varlen_backward(
@@ -115,10 +115,10 @@ def _flash_attn_varlen_backward(
     """`out` and `softmax_lse` may cover more keys than k and v."""
     options = dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes
     call = call_of(q, k, v, packings_of(cu_seqlens_q, cu_seqlens_k), *options, deterministic)
-    return _backward(call, dout, out, softmax_lse, (dq, dk, dv), rng_state)
+    return backward(call, dout, out, softmax_lse, (dq, dk, dv), rng_state)
 
 
-def _forward(call: Call, return_softmax: bool) -> _Results:
+def forward(call: Call, return_softmax: bool) -> _Results:
     call = replayable(call._replace(return_lse=True))
     out, lse = operators.attend(call, None)
     weights = signed_weights(call) if return_softmax else out.new_empty(0)
@@ -126,7 +126,7 @@ def _forward(call: Call, return_softmax: bool) -> _Results:
 
 
 @torch.no_grad()
-def _backward(
+def backward(
     call: Call, dout: Tensor, out: Tensor, lse: Tensor, targets: tuple[Tensor | None, ...], noise: Tensor | None
 ) -> Tensor:
     q = call.q

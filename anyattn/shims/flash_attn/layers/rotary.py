@@ -1,5 +1,8 @@
 """`flash_attn.layers.rotary`."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from anyattn.core.integers import as_int
@@ -71,3 +74,82 @@ def apply_rotary_emb_kv_(
 def apply_rotary_emb_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
     """In plain torch. x: `[B, S, H, D]`; cos and sin: `[S, R / 2]` or `[B, S, R / 2]`."""
     return turn(x, cos[..., None, :], sin[..., None, :], interleaved)
+
+
+class RotaryEmbedding(torch.nn.Module):
+    """Keeps the tables for the first `dim` features, and turns queries and keys in place. `scale_base` adds XPos.
+
+    Subclasses elsewhere read `_cos_cached` and `_sin_cached` after `_update_cos_sin_cache`, so those names are fixed.
+    """
+
+    inv_freq: Tensor
+    scale: Tensor | None
+
+    def __init__(
+        self,
+        dim: int,
+        base: float = 10000.0,
+        interleaved: bool = False,
+        scale_base: float | None = None,
+        device: Any = None,
+    ) -> None:
+        super().__init__()
+        self.dim, self.base, self.interleaved, self.scale_base = dim, float(base), interleaved, scale_base
+        self.register_buffer("inv_freq", self._compute_inv_freq(device), persistent=False)
+        self.register_buffer("scale", None if scale_base is None else self._decay(device), persistent=False)
+        self._seq_len_cached = 0
+        self._cos_cached: Any = None
+        self._sin_cached: Any = None
+        self._cos_k_cached: Any = None
+        self._sin_k_cached: Any = None
+
+    def forward(
+        self,
+        qkv: Tensor,
+        kv: Tensor | None = None,
+        seqlen_offset: int | Tensor = 0,
+        max_seqlen: int | None = None,
+        num_heads_q: int | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """qkv as in `apply_rotary_emb_qkv_`; or q `[B, S, H, D]` and kv `[B, S, 2, Hk, D]`, which returns both.
+
+        With offsets `[B]`, the tables are made for `max_seqlen` positions; without it the last call's are used.
+        """
+        if max_seqlen is None and not isinstance(seqlen_offset, Tensor):
+            max_seqlen = qkv.shape[1] + as_int("seqlen_offset", seqlen_offset)
+        if max_seqlen is not None:
+            self._update_cos_sin_cache(max_seqlen, qkv.device, qkv.dtype)
+        if self._cos_cached is None:
+            raise ValueError("the first call with a tensor for seqlen_offset needs max_seqlen")
+        of_q, options = (self._cos_cached, self._sin_cached), (self.interleaved, seqlen_offset)
+        of_k = self._cos_k_cached, self._sin_k_cached
+        if kv is None:
+            return apply_rotary_emb_qkv_(qkv, *of_q, *of_k, *options, num_heads_q)
+        q = apply_rotary_emb(qkv, *of_q, self.interleaved, True, seqlen_offset)
+        return q, apply_rotary_emb_kv_(kv, *(of_q if self.scale is None else of_k), *options)
+
+    def _fractions(self, device: Any) -> Tensor:
+        return torch.arange(0, self.dim, 2, device=device, dtype=torch.float32) / self.dim
+
+    def _compute_inv_freq(self, device: Any = None) -> Tensor:
+        return 1 / self.base ** self._fractions(device)
+
+    def _decay(self, device: Any) -> Tensor:
+        return (self._fractions(device) + 0.4) / 1.4
+
+    def _update_cos_sin_cache(self, seqlen: int, device: Any = None, dtype: Any = None) -> None:
+        cos = self._cos_cached
+        fits = cos is not None and seqlen <= self._seq_len_cached and (cos.device, cos.dtype) == (device, dtype)
+        if fits and not (self.training and cos.is_inference()):
+            return
+        self._seq_len_cached = seqlen
+        # A model cast to 16 bits has rounded its buffers, and far positions would be turned wrongly.
+        frequencies = self.inv_freq if self.inv_freq.dtype == torch.float32 else self._compute_inv_freq(device)
+        positions = torch.arange(seqlen, device=device, dtype=torch.float32)[:, None]
+        angles = positions * frequencies.to(positions.device)
+        tables = torch.stack([angles.cos(), angles.sin()])
+        if self.scale_base is not None:
+            decay = self._decay(device) ** ((positions - seqlen // 2) / self.scale_base)
+            self._cos_k_cached, self._sin_k_cached = (tables / decay).to(dtype)
+            tables = tables * decay
+        self._cos_cached, self._sin_cached = tables.to(dtype)
