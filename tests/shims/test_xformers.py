@@ -74,6 +74,13 @@ def test_batches_are_joined_and_split_again():
     assert all(torch.equal(*pair) for pair in zip(mask.make_causal().split(row), batches, strict=True))
 
 
+def test_the_helpers_that_dinov2_imports():
+    x, rows = torch.arange(6.0).view(3, 1, 2), torch.tensor([2, 0])
+    assert ops.index_select_cat([x[:, 0], -x[:, 0]], [rows, rows[:1]]).tolist() == [4, 5, 0, 1, -4, -5]
+    assert ops.scaled_index_add(x, rows, torch.ones(2, 1, 2), torch.tensor([1.0, 10.0]), 2) is x
+    assert x.flatten().tolist() == [2, 21, 2, 3, 6, 25]
+
+
 @pytest.mark.parametrize(
     "bias, rows, error, words",
     [
