@@ -1,16 +1,6 @@
-"""anyattn as an attention implementation of Hugging Face transformers."""
+"""anyattn as an attention implementation of Hugging Face transformers, and models that skip their padding."""
 
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from anyattn.shims.transformers.registration import register
+from anyattn.shims.transformers.unpadding import unpad_model
 
-from anyattn.shims.transformers.guard import NAME, call_model
-from anyattn.shims.transformers.layer import attend
-from anyattn.shims.transformers.mask import make_mask
-
-__all__ = ["register"]
-
-
-def register() -> None:
-    """Makes `attn_implementation="anyattn"` available, and `model(..., packing=p)` with it. It may be repeated."""
-    AttentionInterface.register(NAME, attend)
-    AttentionMaskInterface.register(NAME, make_mask)
-    PreTrainedModel.__call__ = call_model
+__all__ = ["register", "unpad_model"]

@@ -3,21 +3,30 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from anyattn.compat.modules import in_context_parallel
+from anyattn.core.integers import require
+from anyattn.core.memo import TensorMemo
 from anyattn.core.packing import Packing
 from anyattn.ops.attention import attention
 from anyattn.ops.padding import pad, unpad
-from anyattn.shims.transformers.layout import layout_for
-from anyattn.shims.transformers.mask import LazyMask, Plan, additive
-from anyattn.shims.transformers.pattern import Pattern
-from anyattn.shims.transformers.stated import Marks
+from anyattn.shims.transformers import stated
+from anyattn.shims.transformers.calls import running
+from anyattn.shims.transformers.compact import Layout, decode, is_compact
+from anyattn.shims.transformers.documents import as_packing, fitting_ids, restarts, same_document
+from anyattn.shims.transformers.host import Host
+
+# A layer keyword, the `Packing` of the batch's rows: the layer's tokens are unpadded, but its masks and biases are not.
+UNPADDED = "unpadded_rows"
 
 _REFUSED = {
     "block_indices": "a selection of key blocks",
     "head_mask": "a factor on each head's weights",
     "read_index": "continuous batching's paged cache",
 }
+_from_ids: TensorMemo[Packing] = TensorMemo()
 
 
 def attend(
@@ -36,83 +45,75 @@ def attend(
             raise ValueError(f'attn_implementation="anyattn" cannot honour {name}, {meaning}; use "eager"')
     if query.dim() != 4:
         raise ValueError(f"query must be [B, H, Sq, D], got shape {tuple(query.shape)}")
-    marks = _marks(kwargs)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    plan, mask, bias, window = _read_mask(module, attention_mask, q, k, kwargs)
-    causal, reach = plan.pattern.causal, plan.pattern.reach
-    if (position_bias := kwargs.get("position_bias")) is not None:
-        bias = position_bias if bias is None else bias + position_bias
-    if (indices := kwargs.get("indices")) is not None:
-        selected = _selected(indices, q, k)
-        mask = selected if mask is None else mask & selected
-    if causal and plan.past is not None and (written := plan.past + q.shape[1]) < k.shape[1]:
-        # A static cache ends in unwritten slots. Without them, the diagonal is bottom-right again.
-        k, v, mask, bias = k[:, :written], v[:, :written], _first_keys(mask, written), _first_keys(bias, written)
-
-    token_sinks = kwargs.get("sinks")
-    dense = mask is not None or bias is not None or token_sinks is not None or plan.evaluated is not None
-    layout = layout_for(plan, marks, q, k.shape[1], dense)
     options: dict[str, Any] = {
-        "causal": causal,
-        "window": window if reach is None or reach >= k.shape[1] - 1 else (reach, reach),
         "scale": scaling,
         "softcap": kwargs.get("softcap") or None,
         "sinks": kwargs.get("s_aux"),
         "dropout": dropout or 0.0,
         "deterministic": bool(kwargs.get("deterministic")),
     }
-    if layout.packing is not None:
-        packed = _tokens(q, layout.q_rows), _tokens(k, layout.k_rows), _tokens(v, layout.k_rows)
-        out = attention(*packed, packing=layout.packing, kv_packing=layout.kv_packing, **options)
-        out = out.unflatten(0, q.shape[:2]) if layout.q_rows is None else pad(out, layout.q_rows)
-        return out.contiguous(), None
-    if layout.mask is not None:
-        mask = layout.mask if mask is None else mask & layout.mask
+    if not torch.compiler.is_compiling() and running.probe is not None:
+        if (out := running.probe.attend(q, k, v, attention_mask, kwargs)) is not None:
+            return out, None
+        options["backend"] = "reference"  # a few tokens are not worth compiling a kernel for
+    rows = kwargs.get(UNPADDED)
+    if rows is None:
+        return _attend(module, q, k, v, attention_mask, options, kwargs).contiguous(), None
+    # Such a batch has several rows, so the keys of cross attention, which are still padded, are told by theirs.
+    q, k, v = [pad(x.squeeze(0), rows) if x.shape[0] == 1 else x for x in (q, k, v)]
+    return unpad(_attend(module, q, k, v, attention_mask, options, kwargs), rows)[None], None
+
+
+def _attend(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, given: Any, options: dict[str, Any], kwargs: dict[str, Any]
+) -> Tensor:
+    (batch, q_length), kv_length = q.shape[:2], k.shape[1]
+    layout, mask, bias, window = _read_mask(module, given, batch, kv_length, kwargs)
+    if (position_bias := kwargs.get("position_bias")) is not None:
+        bias = position_bias if bias is None else bias + position_bias
+    if (indices := kwargs.get("indices")) is not None:
+        mask = _both(mask, _selected(indices, q, k))
+    mask, token_sinks = _both(mask, layout.keys), kwargs.get("sinks")
+    options |= {"causal": layout.causal, "window": window if layout.reach is None else (layout.reach, layout.reach)}
+    if in_context_parallel():
+        return _across_ranks(q, k, v, options, mask, bias, token_sinks, layout.packing, stated.packings(kwargs))
+
+    packing = kv_packing = layout.packing  # a compact mask has taken in all that the call said of documents
+    if packing is None and (packings := stated.packings(kwargs)) is not None:
+        packing, kv_packing = packings
+        _check_stated(packing, kv_packing, q, k, layout.causal, kwargs)
+        if kwargs.get("packing") is not None and stated.is_padded(packing, batch, q_length):
+            mask, packing = _both(mask, stated.real_tokens(packing, q_length, q.device)[:, None, None]), None
+        else:
+            self_attention = layout.causal or (given is not None and q_length == kv_length)
+            stated.check_end(packing, batch, q_length, self_attention)
+            stated.check_end(kv_packing, batch, kv_length, self_attention)
+    elif given is None and layout.causal and q_length == kv_length:
+        packing = kv_packing = _documents_of(fitting_ids(kwargs.get("position_ids"), batch, q_length), batch)
+    if packing is not None and kv_packing is not None:
+        if mask is None and bias is None and token_sinks is None:
+            options |= {"packing": packing, "kv_packing": None if kv_packing is packing else kv_packing}
+            return attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **options).unflatten(0, q.shape[:2])
+        mask = _both(mask, _as_mask(packing, kv_packing, q, k))
     if token_sinks is None:
-        return attention(q, k, v, mask=mask, bias=bias, **options).contiguous(), None
+        return attention(q, k, v, mask=mask, bias=bias, **options)
     # A sink for each token, `[B, H, Sq, 1]`, takes its share of the weight after the fact.
     out, lse = attention(q, k, v, mask=mask, bias=bias, return_lse=True, **options)
-    share = torch.sigmoid(lse[..., None] - token_sinks.transpose(1, 2))
-    return (out * share).to(out.dtype).contiguous(), None
-
-
-def _marks(kwargs: dict[str, Any]) -> Marks:
-    packing, cu_q, cu_k = kwargs.get("packing"), kwargs.get("cu_seq_lens_q"), kwargs.get("cu_seq_lens_k")
-    if packing is not None and not isinstance(packing, Packing):
-        raise TypeError(f"packing must be an anyattn.Packing, got {type(packing).__name__}")
-    if packing is not None:
-        if (receipt := kwargs.get("packing_receipt")) is not None and not torch.compiler.is_compiling():
-            receipt.signed = True
-        return Marks(packing, None, None, kwargs.get("position_ids"))
-    if (cu_q is None) != (cu_k is None):
-        raise ValueError("cu_seq_lens_q and cu_seq_lens_k must be given together, got only one")
-    if cu_q is not None and not (isinstance(cu_q, Tensor) and isinstance(cu_k, Tensor)):
-        cu_q, cu_k = torch.as_tensor(cu_q), torch.as_tensor(cu_k)
-    return Marks(None, cu_q, cu_k, kwargs.get("position_ids"))
+    return (out * torch.sigmoid(lse[..., None] - token_sinks.transpose(1, 2))).to(out.dtype)
 
 
 def _read_mask(
-    module: nn.Module, given: Any, q: Tensor, k: Tensor, kwargs: dict[str, Any]
-) -> tuple[Plan, Tensor | None, Tensor | None, Any]:
-    """A plan, and the bool mask, additive mask and `(left, right)` window that apply on top of it."""
-    shape = q.shape[0], q.shape[1], k.shape[1]
+    module: nn.Module, given: Any, batch: int, kv_length: int, kwargs: dict[str, Any]
+) -> tuple[Layout, Tensor | None, Tensor | None, Any]:
+    """A layout, and the bool mask, additive mask and `(left, right)` window that apply on top of it."""
     if given is None:
-        causal = _is_causal(module, kwargs)
-        plan = Plan(shape, q.device, shape[2] - shape[1] if causal else None, causal)
-        window = kwargs.get("sliding_window")
+        causal, window = _is_causal(module, kwargs), kwargs.get("sliding_window")
         if window is None or isinstance(window, (tuple, list)):
-            plan.pattern = Pattern(causal)
-            return plan, None, None, window and tuple(None if side < 0 else side for side in window)
-        plan.pattern = Pattern(causal, window - 1)
-        return plan, None, None, None
-    decoder = False
-    if isinstance(given, LazyMask):
-        plan = given.plan
-        if plan.additive is None and plan.shape == shape:
-            return plan, None, None, None
-        if plan.additive is None and plan.evaluated is None and plan.keep is None and plan.pattern == Pattern():
-            return Plan(shape, q.device, None, False), None, None, None  # it hides nothing, at any size
-        given, decoder = additive(given), plan.decoder and not plan.past
+            return Layout(causal), None, None, window and tuple(None if side < 0 else side for side in window)
+        return Layout(causal, window - 1), None, None, None
+    if is_compact(given):
+        return decode(given, batch, kv_length), None, None, None
     if not isinstance(given, Tensor):
         raise TypeError(f"attention_mask must be a tensor or None, got {type(given).__name__}")
     if given.dim() < 3 or not (given.dtype == torch.bool or given.is_floating_point()):
@@ -120,8 +121,8 @@ def _read_mask(
             "a layer's attention_mask must be bool or additive, and broadcast to [B, H, Sq, Sk], "
             f"got {given.dtype} of shape {tuple(given.shape)}"
         )
-    given, plan = _first_keys(given, shape[2]), Plan(shape, q.device, None, decoder)
-    return (plan, given, None, None) if given.dtype == torch.bool else (plan, None, given, None)
+    given = given if given.shape[-1] <= kv_length else given[..., :kv_length]
+    return (Layout(), given, None, None) if given.dtype == torch.bool else (Layout(), None, given, None)
 
 
 def _is_causal(module: nn.Module, kwargs: dict[str, Any]) -> bool:
@@ -129,6 +130,57 @@ def _is_causal(module: nn.Module, kwargs: dict[str, Any]) -> bool:
         return bool(kwargs["is_causal"])
     # Under eager, transformers' own layers see every key when they get no mask, so some never state it.
     return bool(getattr(module, "is_causal", not type(module).__module__.startswith("transformers.models.")))
+
+
+def _check_stated(
+    packing: Packing, kv_packing: Packing, q: Tensor, k: Tensor, causal: bool, kwargs: dict[str, Any]
+) -> None:
+    (batch, q_length), kv_length = q.shape[:2], k.shape[1]
+    if q_length != kv_length and (causal or kwargs.get("packing") is not None):
+        raise ValueError(
+            "packing and cu_seq_lens describe self attention with no cached tokens, "
+            f"got {q_length} queries and {kv_length} keys"
+        )
+    call = None if torch.compiler.is_compiling() else running.call
+    if call is not None:
+        call.step.documents_used = True
+    elif packing.groups is not None:  # within a forward, the mask's maker has checked them
+        stated.check_shared(packing, None, fitting_ids(kwargs.get("position_ids"), batch, q_length), batch, q_length)
+
+
+def _documents_of(ids: Tensor | None, batch: int) -> Packing | None:
+    if ids is None or ((packing := _from_ids.get(ids)) is not None and ids.shape[-2] == batch):
+        return None if ids is None else packing
+    packing = as_packing(restarts(Host().read(ids)[0], None, batch, decoder=True), None)
+    assert packing is not None
+    _from_ids.put(ids, packing)
+    return packing
+
+
+def _as_mask(packing: Packing, kv_packing: Packing, q: Tensor, k: Tensor) -> Tensor:
+    if packing.groups is not None:
+        raise ValueError(
+            "a packing from from_groups cannot be combined with a custom mask, a position bias or chunked attention"
+        )
+    if q.shape[1] != k.shape[1]:
+        raise ValueError("cu_seq_lens cannot be combined with a mask or a bias in cross attention")
+    starts = stated.starts(packing.to(q.device), q.shape[0], q.shape[1])
+    if kv_packing is not packing:
+        same = starts == stated.starts(kv_packing.to(q.device), q.shape[0], q.shape[1])
+        require(same, "cu_seq_lens_q and cu_seq_lens_k must be equal beside a mask or a bias")
+    return same_document(starts)
+
+
+def _across_ranks(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], *others: Any) -> Tensor:
+    """Only torch's own function knows the other ranks' shards."""
+    if any(x is not None for x in (*others, options["window"], options["softcap"], options["sinks"])):
+        raise ValueError(
+            "torch's context_parallel serves only full or causal attention, "
+            "and this layer has a mask, documents, a window, a bias, a softcap or sinks"
+        )
+    k, v = [x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v)]
+    arguments = {"dropout_p": options["dropout"], "is_causal": options["causal"], "scale": options["scale"]}
+    return F.scaled_dot_product_attention(*[x.transpose(1, 2) for x in (q, k, v)], **arguments).transpose(1, 2)
 
 
 def _selected(indices: Tensor, q: Tensor, k: Tensor) -> Tensor:
@@ -140,9 +192,5 @@ def _selected(indices: Tensor, q: Tensor, k: Tensor) -> Tensor:
     return places.new_zeros((*q.shape[:2], keys + 1), dtype=torch.bool).scatter(2, places, True)[:, None, :, :keys]
 
 
-def _first_keys(x: Any, count: int) -> Any:
-    return x if x is None or x.shape[-1] <= count else x[..., :count]
-
-
-def _tokens(x: Tensor, rows: Packing | None) -> Tensor:
-    return x.flatten(0, 1) if rows is None else unpad(x, rows)
+def _both(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    return b if a is None else a if b is None else a & b

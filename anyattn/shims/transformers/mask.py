@@ -1,140 +1,193 @@
-"""What transformers gets when it asks for a mask: eager's additive mask, built only if a model looks inside it."""
+"""The mask interface: the compact mask where that can say it, and otherwise a full one."""
 
-import threading
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
-from anyattn.shims.transformers.documents import chunked, fitting_ids, restarts, same_document
-from anyattn.shims.transformers.host import Host, must_not_sync
+from anyattn.compat.modes import is_transformed
+from anyattn.compat.modules import in_context_parallel
+from anyattn.core.integers import on_host, require
+from anyattn.core.packing import Packing
+from anyattn.shims.transformers import stated
+from anyattn.shims.transformers.calls import Call, running
+from anyattn.shims.transformers.compact import Layout, encode
+from anyattn.shims.transformers.documents import as_packing, chunked, fitting_ids, restarts, same_document, within_rows
 from anyattn.shims.transformers.pattern import Pattern, recognise
+from anyattn.shims.transformers.watch import reads_mask
 
-# The `position_ids` of the model being called, and whether all its attention is self attention. Mask builders ignore
-# the ids beside a cache and in most encoders, and some layers drop them.
-running = threading.local()
-running.call = None, False
-
-_TRACEABLE = torch.__version__ >= "2.11"  # older compilers cannot follow a LazyMask, nor the reading of a pattern
+_TRACES_PATTERNS = torch.__version__ >= "2.11"  # older compilers cannot follow the reading of a mask function
+_LONG_REACH = 2**16  # a shorter window is kept even where it hides nothing, so that no length changes the kernel
 
 
-class Plan:
-    """One mask of one forward. Every layer that uses the mask shares it, and the layout kept on it.
+class Mask:
+    """What one mask means.
 
     Attributes:
-        pattern: its band. Query `i` has its diagonal at key `i + past`.
+        pattern: its band, aligned bottom-right; None for a function that must be evaluated.
         keep: bool `[B, Sk]`, False at padding; None if the model got no padding mask.
-        starts: bool `[B, S]`, True where a document begins; None if the mask was told of no documents.
-        evaluated: bool `[B, 1, Sq, Sk]`, in place of a pattern, for a function that was not recognised.
-        additive: the float mask, once the model has used it. It may have been edited since, so it then decides.
+        starts: bool `[B, S]`, True where a document or a chunk begins; None if rows are whole.
+        packing: the same documents over the flattened batch, if a packing can describe them.
         decoder: a causal mask builder asked for it, so it is for self attention.
-        pooled: it is for a text encoder like CLIP's, whose users read the states at the padding too.
     """
 
-    def __init__(
-        self, shape: tuple[int, int, int], device: torch.device | str, past: int | None, decoder: bool
-    ) -> None:
-        self.shape, self.device, self.past, self.decoder = shape, device, past, decoder
+    def __init__(self, request: dict[str, Any], shape: tuple[int, int, int], past: int | None, device: Any) -> None:
+        self.request, self.shape, self.device = request, shape, torch.device(device)
+        self.decoder = "allow_is_bidirectional_skip" not in request
+        self.square = past == 0 and shape[1] == shape[2]
         self.keep: Tensor | None = None
-        self.pattern, self.pooled = Pattern(), False
         self.starts: Tensor | None = None
-        self.evaluated: Tensor | None = None
-        self.additive: Tensor | None = None
-        self.host: Host | None = None
-        self.layout: Any = None
+        self.packing: Packing | None = None
+        padding, offset = request["attention_mask"], request["kv_offset"]
+        self.usual = padding is None or (padding.dim() == 2 and padding.shape[0] == shape[0])
+        if padding is not None and self.usual:
+            keep = padding.bool()
+            whole = keep.shape[1] == shape[2] and offset == 0
+            self.keep = keep if whole else F.pad(keep[:, offset:], (0, shape[2] + offset - keep.shape[1]))
+        readable = self.usual and not request["use_vmap"] and (_TRACES_PATTERNS or not torch.compiler.is_compiling())
+        self.pattern = recognise(request["mask_function"]) if readable else None
+        if self.pattern is not None and not self._fits(self.pattern, past):
+            self.pattern = None
+
+    def _fits(self, pattern: Pattern, past: int | None) -> bool:
+        if pattern.documents or pattern.chunk is not None:
+            return self.square and self.request["kv_offset"] == 0
+        return (not pattern.causal and pattern.reach is None) or past == self.shape[2] - self.shape[1]
+
+    @property
+    def reach(self) -> int | None:
+        reach = None if self.pattern is None else self.pattern.reach
+        return None if reach is None or (reach >= _LONG_REACH and reach >= self.shape[2]) else reach
+
+    def layout(self) -> Layout | None:
+        """None if only a full mask can say it."""
+        if self.pattern is None or (self.starts is not None and self.packing is None):
+            return None
+        causal, reach = self.pattern.causal, self.reach
+        if self.packing is not None:
+            return Layout(causal, reach, None, self.packing)
+        return Layout(causal, reach, None if self.keep is None else self.keep[:, None, None])
 
     def visible(self) -> Tensor:
         """bool `[B, 1, Sq, Sk]`."""
-        if self.evaluated is not None:
-            return self.evaluated if self.starts is None else self.evaluated & same_document(self.starts)
-        (batch, q_length, kv_length), device = self.shape, self.device
-        causal, reach, chunk, _ = self.pattern
-        rows = torch.arange(q_length, device=device)[:, None] + (self.past or 0)
-        behind = rows - torch.arange(kv_length, device=device)
-        visible = behind >= 0 if causal else torch.ones_like(behind, dtype=torch.bool)
-        if reach is not None:
-            visible = visible & (behind.abs() <= reach)
+        batch, q_length, kv_length = self.shape
+        if self.pattern is None:
+            never_none = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+            visible = masking_utils.sdpa_mask(**{**self.request, **never_none})
+        else:
+            rows = torch.arange(kv_length - q_length, kv_length, device=self.device)
+            behind = rows[:, None] - torch.arange(kv_length, device=self.device)
+            visible = behind >= 0 if self.pattern.causal else torch.ones_like(behind, dtype=torch.bool)
+            if self.pattern.reach is not None:
+                visible = visible & (behind.abs() <= self.pattern.reach)
         if self.keep is not None:
             visible = visible & self.keep[:, None, None]
         starts = self.starts
-        if chunk is not None:
-            starts = chunked(visible.new_zeros((batch, q_length)) if starts is None else starts, self.keep, chunk)
+        if starts is None and self.packing is not None:
+            starts = stated.starts(self.packing, batch, q_length)
         if starts is not None:
-            visible = visible & same_document(starts)
-        return visible.expand(batch, 1, q_length, kv_length)
+            visible = visible & same_document(starts.to(self.device, non_blocking=True))
+        return visible.expand(batch, 1, q_length, kv_length).contiguous()
+
+    def additive(self) -> Tensor:
+        """Eager's mask."""
+        visible, dtype = self.visible(), self.request["dtype"]
+        return torch.where(visible, visible.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
+
+    def find_documents(self, call: Call | None) -> None:
+        """From the first that is given: a packing, offsets, or position ids."""
+        (batch, length, _), pattern = self.shape, self.pattern or Pattern()
+        arguments = call.arguments if call is not None and call.tokens is not None else {}
+        if call is not None and not self.decoder and not call.reads_only_text():
+            arguments = {}  # this may be cross attention
+        ids = fitting_ids(arguments.get("position_ids"), batch, length) if call and call.step.has_positions else None
+        offsets = [x for x in (arguments.get("cu_seq_lens_q"), arguments.get("cu_seq_lens_k")) if isinstance(x, Tensor)]
+        starts, packing = None, None
+        if call is not None and (offsets or arguments.get("packing") is not None):
+            if offsets:
+                call.step.host.read(self.keep, *offsets)
+            packing = self._stated(call, ids)
+            if packing is None:
+                if pattern.chunk is None:
+                    return
+            elif pattern.chunk is None and (self.keep is None or _all(call.step.host.read(self.keep)[0])):
+                self.packing = packing
+                return
+            else:
+                starts = stated.starts(packing, batch, length)
+            ids = None
+        elif pattern.documents:
+            rows, column = torch.arange(batch, device=self.device)[:, None], torch.arange(length, device=self.device)
+            starts, ids = ~self.request["mask_function"](rows, 0, column, (column - 1).clamp(min=0)), None
+        elif not self.decoder and self.keep is not None:
+            ids = None  # a sentence pair may restart too, but has a mask
+        if ids is None and starts is None and pattern.chunk is None:
+            return
+        if call is None or torch.compiler.is_compiling():
+            self.starts, self.packing = self._from_flags(call, ids, starts, pattern.chunk)
+            return
+        if (key := (self.decoder, pattern.chunk, self.shape, self.keep is None)) not in call.packings:
+            call.packings[key] = self._from_flags(call, ids, starts, pattern.chunk)
+        self.starts, self.packing = call.packings[key]
+
+    def _stated(self, call: Call, ids: Tensor | None) -> Packing | None:
+        """The caller's packing, if it lies over the flattened batch and a mask can hold it."""
+        batch, length, _ = self.shape
+        packing, kv_packing = stated.packings(call.arguments, call.step.host) or (None, None)
+        assert packing is not None and kv_packing is not None
+        if packing.groups is not None:  # only `attend` can apply it
+            stated.check_shared(packing, self.keep, ids, batch, length)
+            self.keep = None
+            return None
+        call.step.documents_used = True
+        if call.arguments.get("packing") is not None and stated.is_padded(packing, batch, length):
+            real = stated.real_tokens(packing, length, self.device)
+            self.keep = real if self.keep is None else self.keep & real
+            return None
+        stated.check_end(packing, batch, length, self.decoder)
+        if kv_packing is not packing:
+            same = stated.starts(packing, batch, length) == stated.starts(kv_packing, batch, length)
+            require(same, "cu_seq_lens_q and cu_seq_lens_k must be equal in self attention")
+        return packing
+
+    def _from_flags(
+        self, call: Call | None, ids: Tensor | None, starts: Tensor | None, chunk: int | None
+    ) -> tuple[Tensor | None, Packing | None]:
+        """The flags are read on the host if they can be. If not, nothing branches on them."""
+        batch, length, _ = self.shape
+        keep = self.keep
+        if call is not None:
+            if keep is not None and call.batch is not None and call.batch.describes(self):
+                keep = call.batch.keep
+            keep, ids, starts = call.step.host.read(keep, ids, starts)
+        if ids is not None:
+            starts = restarts(ids, keep, batch, self.decoder)
+        if starts is not None:
+            starts = within_rows(starts if keep is None else starts.to(keep.device), keep)
+            if call is not None and not is_transformed() and (refusal := stated.mixing_refusal(call)):
+                require(~starts, refusal)
+        if chunk is not None:
+            device = (
+                keep.device if keep is not None else "cpu" if on_host(torch.empty(0, device="cpu")) else self.device
+            )
+            whole = torch.zeros((batch, length), dtype=torch.bool, device=device)
+            starts = chunked(whole if starts is None else starts, keep, chunk)
+        assert starts is not None
+        if keep is not None and chunk is None and _all(~starts):
+            return None, None
+        return starts, as_packing(starts, keep)
 
 
-def _metadata_readers() -> tuple[Any, ...]:
-    """What frameworks ask of any tensor that passes through them, without reading its values."""
-    names = "shape size ndim dim numel __len__ dtype device get_device layout stride storage_offset untyped_storage"
-    names += " requires_grad grad grad_fn retains_grad names _base _version _is_view element_size"
-    chosen = [name for name in dir(Tensor) if name in names.split() or (name[:3] == "is_" and name != "is_nonzero")]
-    members = [getattr(Tensor, name) for name in chosen]
-    readers = [member if callable(member) else member.__get__ for member in members]
-    return *readers, torch.is_floating_point, Tensor.requires_grad.__set__  # type: ignore[attr-defined]
-
-
-_METADATA = _metadata_readers()
-
-
-class LazyMask(Tensor):
-    """Eager's `[B, 1, Sq, Sk]` mask, in no memory. `attend` reads its plan; any other use builds the real one.
-
-    It must be a tensor, because `generate`, checkpointing and some models handle the mask on its way to `attend`.
-    """
-
-    plan: Plan
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if function in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
-                return function(*args, **kwargs)
-        if args and isinstance(args[0], LazyMask) and args[0].plan.additive is None:
-            mask = args[0]
-            if function is Tensor.contiguous:
-                return mask
-            if function is Tensor.detach:
-                return _lazy(mask.plan, mask.dtype, mask.device)
-            if function is Tensor.to and not any(isinstance(x, Tensor) for x in args[1:]):
-                target = torch.empty(0, dtype=mask.dtype, device=mask.device).to(*args[1:], **kwargs)
-                if target.is_floating_point():
-                    return _lazy(mask.plan, target.dtype, target.device)
-        args, kwargs = tree_map_only(LazyMask, additive, (args, kwargs))
-        return function(*args, **kwargs)
-
-
-def additive(mask: LazyMask) -> Tensor:
-    """The plain tensor that `mask` stands for."""
-    plan, dtype, device = mask.plan, mask.dtype, mask.device
-    if plan.additive is None:
-        plan.additive = _as_additive(plan.visible(), dtype)
-        if plan.host is not None:
-            plan.host.open = False
-    return plan.additive.to(device, dtype)
-
-
-def _as_additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.where(visible, visible.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
-
-
-def _lazy(plan: Plan, dtype: torch.dtype, device: torch.device | str) -> LazyMask:
-    batch, q_length, kv_length = plan.shape
-    # NaN, so that code which reads the memory behind torch's back cannot pass for right.
-    nowhere = torch.full((), torch.nan, dtype=dtype, device=device).expand(batch, 1, q_length, kv_length)
-    mask = nowhere.as_subclass(LazyMask)
-    mask.plan = plan
-    return mask
+def _all(flags: Tensor) -> bool:
+    return on_host(flags) and not is_transformed() and bool(flags.all())
 
 
 def make_mask(
     batch_size: int,
-    q_length: int,
-    kv_length: int,
+    q_length: int | None = None,
+    kv_length: int = 0,
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
     mask_function: Any = masking_utils.causal_mask_function,
@@ -144,54 +197,35 @@ def make_mask(
     use_vmap: bool = False,
     **kwargs: Any,
 ) -> Tensor:
-    """The mask interface. attention_mask: bool `[B, tokens so far]` or None -> `[B, 1, Sq, Sk]`.
+    """attention_mask: bool `[B, tokens so far]` or None -> a tensor of rank 4.
 
     It is never None for a mask that hides nothing, since `attend` would then have to trust the layer's `is_causal`.
     """
-    arguments = batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask
-    decoder = "allow_is_bidirectional_skip" not in kwargs
-    if decoder and q_length == 1 and not kwargs.get("allow_is_causal_skip", True):
-        # A static cache's decoding step, which `generate` feeds to a compiled model: one plain row suits it best.
-        return masking_utils.eager_mask(*arguments, dtype=dtype, use_vmap=use_vmap, device=device)
-    # A static cache's offset is a tensor, which its update changes in place before `attend` runs.
-    past = None if isinstance(q_offset, Tensor) or isinstance(kv_offset, Tensor) else q_offset - kv_offset
-    keep, usual = None, attention_mask is None
-    if attention_mask is not None and attention_mask.dim() == 2 and attention_mask.shape[0] == batch_size:
-        keep = attention_mask.bool()[:, kv_offset : kv_offset + kv_length]
-        keep, usual = F.pad(keep, (0, kv_length - keep.shape[1])), True
-    plan = Plan((batch_size, q_length, kv_length), device, past, decoder)
-    plan.keep = keep
-    sample = torch.empty(0, device=device)  # under torch.export it is a fake, which cannot become a LazyMask
-    lazy = type(sample) is Tensor and (_TRACEABLE or not torch.compiler.is_compiling())
-    pattern = recognise(mask_function) if usual and lazy and not use_vmap else None
-    if pattern is None or not _fits(pattern, past, q_length, kv_length, kv_offset):
-        plan.evaluated = masking_utils.sdpa_mask(
-            *arguments, allow_is_causal_skip=False, use_vmap=use_vmap, device=device
-        )
+    request = {"batch_size": batch_size, "kv_length": kv_length, "kv_offset": kv_offset, "dtype": dtype, **kwargs}
+    request |= {"mask_function": mask_function, "attention_mask": attention_mask, "use_vmap": use_vmap}
+    if q_length is None:  # older transformers give the queries' places as a tensor, which would cost a sync to read
+        q_length, device = kwargs["cache_position"].shape[0], kwargs["cache_position"].device
+        past = 0 if q_length == kv_length and kv_offset == 0 else None
     else:
-        plan.pattern = pattern
-        if pattern.documents:
-            rows, column = torch.arange(batch_size, device=device)[:, None], torch.arange(q_length, device=device)
-            plan.starts = ~mask_function(rows, 0, column, (column - 1).clamp(min=0))
-    plan.pooled = decoder and "config" in kwargs and not hasattr(kwargs["config"], "use_cache")
-    if usual and plan.starts is None and past == 0 and q_length == kv_length:
-        ids, self_attention = getattr(running, "call", (None, False))
-        ids = fitting_ids(ids, batch_size, q_length)
-        if ids is not None and decoder:
-            plan.starts = restarts(ids.to(device), keep, batch_size)
-        elif ids is not None and self_attention and keep is None:  # a sentence pair may restart too, but has a mask
-            plan.starts = (ids.to(device) == 0).expand(batch_size, -1)
-    if not lazy:
-        return _as_additive(plan.visible(), dtype)
-    if not must_not_sync(sample):
-        plan.host = Host.expecting(plan.keep, plan.starts)
-    return _lazy(plan, dtype, device)
+        request |= {"q_length": q_length, "q_offset": q_offset, "device": device}
+        past = None if isinstance(q_offset, Tensor) or isinstance(kv_offset, Tensor) else q_offset - kv_offset
+    mask, call = Mask(request, (batch_size, q_length, kv_length), past, device), running.call
+    if in_context_parallel():  # a rank's position ids jump between the pieces of its shard
+        mask.pattern = mask.pattern and mask.pattern._replace(documents=False)
+    elif mask.square and mask.usual:
+        mask.find_documents(call)
 
-
-def _fits(pattern: Pattern, past: int | None, q_length: int, kv_length: int, kv_offset: int) -> bool:
-    """Whether the pattern is bottom-right aligned, once the keys after the last query are dropped."""
-    if pattern.documents or pattern.chunk is not None:
-        return past == 0 and kv_offset == 0 and q_length == kv_length
-    if pattern.causal:
-        return past is not None and 0 <= past <= kv_length - q_length
-    return pattern.reach is None or past == kv_length - q_length
+    # Outside a forward, as when `generate` fills a static cache, nothing is known of the model that will get it.
+    if call is None or is_transformed() or reads_mask(call):
+        return mask.additive()
+    traced = torch.compiler.is_compiling()
+    unpadding = None if traced else call.step.unpadding
+    if unpadding is not None and unpadding.needs_eagers(mask):
+        return mask.additive()
+    layout = mask.layout()
+    made = mask.visible() if layout is None else encode(layout, mask.device)
+    if not traced and call.step.watch is not None:
+        call.step.watch.follow(made, call.model, mask.additive)
+    if unpadding is not None:
+        unpadding.note(made, mask, call)
+    return made

@@ -1,23 +1,49 @@
-"""Documents that the caller states, as a `Packing` or as offsets, checked against the batch."""
+"""Documents that the caller states, as a `Packing` or as offsets, checked against the model and the batch."""
 
-from typing import Any, NamedTuple
+import inspect
+from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from anyattn.core.integers import on_host, require
+from anyattn.core.integers import require
+from anyattn.core.memo import TensorMemo
 from anyattn.core.packing import Packing
-from anyattn.shims.transformers.host import Host, read
-from anyattn.shims.transformers.mask import Plan
+from anyattn.shims.transformers.calls import NAME, Call
+from anyattn.shims.transformers.host import Host
+
+KEYWORDS = "packing", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
+
+_ATTENTION_LAYERS = "full_attention", "sliding_attention", "chunked_attention", "attention"
+_from_offsets: TensorMemo[Packing] = TensorMemo()
 
 
-class Marks(NamedTuple):
-    """What a layer's keywords say about documents. The first that is given decides."""
+def packings(keywords: dict[str, Any], host: Host | None = None) -> tuple[Packing, Packing] | None:
+    """The queries' and the keys' packing, if the keywords state them; one object if they are known to be equal."""
+    packing, cu_q, cu_k = keywords.get("packing"), keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
+    if packing is not None:
+        if not isinstance(packing, Packing):
+            raise TypeError(f"packing must be an anyattn.Packing, got {type(packing).__name__}")
+        return packing, packing
+    if cu_q is None and cu_k is None:
+        return None
+    if cu_q is None or cu_k is None:
+        raise ValueError("cu_seq_lens_q and cu_seq_lens_k must be given together, got only one")
+    same, cu_q, cu_k = cu_q is cu_k, torch.as_tensor(cu_q), torch.as_tensor(cu_k)
+    packing, kv_packing = _from_offsets.get(cu_q), _from_offsets.get(cu_k)
+    if packing is None or kv_packing is None:
+        q_offsets, k_offsets = (host or Host()).read(cu_q, cu_k)
+        same = same or ((q_offsets is not cu_q or cu_q.is_cpu) and _are_equal(q_offsets, k_offsets))
+        packing = Packing.from_cu_seqlens(q_offsets.clone())
+        kv_packing = packing if same else Packing.from_cu_seqlens(k_offsets.clone())
+        _from_offsets.put(cu_q, packing)
+        _from_offsets.put(cu_k, kv_packing)
+    return packing, kv_packing
 
-    packing: Packing | None
-    cu_q: Tensor | None
-    cu_k: Tensor | None
-    position_ids: Tensor | None
+
+def _are_equal(a: Tensor, b: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and a.tolist() == b.tolist()
 
 
 def is_padded(packing: Packing, batch: int, length: int) -> bool:
@@ -25,83 +51,76 @@ def is_padded(packing: Packing, batch: int, length: int) -> bool:
     return packing.groups is None and packing.count == batch and packing.padded_maps(length)[1].shape[1] == length
 
 
-def resolve(
-    plan: Plan, marks: Marks, q: Tensor, kv_length: int, as_flags: bool, host: Host | None
-) -> tuple[tuple[Packing, Packing] | None, Tensor | None, Tensor | None]:
-    """The queries' and keys' packings, where they say everything; otherwise None, and `keep` and `starts` flags."""
-    (batch, length), packing = q.shape[:2], marks.packing
-    if plan.past or (packing is not None and length != kv_length):
-        raise ValueError(
-            "packing and cu_seq_lens describe self attention with no cached tokens, "
-            f"got {length} queries and {kv_length} keys"
-        )
-    if packing is not None and is_padded(packing, batch, length):
-        keep, rows = read(host, q.device, plan.keep, packing.padded_maps(length)[1] >= 0)
-        return None, rows if keep is None else rows & keep[:, :length], None
-    if packing is not None and packing.groups is not None:
-        if as_flags:
-            raise ValueError(
-                "a packing from from_groups cannot be combined with a custom mask, a position bias or chunked attention"
-            )
-        _check_end(packing, plan, batch, length)
-        _check_groups(packing, plan.keep, marks.position_ids, q, host)
-        return _on(q.device, packing, packing), None, None
-
-    if packing is None:
-        keep, cu_q, cu_k = read(host, q.device, plan.keep, marks.cu_q, marks.cu_k)
-        (packing, kv_packing), starts = _from_offsets(cu_q, cu_k, host), None
-    else:
-        starts = packing.positions(batch * length) == 0 if as_flags or plan.keep is not None else None
-        kv_packing, (keep, starts) = packing, read(host, q.device, plan.keep, starts)
-    _check_end(packing, plan, batch, length)
-    _check_end(kv_packing, plan, batch, kv_length)
-    keep = None if keep is None else keep[:, :kv_length]
-    if not as_flags and (keep is None or (on_host(keep) and keep.all())):
-        return _on(q.device, packing, kv_packing), None, None
-    if length != kv_length:
-        raise ValueError("cu_seq_lens cannot be combined with a mask or a bias in cross attention")
-    if packing is not kv_packing:
-        same = packing.positions(batch * length) == kv_packing.positions(batch * length)
-        require(same, "cu_seq_lens_q and cu_seq_lens_k must be equal beside a mask or a bias")
-    if starts is None:
-        (starts,) = read(host, q.device, packing.positions(batch * length) == 0)
-    return None, keep, starts.view(batch, length)
+def real_tokens(packing: Packing, length: int, device: torch.device) -> Tensor:
+    """bool `[B, S]`, of a packing that `is_padded`."""
+    packing = packing.to(device)
+    return packing.cached(("real_tokens", length), lambda: packing.padded_maps(length)[1] >= 0)
 
 
-def _on(device: torch.device, packing: Packing, kv_packing: Packing) -> tuple[Packing, Packing]:
-    """One packing stays one object, though a traced `to` makes a new copy each time."""
-    moved = packing.to(device)
-    return moved, moved if kv_packing is packing else kv_packing.to(device)
+def starts(packing: Packing, batch: int, length: int) -> Tensor:
+    """bool `[B, S]`, of a packing over the flattened batch."""
+    return (packing.positions(batch * length) == 0).view(batch, length)
 
 
-def _from_offsets(cu_q: Any, cu_k: Any, host: Host | None) -> tuple[Packing, Packing]:
-    """The queries' and the keys' packing; one object if they are known to be equal."""
-    known = {} if host is None else host.packings
+def check_end(packing: Packing, batch: int, length: int, causal: bool) -> None:
+    def check() -> None:
+        end, tokens = packing.lengths.sum(), batch * length
+        fits = end <= tokens if causal and batch == 1 else end == tokens
+        require(fits, "packing or cu_seq_lens must end at the last token", end)
 
-    def packing(offsets: Tensor) -> Packing:
-        key = offsets is cu_q if host is None else tuple(offsets.tolist())
-        if key not in known:
-            known[key] = Packing.from_cu_seqlens(offsets if host is None else offsets.clone())
-        return known[key]
-
-    return packing(cu_q), packing(cu_k)
+    packing.cached(("check_end", batch, length, causal), check)
 
 
-def _check_end(packing: Packing, plan: Plan, batch: int, length: int) -> None:
-    end, tokens = packing.cu_seqlens[-1], batch * length
-    may_trail = plan.decoder and batch == 1  # a vision tower that is handed the text's offsets must not pass
-    require(end <= tokens if may_trail else end == tokens, "packing or cu_seq_lens must end at the last token", end)
-
-
-def _check_groups(packing: Packing, keep: Tensor | None, ids: Tensor | None, q: Tensor, host: Host | None) -> None:
-    batch, length = q.shape[:2]
-    if host is None or not packing.cu_seqlens.is_cpu:  # the device checks, with no sync
-        host, packing = None, packing.to(q.device)
-    keep, ids = read(host, q.device, keep, ids)
-    inside = torch.arange(batch * length, device=packing.device) < packing.cu_seqlens[-1]
+def check_shared(packing: Packing, keep: Tensor | None, ids: Tensor | None, batch: int, length: int) -> None:
+    """Checks a mask and position ids against a packing with shared prefixes, on their own device."""
     if keep is not None:
-        kept = keep[:, :length].flatten()
-        require(~inside | kept, "attention_mask must not hide a token of a packing from from_groups")
-    if ids is not None:
-        offset = ids.expand(batch, length).flatten() - packing.positions(batch * length)
-        require(~inside | (offset == offset[0]), "position_ids must follow packing.position_ids on groups", ids)
+        inside = torch.arange(batch * length, device=keep.device) < packing.total
+        require(~inside | keep.flatten(), "attention_mask must not hide a token of a packing from from_groups")
+    if ids is not None and ids.dim() == 2:
+        offset = ids.expand(batch, length).flatten() - packing.to(ids.device).positions(batch * length)
+        follows = (torch.arange(batch * length, device=ids.device) >= packing.total) | (offset == offset[0])
+        require(follows, "position_ids must follow packing.position_ids on groups", ids)
+
+
+def mixing_refusal(call: Call) -> str | None:
+    """Why the call cannot keep documents apart, if it cannot. `seq_idx` states them to convolutions and scans."""
+    return _mixing_refusal(call.model) if call.arguments.get("seq_idx") is None else None
+
+
+def _mixing_refusal(model: Any) -> str | None:
+    config = model.config.get_text_config()
+    kinds = getattr(config, "layer_types", None) or ()
+    mixing = getattr(model, "_is_stateful", False) or getattr(config, "trigram_input", False)
+    if mixing or any([kind not in _ATTENTION_LAYERS for kind in kinds]):
+        return (
+            f"{type(model).__name__} mixes tokens outside plain attention, so it cannot keep packed documents apart; "
+            "give each a row"
+        )
+    return None
+
+
+def check_model(model: Any) -> None:
+    """Refuses a model on which `packing` cannot take effect."""
+    name, config = type(model).__name__, model.config.get_text_config()
+    if config._attn_implementation != NAME:
+        raise ValueError(f'packing needs attn_implementation="{NAME}", but {name} has {config._attn_implementation!r}')
+    if model.config.is_encoder_decoder:
+        raise ValueError(f"one packing cannot describe both the encoder's and the decoder's tokens of {name}")
+    if refusal := _mixing_refusal(model):
+        raise ValueError(refusal)
+
+
+def position_ids(call: Call, packing: Packing) -> Tensor | None:
+    """`[B, S]` for a packing over the flattened batch; None where the caller's, or the model's own, are right."""
+    model, tokens = call.model, call.tokens
+    name, innermost = type(model).__name__, not any([isinstance(part, PreTrainedModel) for part in model.children()])
+    parameters = inspect.signature(model.forward).parameters
+    if innermost and "input_ids" in parameters and "position_ids" not in parameters:
+        raise ValueError(f"{name} takes no position_ids, so its positions cannot follow a packing")
+    if call.arguments.get("position_ids") is not None or not (innermost or model.config.sub_configs):
+        return None
+    if tokens is None or is_padded(packing, tokens.shape[0], tokens.shape[1]):
+        return None
+    if not (hasattr(model, "rotary_emb") or hasattr(model, "wpe")):  # others may count from 2, or on several axes
+        raise ValueError(f"{name} needs position_ids too, such as packing.position_ids[None]")
+    return packing.to(tokens.device).positions(tokens.shape[0] * tokens.shape[1]).view(tokens.shape[:2])

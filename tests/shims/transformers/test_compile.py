@@ -3,9 +3,20 @@
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import anyattn as aa
-from tests.shims.transformers.models import assert_near, assert_same, pair, positions, rows, separately, tokens
+from tests.shims.transformers.models import (
+    assert_near,
+    assert_same,
+    batch,
+    pair,
+    positions,
+    rows,
+    separately,
+    tokens,
+    unpadded,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +62,7 @@ def test_padding_that_changes(name):
     assert_lean(counter, 9)
 
 
+@pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable")
 def test_checkpointing_and_dynamic_lengths():
     ours, eager = pair("gpt2", num_hidden_layers=1, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
     ours.train().gradient_checkpointing_enable({"use_reentrant": False})
@@ -89,3 +101,35 @@ def test_generate_with_a_static_cache():
     got, expected = (torch.stack(model.generate(ids, **options).logits) for model in (ours, eager))
     assert_near(got, expected)
     assert counter.frame_count == 2  # the prompt, and every later step
+
+
+@pytest.mark.parametrize("unpads", [False, True])
+def test_layers_compiled_around_a_checkpoint(unpads):
+    """Their mask is as small as anywhere, and new batches compile nothing."""
+    ours, eager = unpadded("gpt2")[:2] if unpads else pair("gpt2")
+    counter, layers = CompileCounterWithBackend("aot_eager"), ours.transformer.h
+    for place, layer in enumerate(layers):
+        layers[place] = torch.compile(checkpoint_wrapper(layer), backend=counter, fullgraph=True)
+    for mask in (
+        rows("1" * 11, "1" * 5 + "0" * 6),
+        rows("1" * 9 + "00", "0" * 8 + "111"),
+        rows("1" * 10 + "0", "1" + "0" * 10),
+    ):
+        inputs, keep = {"input_ids": tokens(2, 11), "attention_mask": mask, "use_cache": False}, mask.bool()
+        assert_same(ours, ours(**inputs).logits[keep], eager, eager(**inputs).logits[keep])
+    assert_lean(counter, 11)
+    assert any(x.shape[0] == 1 for x in inputs_of(counter) if x.shape[-1:] == (32,) and x.dim() == 3) == unpads
+
+
+def inputs_of(counter):
+    values = [node.meta["example_value"] for node in counter.graphs[0].graph.find_nodes(op="placeholder")]
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def test_a_whole_compiled_model_keeps_its_padding_and_its_results():
+    (ours, eager, _), inputs = unpadded("llama", logits=False), batch()
+    model, counter = compiled(ours.train())
+    got = model(**inputs, use_cache=False)
+    assert got.logits is None
+    assert_same(ours, got.loss, eager, eager(**inputs).loss)
+    assert_lean(counter, 10)

@@ -1,19 +1,19 @@
 """The mask and attention functions, called as models call them."""
 
 import random
-import warnings
 from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import anyattn as aa
+from anyattn.shims.transformers.calls import Call, Step, running
 from tests import oracle
 from tests.harness import DEVICE
 from tests.shims.transformers.models import (
     DECODER,
     VOCAB,
+    Largest,
     assert_near,
     assert_same,
     pair,
@@ -21,6 +21,7 @@ from tests.shims.transformers.models import (
     positions,
     rows,
     separately,
+    syncs,
     tokens,
     transformers,
 )
@@ -29,6 +30,15 @@ masks = transformers.masking_utils
 attend = transformers.AttentionInterface()["anyattn"]
 make_mask = transformers.AttentionMaskInterface()["anyattn"]
 LAYER = SimpleNamespace(is_causal=True)
+
+
+def within_a_forward(*args, **kwargs):
+    """The mask of a model that only passes it on."""
+    running.call = Call(SimpleNamespace(_supports_flash_attn=True, config=transformers.LlamaConfig()), {}, Step(False))
+    try:
+        return make_mask(*args, **kwargs)
+    finally:
+        running.call = None
 
 
 def qkv(batch=2, queries=6, keys=6):
@@ -78,11 +88,12 @@ def test_random_masks_mean_what_they_mean_to_eager(seed):
             "device": DEVICE,
         }
         visible = masks.sdpa_mask(**arguments, allow_is_causal_skip=False)
-        assert torch.equal(make_mask(**arguments), masks.eager_mask(**arguments))
-        mask, tensors = make_mask(**arguments), qkv(2, queries, keys)
-        offset += 100  # as a static cache does, in place
         real = ... if arguments["attention_mask"] is None else arguments["attention_mask"][:, -queries:]
-        got, expected = attend(LAYER, *tensors, mask)[0], formula(tensors, mask=visible)
+        assert torch.equal(make_mask(**arguments)[:, 0][real], masks.eager_mask(**arguments)[:, 0][real])
+        mask, tensors = within_a_forward(**arguments), qkv(2, queries, keys)
+        assert not mask.is_floating_point()
+        offset += 100  # as a static cache does, in place
+        got, expected = attend(LAYER, *tensors, mask.clone())[0], formula(tensors, mask=visible)
         torch.testing.assert_close(got[real], expected[real], atol=1e-4, rtol=1e-4)
 
 
@@ -100,13 +111,6 @@ def test_an_edit_to_the_mask_counts():
     mask[:, :, :, :3] = 0
     visible = torch.ones(6, 6, dtype=torch.bool, device=DEVICE).tril() | (torch.arange(6, device=DEVICE) < 3)
     assert_near(attend(LAYER, *tensors, mask)[0], formula(tensors, mask=visible[None, None]))
-
-
-def test_casting_and_moving_the_mask_does_not_build_it(calls):
-    mask = make_mask(2, 6, 6, device=DEVICE).to(DEVICE, non_blocking=True).to(torch.bfloat16).contiguous().detach()
-    assert (mask.shape, mask.dtype) == ((2, 1, 6, 6), torch.bfloat16)
-    attend(LAYER, *qkv(), mask)
-    assert (calls[0]["causal"], calls[0]["mask"], calls[0]["bias"]) == (True, None, None)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +137,7 @@ def test_keywords_without_a_mask(layer, keywords, meaning):
 def test_selected_keys():
     tensors, indices = qkv(), torch.randint(-1, 6, (2, 6, 3), device=DEVICE)
     visible = (indices[..., None] == torch.arange(6, device=DEVICE)).any(2)[:, None]
-    got = attend(LAYER, *tensors, make_mask(2, 6, 6, device=DEVICE), indices=indices)[0]
+    got = attend(LAYER, *tensors, within_a_forward(2, 6, 6, device=DEVICE), indices=indices)[0]
     assert_near(got, formula(tensors, mask=visible, causal=True))
 
 
@@ -191,12 +195,36 @@ def causal_lm(name, **sizes):
         (lambda: pair("bert")[0], "needs position_ids"),
         (lambda: transformers.AutoModel.from_config(causal_lm("bloom")[0].config), "takes no position_ids"),
         (lambda: causal_lm("lfm2", layer_types=["conv", "full_attention"])[0], "outside plain attention"),
-        (lambda: causal_lm("stablelm")[0], "does not hand packing on"),
     ],
 )
 def test_a_packing_that_would_have_no_effect_is_an_error(model, message):
     with pytest.raises(ValueError, match=message):
         model()(tokens(1, 6), packing=aa.Packing.from_lengths([2, 4]))
+
+
+def test_forward_checks_a_packing_as_a_call_does():
+    """peft calls `forward`."""
+    with pytest.raises(ValueError, match="needs position_ids"):
+        pair("bert")[0].bert.forward(tokens(1, 6), packing=aa.Packing.from_lengths([2, 4]))
+    (ours, eager), ids = pair("gpt2"), tokens(1, 6)
+    states = ours.transformer.forward(ids, packing=aa.Packing.from_lengths([2, 4]))[0]
+    assert_near(ours.lm_head(states), separately(eager, ids, [2, 4]))
+
+
+def test_a_model_that_drops_keywords_takes_a_packing_unless_it_shares_prefixes():
+    (ours, eager), ids = causal_lm("stablelm"), tokens(1, 6)
+    assert_near(ours(ids, packing=aa.Packing.from_lengths([2, 4])).logits, separately(eager, ids, [2, 4]))
+    with pytest.raises(ValueError, match="does not hand packing on"):
+        ours(ids, packing=aa.Packing.from_groups([2], [[2, 2]]))
+
+
+@pytest.mark.parametrize("marks", ["ids", "offsets"])
+def test_documents_are_refused_where_tokens_mix_outside_attention(marks):
+    (ours, eager), ids, cu = pair("lfm2"), tokens(1, 6), torch.tensor([0, 2, 6], device=DEVICE)
+    inputs = {"position_ids": positions(2, 4)} if marks == "ids" else {"cu_seq_lens_q": cu, "cu_seq_lens_k": cu}
+    with pytest.raises(ValueError, match="outside plain attention"):
+        ours(ids, **inputs)
+    assert_near(ours(ids, position_ids=positions(6)).logits, eager(ids).logits)
 
 
 def test_a_row_may_end_in_padding_after_its_packing():
@@ -229,16 +257,6 @@ def test_a_causal_text_encoder_keeps_its_states_at_the_padding():
     assert_near(ours(ids, mask).last_hidden_state, eager(ids, mask).last_hidden_state)
 
 
-class Largest(TorchDispatchMode):
-    size = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        if isinstance(result, torch.Tensor):
-            self.size = max(self.size, result.untyped_storage().nbytes() // result.element_size())
-        return result
-
-
 @pytest.mark.parametrize("kind", ["padded", "packed"])
 def test_nothing_as_large_as_a_square_mask_is_made(kind):
     ours, _ = pair("gemma2")
@@ -262,12 +280,4 @@ def test_a_forward_syncs_at_most_once(kind):
         "packing": {"packing": aa.Packing.from_lengths([4, 5])},
     }[kind]
     ours(ids, **inputs)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            ours(ids, **inputs)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    syncs = [one.filename for one in caught if "called a synchronizing" in str(one.message)]
-    assert sum("site-packages" not in name and "dist-packages" not in name for name in syncs) == (kind != "packing")
+    assert len(syncs(lambda: ours(ids, **inputs))) == (kind in ("ids", "offsets"))

@@ -9,16 +9,19 @@ import anyattn as aa
 from tests.harness import DEVICE
 from tests.shims.transformers.models import (
     CONFIGS,
-    DECODER,
     DECODERS,
     ENCODERS,
+    OLD,
     VOCAB,
     assert_match,
     assert_near,
     assert_same,
+    gemma3,
+    llava,
     pair,
     pair_of,
     positions,
+    qwen_vl,
     rows,
     separately,
     tokens,
@@ -51,16 +54,17 @@ def test_padded_decoder(name, padding, calls):
     mask = rows(*PADDINGS[padding])
     assert_match(*pair(name), mask.bool(), input_ids=tokens(2, 10), attention_mask=mask)
     assert_no_square_mask(calls)
-    if padding in ("left", "right"):
-        assert {call["q"][0] for call in calls} == {int(mask.sum())}
 
 
-@pytest.mark.parametrize("name", ["gemma2", "llama4_text", "bert"])
-def test_short_rows_are_masked_in_place(name, calls):
-    mask = rows(*PADDINGS["gapped"])
-    assert_match(*pair(name), mask.bool(), input_ids=tokens(2, 10), attention_mask=mask)
-    assert_no_square_mask(calls)
-    assert name == "llama4_text" or not any("packing" in call for call in calls)
+@pytest.mark.parametrize("name", ["gemma2", "bert"])
+def test_no_length_or_padding_changes_the_kind_of_call(name, calls):
+    """Each kind is a kernel to compile."""
+    ours, kinds = pair(name, max_position_embeddings=1100)[0], []
+    for length, real in [(3, 3), (70, 9), (1100, 1050)]:
+        with torch.no_grad():
+            ours(tokens(1, length), (torch.arange(length, device=DEVICE) < real)[None])
+        kinds.append([(call["window"], call.get("packing") is None, call.get("mask") is None) for call in calls[-2:]])
+    assert kinds[0] == kinds[1] == kinds[2]
 
 
 @pytest.mark.parametrize("padding", PADDINGS)
@@ -172,6 +176,7 @@ def test_a_decoder_made_bidirectional():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("name", ["gemma2", "gpt2"])  # GPT-2 passes its mask by position, so it is detached
+@pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable")
 def test_gradient_checkpointing(name, reentrant, calls):
     (ours, eager), ids = pair(name, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0), tokens(1, 14)
     ours.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
@@ -187,25 +192,6 @@ def test_dropout_applies_only_in_training(calls):
     assert [call["dropout"] for call in calls] == [0, 0, 0.25, 0.25]
 
 
-def gemma3():
-    """Its image tokens see each other in both directions."""
-    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.Gemma3Config(
-        text_config=DECODER | {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
-        vision_config=vision | {"image_size": 16, "patch_size": 4, "vision_use_head": False},
-        mm_tokens_per_image=4,
-        image_token_index=VOCAB - 1,
-    )
-    models = pair_of(transformers.AutoModelForImageTextToText, config)
-    projection = torch.randn(32, 32)
-    for model in models:  # it starts as zeros
-        model.model.multi_modal_projector.mm_input_projection_weight.data.copy_(projection)
-    ids = tokens(2, 10)
-    ids[:, 4:8] = VOCAB - 1
-    pixels = torch.randn(2, 3, 16, 16, device=DEVICE)
-    return models, {"input_ids": ids, "pixel_values": pixels, "token_type_ids": (ids == VOCAB - 1).long()}
-
-
 def test_vision_language_model():
     (models, inputs), mask = gemma3(), rows(*PADDINGS["left"])
     assert_match(*models, mask.bool(), attention_mask=mask, **inputs)
@@ -218,19 +204,35 @@ def test_packing_describes_only_the_text_of_a_vision_language_model():
     assert_same(ours, got.view(2, 10, -1), eager, eager(**inputs).logits)
 
 
-def test_a_vision_tower_that_loops_over_images_and_positions_on_three_axes():
-    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
-    config = transformers.Qwen2_5_VLConfig(
-        text_config=DECODER | {"rope_parameters": rope},
-        vision_config={"depth": 2, "hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 32, "num_heads": 2}
-        | {"patch_size": 2, "window_size": 4, "fullatt_block_indexes": [1], "initializer_range": 0.3},
-        image_token_id=VOCAB - 1,
-    )
-    ids, mask = tokens(2, 10), rows(*PADDINGS["left"])
-    ids[:, 4:8] = VOCAB - 1
-    inputs = {"input_ids": ids, "attention_mask": mask, "mm_token_type_ids": (ids == VOCAB - 1).int()}
-    inputs |= {"pixel_values": torch.randn(32, 24, device=DEVICE), "image_grid_thw": rows("144", "144")}
-    assert_match(*pair_of(transformers.AutoModelForImageTextToText, config), mask.bool(), **inputs)
+def test_a_vision_tower_attends_to_all_its_images_at_once(calls):
+    (models, inputs), mask = qwen_vl(), rows(*PADDINGS["left"])
+    assert_match(*models, mask.bool(), attention_mask=mask, **inputs)
+    assert len(calls) == 4 or OLD  # transformers 4 compares the whole name, so its towers loop
+
+
+@pytest.mark.parametrize("axes", [3, 4])
+def test_documents_by_positions_on_several_axes(axes):
+    (ours, eager), ids = qwen_vl()[0], tokens(1, 14)
+    got = ours(ids, position_ids=positions(*LENGTHS).expand(axes, 1, -1)).logits
+    assert_same(ours, got, eager, separately(eager, ids, LENGTHS))
+
+
+@pytest.mark.parametrize("build", [qwen_vl, llava])
+def test_the_offsets_of_the_text_do_not_reach_a_vision_tower(build):
+    (ours, eager), inputs = build()
+    flat = {name: x.view(1, 20) if x.shape == (2, 10) else x for name, x in inputs.items()}
+    if build is llava:
+        flat["position_ids"] = positions(10, 10)
+    else:
+        expected = eager.model.get_rope_index(**{name: x for name, x in inputs.items() if name != "pixel_values"})[0]
+        flat["position_ids"] = expected.reshape(3, 1, 20)
+    assert_same(ours, ours(**flat, **offsets([10, 10])).logits.view(2, 10, -1), eager, eager(**inputs).logits)
+
+
+def test_an_encoder_whose_positions_begin_at_two():
+    (ours, eager), ids = pair("roberta", pad_token_id=1), tokens(1, 5)
+    got = ours(ids, position_ids=positions(3, 2) + 2).logits
+    assert_same(ours, got, eager, separately(eager, ids, [3, 2]))
 
 
 def test_a_model_with_its_own_attention_gets_eagers_mask(calls):

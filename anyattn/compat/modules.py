@@ -1,0 +1,69 @@
+"""What torch keeps inside a module, and inside a tensor that is given to a compiled one."""
+
+import types
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def walk(root: nn.Module) -> list[nn.Module]:
+    """`root` and all beneath it, breadth first: ten times as fast as `modules()`, which builds names."""
+    found: list[Any] = [root]
+    for module in found:
+        if module is not None:
+            found += module._modules.values()
+    return [module for module in found if module is not None]
+
+
+def hook_count(module: nn.Module) -> int:
+    return len(module._forward_pre_hooks) + len(module._forward_hooks)
+
+
+def surround(module: nn.Module, before: Any, after: Any) -> None:
+    """Gives a module these two forward hooks, once, with `after` behind every other."""
+    if before not in module._forward_pre_hooks.values():
+        module.register_forward_pre_hook(before, prepend=True)
+        module.register_forward_hook(after)
+    hooks: Any = module._forward_hooks
+    hooks.move_to_end(next(key for key, hook in hooks.items() if hook is after))
+
+
+def remove_hook(module: nn.Module, hook: Any) -> None:
+    """By its function, since a handle does not follow a module into its copies."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, value in hooks.items() if value is hook]:
+            del hooks[key]
+
+
+def buffers_by_name(module: nn.Module) -> dict[str, Any]:
+    """The module's own table of buffers, not a copy."""
+    return module._buffers
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
+
+
+def mark_dynamic(x: Tensor, axis: int) -> Tensor:
+    """Tells a compiled module that this size will vary, which it otherwise learns by compiling twice."""
+    torch._dynamo.maybe_mark_dynamic(x, axis)
+    return x
+
+
+def edit_count(x: Tensor) -> int | None:
+    """A count that rises when `x` is written to, or None for an inference tensor, which keeps none."""
+    return None if x.is_inference() else x._version
+
+
+def has_no_values(x: Tensor) -> bool:
+    """Whether `x` is being traced, or is only a shape."""
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return traced or x.is_meta or isinstance(x, torch._subclasses.FakeTensor)
+
+
+def in_context_parallel() -> bool:
+    """Inside torch's `context_parallel`, which replaces sdpa with a function that attends across ranks."""
+    function = F.scaled_dot_product_attention
+    return isinstance(function, types.FunctionType) and function.__module__.startswith("torch.distributed.")

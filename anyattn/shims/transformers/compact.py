@@ -1,0 +1,88 @@
+"""The mask that layers get: an ordinary int32 tensor of linear size, whose shape and values say all that it means.
+
+It is `[1, kind, rows, width]`, since transformers passes a mask of rank 4 on untouched. What a compiler must know is in
+the shape: `kind` says what the values are and whether attention is causal, and `width` gives the window. The values,
+in order and followed by -1, are nothing, or the `[B, Sk]` flags of the real keys, or the documents' offsets.
+"""
+
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from anyattn.compat.modules import edit_count
+from anyattn.core.packing import Packing
+from anyattn.shims.transformers.host import must_not_sync
+
+_OFFSETS, _KEYS, _NOTHING = range(3)
+
+
+class Layout(NamedTuple):
+    """What a query sees: a band around the diagonal, within its document or among the real keys."""
+
+    causal: bool = False
+    reach: int | None = None  # how far from the diagonal a key may be
+    keys: Tensor | None = None  # bool [B, 1, 1, Sk]
+    packing: Packing | None = None  # over the flattened batch
+
+
+# By storage, so that a detached mask finds its layout too. Any other copy is decoded again, to the same result.
+_layouts: "weakref.WeakKeyDictionary[Any, tuple[int | None, Layout]]" = weakref.WeakKeyDictionary()
+
+
+def is_compact(mask: Any) -> bool:
+    return isinstance(mask, Tensor) and mask.dtype == torch.int32 and mask.dim() == 4
+
+
+def encode(layout: Layout, device: torch.device) -> Tensor:
+    if layout.packing is not None:
+        form, values = _OFFSETS, F.pad(layout.packing.lengths.cumsum(0, dtype=torch.int32), (1, 0))
+    elif layout.keys is not None:
+        form, values = _KEYS, layout.keys.flatten().int()
+    else:
+        form, values = _NOTHING, torch.empty(0, dtype=torch.int32, device=device)
+    kind, width = 1 + 2 * form + layout.causal, 1 if layout.reach is None else layout.reach + 2
+    rows = _rows(values.shape[0], kind, width)
+    mask = F.pad(values, (0, kind * rows * width - values.shape[0]), value=-1).view(1, kind, rows, width)
+    mask = mask.to(device, non_blocking=True)
+    if not must_not_sync(mask):
+        moved = layout if layout.packing is None else layout._replace(packing=layout.packing.to(device))
+        _layouts[mask.untyped_storage()] = edit_count(mask), moved
+    return mask
+
+
+def decode(mask: Tensor, batch: int, kv_length: int) -> Layout:
+    readable = not must_not_sync(mask)
+    if readable and (known := _layouts.get(mask.untyped_storage())) is not None:
+        keys = known[1].keys
+        if known[0] != edit_count(mask):
+            raise ValueError('the attention mask was edited by code that the first forward did not run; use "eager"')
+        if keys is None or keys.shape == (batch, 1, 1, kv_length):
+            return known[1]
+    kind, width = int(mask.shape[1]), int(mask.shape[3])
+    form, values = (kind - 1) // 2, mask.flatten()
+    layout = Layout(kind % 2 == 0, None if width == 1 else width - 2)
+    if (
+        mask.shape[0] != 1
+        or form > _NOTHING
+        or (form == _KEYS and mask.shape[2] != _rows(batch * kv_length, kind, width))
+    ):
+        raise ValueError(
+            f"a layer's attention_mask must be bool or additive, and broadcast to [{batch}, H, Sq, {kv_length}], "
+            f"got {mask.dtype} of shape {tuple(mask.shape)}"
+        )
+    if form == _KEYS:
+        layout = layout._replace(keys=values[: batch * kv_length].view(batch, 1, 1, kv_length) > 0)
+    elif form == _OFFSETS and readable:
+        offsets = values.cpu()
+        layout = layout._replace(packing=Packing.from_lengths(offsets[offsets >= 0].diff()).to(mask.device))
+    elif form == _OFFSETS:
+        layout = layout._replace(packing=Packing.from_cu_seqlens(torch.where(values < 0, values.amax(), values)))
+    return layout
+
+
+def _rows(count: int, kind: int, width: int) -> int:
+    """At least 2, since compilers specialise on a size of 1."""
+    return count // (kind * width) + 2

@@ -1,0 +1,374 @@
+"""`unpad_model` gives eager's results, on the real tokens alone."""
+
+import copy
+import pickle
+import random
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+from anyattn.shims.transformers import unpad_model
+from anyattn.shims.transformers.unpadding import head
+from tests.harness import DEVICE
+from tests.shims.transformers.models import (
+    DECODERS,
+    ENCODERS,
+    OLD,
+    PADDINGS,
+    VOCAB,
+    Largest,
+    assert_near,
+    assert_same,
+    batch,
+    gemma3,
+    last_layer,
+    llava,
+    pair,
+    qwen_vl,
+    rows,
+    separately,
+    syncs,
+    tokens,
+    tokens_seen,
+    transformers,
+    unpadded,
+)
+
+
+def assert_step(ours, eager, inputs, real=None):
+    """The real tokens' logits, the loss and its gradients."""
+    got, expected = ours(**inputs), eager(**inputs)
+    real = inputs["attention_mask"].bool() if real is None else real
+    assert type(got.logits) is torch.Tensor
+    assert_near(got.logits[real], expected.logits[real])
+    assert_same(ours, got.loss, eager, expected.loss)
+    return got, expected
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.parametrize("name", [*DECODERS, *ENCODERS, "mixtral"])
+def test_layers_and_head_see_only_real_tokens(name, padding):
+    (ours, eager, handle), inputs = unpadded(name), batch(padding)
+    if OLD and name in ENCODERS:
+        assert not handle.unpadded
+        return assert_step(ours, eager, inputs) and None
+    assert len(handle.unpadded) == 2, handle
+    seen = tokens_seen(last_layer(ours, handle)), tokens_seen(ours.get_output_embeddings())
+    assert_step(ours, eager, inputs)
+    assert seen == ([int(inputs["attention_mask"].sum())],) * 2
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "llama4_text"])
+def test_random_masks(name):
+    (ours, eager, _), draw = unpadded(name), random.Random(0)
+    for _ in range(12):
+        mask = (torch.rand(draw.randint(1, 4), draw.randint(1, 12)) < draw.choice([0.3, 0.8, 1])).to(DEVICE)
+        mask[0, 0], ids = True, tokens(*mask.shape)
+        with torch.no_grad():
+            assert_near(ours(ids, mask).logits[mask], eager(ids, mask).logits[mask])
+
+
+@pytest.mark.parametrize("padding", ["right", "left"])
+def test_padding_that_is_taken_to_round_the_total_changes_nothing(padding, monkeypatch):
+    (ours, eager, handle), inputs = unpadded("gemma2"), batch(padding)
+    monkeypatch.setattr("anyattn.shims.transformers.unpadding.batch._rounded", lambda real, size, device: real + 5)
+    seen = tokens_seen(last_layer(ours, handle))
+    assert_step(ours, eager, inputs)
+    assert seen == [inputs["attention_mask"].sum() + 5]
+
+
+def test_it_steps_aside_with_the_same_kind_of_call(calls):
+    (ours, eager, handle), inputs = unpadded("llama"), {"input_ids": tokens(2, 40), "labels": tokens(2, 40)}
+    inputs["attention_mask"], inputs["labels"][0, -1] = rows("1" * 39 + "0", "1" * 40), -100
+    inputs["labels"][0, -2] = -100
+    seen = tokens_seen(last_layer(ours, handle))
+    assert_step(ours, eager, inputs)
+    assert seen == [80]
+    assert all(call["packing"] for call in calls)
+
+
+def test_documents_within_padded_rows():
+    (ours, eager, handle), ids, mask = unpadded("mistral"), tokens(2, 8), rows("11111111", "11111000")
+    places = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4], [0, 1, 0, 1, 2, 0, 0, 0]], device=DEVICE)
+    seen, keep = tokens_seen(last_layer(ours, handle)), mask.bool()
+    got = ours(ids, mask, position_ids=places).logits[keep]
+    assert_same(ours, got, eager, separately(eager, ids[keep], [3, 5, 2, 3]))
+    assert seen == [13]
+
+
+@pytest.mark.skipif(OLD, reason="in transformers 4, these models make their own masks")
+@pytest.mark.parametrize("name", ["t5", "bart"])
+def test_encoder_decoder(name):
+    sizes = {"encoder_layers": 2, "decoder_layers": 2} if name == "bart" else {}
+    (ours, eager, handle), inputs, target = unpadded(name, **sizes), batch(), batch()
+    inputs |= {"labels": target["labels"].flip(0), "decoder_attention_mask": target["attention_mask"].flip(0)}
+    seen = [tokens_seen(ours.get_submodule(name)) for name in handle.unpadded]
+    assert_step(ours.train(), eager.train(), inputs, inputs["decoder_attention_mask"].bool())
+    assert seen == [[20]] * (4 if name == "bart" else 2), handle  # T5's first layers make the bias from their length
+    del inputs["decoder_attention_mask"]
+    assert_step(ours, eager, inputs, ...)
+
+
+@pytest.mark.parametrize("build", [gemma3, llava, qwen_vl])
+def test_the_text_of_a_vision_language_model(build):
+    (ours, eager), inputs = build()
+    handle, mask = unpad_model(ours), rows("1111111110", "1111111100")
+    seen = tokens_seen(last_layer(ours, handle))
+    assert_step(
+        ours, eager, inputs | {"attention_mask": mask, "labels": inputs["input_ids"].masked_fill(mask == 0, -100)}
+    )
+    assert seen == [17]
+
+
+def test_auxiliary_loss_hidden_states_and_item_count():
+    (ours, eager, _), inputs = unpadded("mixtral"), batch()
+    inputs |= {"output_router_logits": True, "output_hidden_states": True, "num_items_in_batch": torch.tensor(41)}
+    (got, expected), keep = assert_step(ours.train(), eager.train(), inputs), inputs["attention_mask"].bool()
+    assert_near(got.aux_loss, expected.aux_loss)
+    for a, b in zip(got.router_logits, expected.router_logits, strict=True):
+        assert_near(a[keep.flatten()], b[keep.flatten()])
+    for a, b in zip(got.hidden_states, expected.hidden_states, strict=True):
+        assert_near(a[keep], b[keep])
+    gradients = [torch.autograd.grad(out.loss, out.hidden_states[1])[0] for out in (ours(**inputs), eager(**inputs))]
+    assert_near(*gradients)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("llama", {}),
+        ("gemma2", {"final_logit_softcapping": 2.0}),
+        ("cohere", {}),
+        ("bert", {}),
+        ("bart", {}),
+        ("bloom", {}),
+    ],
+)
+def test_the_loss_in_chunks(name, changes, monkeypatch):
+    monkeypatch.setitem(head.CHUNK_ELEMENTS, DEVICE.type, 0)
+    sizes = {"vocab_size": 4096, "max_position_embeddings": 128}
+    (ours, eager, _), mask = unpadded(name, logits=False, **changes | sizes), rows(*["1" * 100 + "0" * 20] * 5)
+    ids = tokens(*mask.shape)
+    inputs = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask.cumsum(1) % 5 == 0, -100)}
+    with Largest() as largest:
+        got = ours.train()(**inputs)
+    assert got.logits is None
+    assert 4096 < largest.size < 140 * 4096
+    assert_same(ours, got.loss, eager, eager.train()(**inputs).loss)
+    assert ours.eval()(**inputs).logits.shape == (5, 120, 4096)
+
+
+def test_a_loss_that_reads_the_logits_in_its_own_way():
+    def loss(logits, labels, vocab_size, **_):
+        logits[..., 0] = 0
+        return (logits.logsumexp(-1) - logits[..., 5])[labels != -100].square().mean()
+
+    for logits in (True, False):
+        (ours, eager, _), inputs = unpadded("llama", logits=logits), batch()
+        ours.loss_function = eager.loss_function = loss
+        assert_same(ours, ours.train()(**inputs).loss, eager, eager(**inputs).loss)
+
+
+@pytest.mark.parametrize("logits", [True, False])
+@pytest.mark.parametrize("padding", ["right", "left"])
+@pytest.mark.parametrize("name", ["mistral", "bert"])
+def test_labels_on_the_padding(name, padding, logits):
+    (ours, eager, handle), inputs = unpadded(name, logits=logits), batch(padding)
+    inputs["labels"] = inputs["input_ids"]
+    assert_same(ours, ours.train()(**inputs).loss, eager, eager(**inputs).loss)
+    assert "a label is on the padding" in handle.last_call
+
+
+@pytest.mark.parametrize("padding", ["right", "left", "other ids"])
+@pytest.mark.parametrize("name", ["bert", "llama"])
+def test_a_classifier_that_may_read_the_padding(name, padding):
+    ours, eager, handle = unpadded(name, "SequenceClassification")
+    inputs = batch("left" if padding == "left" else "right") | {"labels": torch.tensor([0, 1, 1], device=DEVICE)}
+    if padding == "other ids":
+        inputs["input_ids"] = tokens(3, 10)
+    assert_step(ours, eager, inputs, ...)
+    assert OLD or (handle.last_call is not None) == ((name, padding) in [("bert", "left"), ("llama", "other ids")])
+
+
+def test_a_loss_over_every_position():
+    (ours, eager, _), inputs, places = (
+        unpadded("bert", "QuestionAnswering"),
+        batch(),
+        torch.tensor([0, 1, 2], device=DEVICE),
+    )
+    inputs |= {"start_positions": places, "end_positions": places}
+    del inputs["labels"]
+    assert_same(ours, ours(**inputs).loss, eager, eager(**inputs).loss)
+
+
+class Before(nn.Module):
+    """A layer's MLP, with something done to its input, as remote code might."""
+
+    def __init__(self, mlp, change):
+        super().__init__()
+        self.mlp, self.change, self.zero = mlp, change, nn.Parameter(torch.zeros(64, device=DEVICE))
+
+    def forward(self, x):
+        return self.mlp(self.change(self, x))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda self, x: x + x.roll(1, 1), "mixes tokens"),
+        (lambda self, x: x + self.zero[0] * x.roll(-1, 1), "mixes tokens"),
+        (lambda self, x: x + x[:, :1] if self.training else x, "mixes tokens"),
+        (lambda self, x: x + self.zero[: x.shape[1], None], "place in the row"),
+        (
+            lambda self, x: x * (1 + (torch.arange(x.shape[1], device=DEVICE) // 8192).float())[:, None],
+            "place in the row",
+        ),
+        (lambda self, x: x * ((x[..., :1] > 0).cumsum(1) < 64), "cumsum along the tokens"),
+        (lambda self, x: x + 1e-9 * x.mean(), "mean over the tokens"),
+        (lambda self, x: x * x.shape[1] ** 0.5, "batch's shape"),
+    ],
+)
+def test_a_layer_that_is_not_safe_keeps_its_padding(change, reason):
+    (ours, eager, handle), inputs = unpadded("llama"), batch()
+    for model in (ours, eager):
+        model.model.layers[0].mlp = Before(model.model.layers[0].mlp, change)
+    assert_step(ours.train(), eager.train(), inputs)
+    assert handle.unpadded == ["model.layers.1"]
+    assert reason in handle.padded["model.layers.0"]
+    assert reason in str(handle)
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.parametrize("order", [["conv", "full_attention"], ["full_attention", "conv"]], ids=lambda x: x[0])
+def test_a_convolution_beside_attention(order, padding):
+    ours, eager, handle = unpadded("lfm2", layer_types=order)
+    assert_step(ours, eager, batch(padding))
+    assert handle.unpadded == [f"model.layers.{order.index('full_attention')}"]
+
+
+def test_what_the_model_does_between_its_layers_counts():
+    (ours, eager, _), inputs, shift = unpadded("llama"), batch(), torch.randn(3, 10, 32, device=DEVICE)
+
+    def forward(self, input_ids, attention_mask, **_):
+        states, places = self.embed_tokens(input_ids), torch.arange(10, device=DEVICE)[None]
+        mask = transformers.masking_utils.create_causal_mask(
+            self.config, states, attention_mask, *[places[0]] * OLD, None
+        )
+        rotary = self.rotary_emb(states, places)
+        for layer in self.layers:
+            states = layer(states, attention_mask=mask, position_embeddings=rotary).add_(shift)
+        return transformers.modeling_outputs.BaseModelOutputWithPast(states)
+
+    for model in (ours, eager):
+        model.model.__class__ = type("LlamaModel", (transformers.LlamaModel,), {"forward": forward})
+    seen = tokens_seen(ours.model.layers[1])
+    assert_step(ours, eager, inputs)
+    assert seen == [20]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("name", ["gemma2", "gpt2", "t5"])
+@pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable")
+def test_checkpointing_with_two_batches_in_flight(name, reentrant):
+    (ours, eager, _), batches = unpadded(name), [batch(), batch("left" if name != "t5" else "right")]
+    ours.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
+    got, expected = (sum(model(**inputs).loss for inputs in batches) for model in (ours, eager))
+    assert_same(ours, got, eager, expected)
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gpt2"])
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+def test_generate_and_a_default_cache(name):
+    (ours, eager, handle), inputs = unpadded(name), batch("left")
+    del inputs["labels"]
+    seen = tokens_seen(last_layer(ours, handle))
+    options = {"max_new_tokens": 3, "min_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    assert_near(*(torch.stack(model.generate(**inputs, **options).logits) for model in (ours, eager)))
+    assert seen == [19, 3, 3]
+    following = {
+        "input_ids": tokens(3, 1),
+        "attention_mask": nn.functional.pad(inputs["attention_mask"], (0, 1), value=1),
+    }
+    assert_near(*(m(**following, past_key_values=m(**inputs).past_key_values).logits for m in (ours, eager)))
+
+
+def test_copies_saving_and_undo(tmp_path):
+    (ours, eager), inputs = pair("llama", first="sdpa"), batch()
+    before = repr(ours), {type(x) for x in ours.modules()}
+    with unpad_model(ours), unpad_model(ours, logits=False):
+        assert repr(ours) == before[0]
+        assert ours.state_dict().keys() == eager.state_dict().keys()
+        assert ours.train()(**inputs).logits is None
+        copies = copy.deepcopy(ours).eval(), pickle.loads(pickle.dumps(ours)).eval()
+        ours.save_pretrained(tmp_path)
+    assert (ours.config._attn_implementation, {type(x) for x in ours.modules()}) == ("sdpa", before[1])
+    assert "anyattn" not in (tmp_path / "config.json").read_text()
+    for model, count in ((ours, 30), (copies[0], 20), (copies[1], 20)):
+        seen = tokens_seen(model.model.layers[1]), tokens_seen(model.lm_head)
+        assert_step(model, eager, inputs)
+        assert seen == ([count], [count])
+
+
+def test_a_head_that_is_replaced_afterwards():
+    (ours, eager, _), inputs = unpadded("llama"), batch()
+    for model in (ours, eager):
+        model.lm_head = nn.Linear(32, VOCAB, device=DEVICE)
+    eager.load_state_dict(ours.state_dict())
+    ours(**inputs)
+    seen = tokens_seen(ours.lm_head)
+    assert_step(ours, eager, inputs)
+    assert seen == [20]
+
+
+def test_an_inner_model_called_by_itself():
+    (ours, eager, _), inputs = unpadded("llama"), batch()
+    ids, keep, seen = inputs["input_ids"], inputs["attention_mask"].bool(), tokens_seen(ours.model.layers[0])
+    assert_same(ours, ours.model(ids, keep)[0][keep], eager, eager.model(ids, keep)[0][keep])
+    assert seen[-1] == 20
+
+
+@pytest.mark.parametrize("logits", [True, False])
+def test_peft(logits):
+    peft = pytest.importorskip("peft")
+    (ours, eager, _), inputs = unpadded("llama", logits=logits), batch()
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "lm_head"], init_lora_weights=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        ours, eager = (peft.get_peft_model(model, copy.deepcopy(config)).train() for model in (ours, eager))
+    ours.load_state_dict(eager.state_dict())
+    seen = tokens_seen(ours.base_model.model.model.layers[0])
+    assert_same(ours, ours(**inputs).loss, eager, eager(**inputs).loss)
+    assert seen[-1] == 20
+
+
+def test_examining_a_model_leaves_no_trace():
+    """Under autocast, weights that are cast without gradients would be reused by the real call."""
+    (ours, eager, _), inputs = unpadded("llama"), batch()
+    ours.extra = nn.Identity()  # so that the next call examines it again
+    state = torch.get_rng_state()
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        got, expected = ours.train()(**inputs).loss, eager(**inputs).loss
+    assert torch.equal(state, torch.get_rng_state())
+    assert all(module.training for module in ours.modules())
+    assert_same(ours, got, eager, expected, tolerance=2e-2)
+
+
+def test_models_with_nothing_to_skip_and_bad_arguments():
+    config = transformers.ViTConfig(hidden_size=32, num_hidden_layers=1, num_attention_heads=2, image_size=16)
+    ours = transformers.ViTForImageClassification(config).to(DEVICE).eval()
+    eager, pixels = copy.deepcopy(ours), torch.randn(2, 3, 16, 16, device=DEVICE)
+    assert not unpad_model(nn.Sequential(ours)).unpadded
+    assert_near(ours(pixels).logits, eager(pixels).logits)
+    with pytest.raises(TypeError, match="PreTrainedModel"):
+        unpad_model(nn.Linear(2, 2))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("logits", [True, False])
+@pytest.mark.parametrize("name", ["gemma2", "bert"])
+def test_a_step_syncs_once(name, logits):
+    (ours, _, _), inputs = unpadded(name, logits=logits), batch()
+    ours.train()(**inputs).loss.backward()
+    assert len(syncs(lambda: ours(**inputs).loss.backward())) == 1
