@@ -7,7 +7,8 @@ import os
 import pytest
 import torch
 
-from anyattn.core.memo import decisions
+from anyattn.compat.tensors import empty_on_gpu
+from anyattn.dispatch import cache
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -49,7 +50,7 @@ def _seeded():
 
 @pytest.fixture(autouse=True)
 def _nothing_is_remembered():
-    decisions.clear()
+    cache.clear()
 
 
 @pytest.fixture
@@ -82,3 +83,7 @@ def poisoned(monkeypatch):
 
     for owner, name in ((torch.Tensor, "new_empty"), (torch.Tensor, "new_empty_strided"), (torch, "empty_like")):
         monkeypatch.setattr(owner, name, poisoning(getattr(owner, name)))
+    monkeypatch.setattr(torch, "empty_strided", poisoning(torch.empty_strided))
+    if importlib.util.find_spec("triton"):
+        for module in ("plan", "launch"):
+            monkeypatch.setattr(f"anyattn.kernels.{module}.empty_on_gpu", poisoning(empty_on_gpu))

@@ -22,11 +22,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 import anyattn as aa
+from anyattn.backends.triton import backend as attention
 from anyattn.core.describe import describe
 from anyattn.core.dropout import draw_noise
+from anyattn.dispatch import cache
+from anyattn.dispatch.launchers import run
 from anyattn.kernels import launch
-from anyattn.kernels import portable as attention
-from anyattn.kernels.common import append, checks, cross_entropy, merge, offsets, rotary, rows, tiles, topk
+from anyattn.kernels.common import append, checks, cross_entropy, merge, rotary, rows, tiles, topk
 from anyattn.kernels.portable import configs, tables
 from anyattn.ops.cross_entropy import Labelling
 from tests.sass import listing_of, undefined_reads
@@ -84,31 +86,35 @@ SPLIT_CASES = ("decoding", "cross")
 
 
 def others():
-    """The tile list, decoding, the block scan, padding, offsets, merging, rotary, the loss, top-k blocks and checks."""
-    tiles.tile_list(describe(*[meta(999, 2, 64)] * 3, packing=aa.Packing(meta(9, dtype=torch.int32))), "q", 64)
+    """Decoding, the block scan, padding, merging, rotary, the loss, top-k blocks and checks."""
     with torch.no_grad():
         blocks = aa.BlockMask(meta(1, 1, 1, 32, dtype=torch.bool), 128)
         attention.forward(describe(meta(1, 1, 8, 64), *[meta(1, 4096, 2, 64)] * 2, block_mask=blocks))
     rows.gather_rows(meta(4, 512, 1024), 2, meta(999, dtype=torch.int64))
     with mock.patch.object(torch.Tensor, "tolist", lambda lengths: [1]):
         rows.mask_maps(meta(4, 512, dtype=torch.bool))
-        offsets.of_position_ids(meta(4, 512, dtype=torch.int64))
-    offsets.of_lengths(meta(4, dtype=torch.int64))
-    pair = meta(2, 512, 8, 128), meta(2, 512, 8, dtype=torch.float32)
-    merge.forward([pair, pair], pair)
-    merge.backward([pair, pair], pair)
-    rotary.rotate_into(torch.empty_like(pair[0]), pair[0], meta(512, 64), meta(512, 64), 0, False, False)
+    out, lse = meta(2, 512, 8, 128), meta(2, 512, 8, dtype=torch.float32)
+    run(merge.forward, out, out, lse, lse, out.dtype, lse.dtype)
+    run(merge.backward, out, lse, out, out, lse, lse)
+    run(rotary.rotate_into, out, out, meta(512, 64), meta(512, 64), 0, False, False)
     logits, labels, how = meta(64, 32000), meta(64, dtype=torch.int64), Labelling(1.0, 1.0, 0.0, -100, 0)
-    statistics, losses, _ = cross_entropy.statistics(logits, labels, None, how)
-    cross_entropy.gradient(logits, logits, labels, losses, statistics, how)
+    statistics, losses, _ = run(cross_entropy.statistics, logits, labels, None, *how)
+    run(cross_entropy.gradient, logits, logits, labels, losses, statistics, *how)
     flags = meta(1, 1, 4, 8, dtype=torch.bool)
-    topk.grid(pair[0], pair[0], flags, flags, (128, 64), False, 1, 4)
-    filled, table, cache = meta(2, dtype=torch.int32), meta(2, 9, dtype=torch.int32), meta(18, 256, 8, 128)
-    append.append(cache, cache, pair[0], pair[0], filled, table)
+    run(topk.grid, out, out, flags, flags, 128, 64, False, 1, 4)
+    filled, table, pages = meta(2, dtype=torch.int32), meta(2, 9, dtype=torch.int32), meta(18, 256, 8, 128)
     if checks.suits(filled.device):
         checks.require_offsets(filled, 9)
         checks.require_same_offsets(filled, filled)
-        checks.fill_cache_packing(aa.Packing(filled, None, filled), filled, filled, table, cache, 1, 99)
+        run(append.prepare_step, out, pages, pages, out, out, None, None, filled, filled, table, 99, False)
+
+
+def forget_kernels():
+    """A variant compiles once for the meta device, whatever target that stands for."""
+    for table in (launch._variants, cache):
+        table.clear()
+    for remembered in (tiles._filler, rows._mover, rows._scanners, checks._kernels, checks.suits):
+        remembered.cache_clear()
 
 
 class Driver:
@@ -134,10 +140,10 @@ class Allocated(Exception):
 
 
 class Compiler:
-    """Stands in for `launch._compile`. Two short cuts make every row of every table affordable."""
+    """Stands in for `Variant.compile`. Two short cuts make every row of every table affordable."""
 
     def __init__(self, folder):
-        self.folder, self.compile, self.make_ir = Path(folder), launch._compile, ASTSource.make_ir
+        self.folder, self.compile, self.make_ir = Path(folder), launch.Variant.compile, ASTSource.make_ir
         self.labels, self.binary, self.module = {}, False, None
 
     def shared_front_end(self, source, *arguments):
@@ -154,25 +160,29 @@ class Compiler:
         passes.run(self.module, *["allocate"] * (launch.TRITON_VERSION >= (3, 6)))
         raise Allocated
 
-    def __call__(self, kernel, arguments, constants):
-        needs = {"kernel": kernel.__name__, **self.labels}
-        if config := constants.get("config"):
-            needs["tile"] = config.BLOCK_M, config.BLOCK_N, constants.get("num_warps"), constants.get("num_stages")
+    def __call__(self, variant):
+        needs, constants = {"kernel": variant.name, **self.labels}, variant.constants
+        if config := dict(zip(variant.kernel.arg_names, variant.examples)).get("config"):
+            needs["tile"] = (
+                config.BLOCK_M.value,
+                config.BLOCK_N.value,
+                constants.get("num_warps"),
+                constants.get("num_stages"),
+            )
         with contextlib.ExitStack() as patches:
             if self.binary:
-                needs |= self.measured(self.compile(kernel, arguments, constants)[0])
+                needs |= self.measured(self.compile(variant))
             else:
                 patches.enter_context(mock.patch.object(ASTSource, "make_ir", lambda *a: self.shared_front_end(*a)))
                 for vendor in (amd, nvidia):
                     lowering = mock.patch.object(vendor.passes.ttgpuir, "add_to_llvmir", self.stop_once_allocated)
                     patches.enter_context(lowering)
                 with contextlib.suppress(Allocated):
-                    needs |= self.measured(self.compile(kernel, arguments, constants)[0])  # it was built before
+                    needs |= self.measured(self.compile(variant))  # it was built before
                 if "shared" not in needs:
                     needs["shared"] = self.module.get_int_attr("ttg.shared")
                     needs["tensor_memory"] = self.module.get_int_attr("ttg.tensor_memory_size")
         print(json.dumps(needs), flush=True)
-        return None, ()
 
     def measured(self, compiled):
         metadata = compiled.metadata
@@ -198,11 +208,13 @@ def main():
     if launch.TRITON_VERSION < (3, 5):  # these link with ROCm's own `ld.lld`, and the assembly tells all that we ask
         HIPBackend.make_hsaco = staticmethod(lambda *_: b"")
     with tempfile.TemporaryDirectory() as folder:
-        compiler = launch._compile = Compiler(folder)
+        compiler = Compiler(folder)
+        launch.Variant.compile = lambda variant: compiler(variant)
         for arch in options.targets:
             triton.runtime.driver.set_active(Driver(arch))
             launch.target.cache_clear()
             configs._passes.cache_clear()
+            forget_kernels()
             family = tables.TARGETS[arch][0]
             for head_bytes in options.rows or tables.TABLES[family]:
                 classes = [name for *row, name in tables.CLASSES if row == [family, head_bytes]]

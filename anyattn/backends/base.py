@@ -1,14 +1,18 @@
-"""What a backend declares."""
+"""What a backend declares, and what it gives for a call."""
 
 import functools
 import importlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from anyattn.compat.modes import is_any_autocast_enabled
+from anyattn.compat.tensors import is_view
 from anyattn.core import settings
 from anyattn.core.call import Attended, Call, Gradients, Traits
+from anyattn.core.form import Form, Packings
 
 # The Traits that are true when a call uses a feature, which a backend must then list among its capabilities.
 FEATURES = (
@@ -38,7 +42,6 @@ class Backend:
     dtypes: Collection[torch.dtype] = (torch.float16, torch.bfloat16)
     platforms: Collection[str] = ()  # for a plugin, the platforms that it joins
     lossy = False
-    replayable = False  # its passes are torch operations and `launch`es that `backends.replay` may record
     own_dropout = False  # ignores `Call.noise`, so it must refuse dropout in a stateless call
 
     # With the merge operation: `merge(outputs, lses)` as `merge_attention` defines it. None leaves it to plain torch.
@@ -56,12 +59,14 @@ class Backend:
         """Objections beyond `capabilities` and `dtypes`, each with the value and the limit."""
         return iter(())
 
-    def defers(self, traits: Traits) -> str | None:
-        """Why a later backend is faster for this class of call. It still serves if only `reference` is left."""
-        return None
+    def plan(self, form: Form, call: Call) -> "Passes":
+        """What runs both passes of every call with this one's signature. It must not hold the call."""
+        keys = call.kv_packing
+        is_settled = keys is None or (keys is call.packing and keys.knows_lengths)
+        return Passes(self.specialized(call) if is_settled else self, form)
 
     def specialized(self, call: Call) -> "Backend":
-        """What runs both passes of every call with these options, layouts and packing. It must not hold the call."""
+        """A path chosen once for every call with these options, layouts and sequence lengths."""
         return self
 
     def forward(self, call: Call) -> Attended:
@@ -85,6 +90,40 @@ class Backend:
         if self.own_dropout and traits.dropout and traits.stateless:
             reasons.append("its dropout cannot be replayed in a traced or distributed backward")
         return "; ".join([*reasons, *self.constraints(traits)]) or None
+
+
+class Passes:
+    """A backend's forward and backward, on a form's tensors."""
+
+    def __init__(self, backend: Backend, form: Form) -> None:
+        self.form = form
+        self._forward = functools.partial(without_autocast, backend.forward)
+        self._backward = functools.partial(without_autocast, backend.backward)
+
+    def kernels(self) -> dict[str, list[str]]:
+        """The names of our kernels that each pass launches, in order."""
+        return {}
+
+    def load(self) -> "Passes":
+        """Makes it ready to run. Raises KernelError if a kernel does not compile or load."""
+        return self
+
+    def forward(self, packings: Packings, tensors: Sequence[Tensor]) -> Attended:
+        out, lse, saved = attended = self.form.forward(self._forward, packings, tensors)
+        # Autograd would not let the caller edit a view in place.
+        return Attended(out.detach(), lse.detach(), saved) if is_view(out) or is_view(lse) else attended
+
+    def backward(
+        self, packings: Packings, tensors: Sequence[Tensor], attended: Attended, grad_out: Tensor, grad_lse: Any
+    ) -> Gradients:
+        return self.form.backward(self._backward, packings, tensors, attended, grad_out, grad_lse)
+
+
+def without_autocast(function: Callable[..., Any], call: Call, *rest: Any) -> Any:
+    if not is_any_autocast_enabled():
+        return function(call, *rest)
+    with torch.autocast(call.q.device.type, enabled=False):
+        return function(call, *rest)
 
 
 @functools.cache

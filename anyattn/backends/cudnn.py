@@ -8,11 +8,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from anyattn.backends.common.torch_gpu import GpuBackend, aligned
+from anyattn.backends.torch_flash import backend as torch_flash
 from anyattn.compat import operators
 from anyattn.core.call import Attended, Call, Gradients, Traits, empty_output
 
 _MOST_ELEMENTS = 2**31
-DECODING_QUERIES = 128  # fewer are decoding, whose ever new lengths would each cost cuDNN a plan
+_TILE = 128
 
 
 class Cudnn(GpuBackend):
@@ -34,17 +35,15 @@ class Cudnn(GpuBackend):
         if (elements := tokens * traits.heads * max(traits.head_size, traits.value_size)) > _MOST_ELEMENTS:
             yield f"up to {elements} elements in a tensor is above {_MOST_ELEMENTS}"
 
-    def defers(self, traits: Traits) -> str | None:
-        if torch.cuda.get_device_capability(traits.device)[0] not in (9, 10):
-            return "builds a plan for each new shape, which torch too finds worthwhile only on Hopper and Blackwell"
-        return None
-
     def attend(self, call: Call) -> Attended:
         q, k, v = map(_operand, call[:3])
         out, lse, *_ = operators.cudnn_forward(q, k, v, None, True, 0.0, call.right == 0, scale=call.scale)
         return Attended(out.transpose(1, 2), lse.view(q.shape[:3]).transpose(1, 2))
 
     def differentiate(self, call: Call, attended: Attended, grad_out: Tensor) -> Gradients:
+        if call.k.shape[1] % _TILE:
+            # Its backward gives the keys that fill up the last tile a logit of 0. Beside very low ones that is NaN.
+            return torch_flash.backward(call, attended, grad_out, None)
         q, k, v = map(_operand, call[:3])
         # Plans are cached by the strides of q, k and v alone, so these two must always be laid out as q is.
         out, grad_out = (_laid_out_like(q.transpose(1, 2), x).transpose(1, 2) for x in (attended.out, grad_out))

@@ -8,18 +8,16 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from anyattn.backends.base import FEATURES, LAYOUTS, Backend, import_failure, triton_failure
-from anyattn.backends.cudnn import DECODING_QUERIES
-from anyattn.backends.cudnn import backend as cudnn
+from anyattn.backends.base import FEATURES, LAYOUTS, import_failure, triton_failure
+from anyattn.backends.common.kernel_passes import KernelBackend, Launchers
 from anyattn.compat.modes import is_plain
 from anyattn.core import settings
-from anyattn.core.call import Attended, Call, Gradients, Traits
+from anyattn.core.call import Call, Traits
 
 _KERNELS = "anyattn.kernels.portable"
 _MAX_HEAD_SIZE = 512
 _MAX_ROWS = 2**30  # tokens times the heads that share a key head: kernels count them in int32
 _MAX_TOKENS = 2**28
-_VERY_LONG = 2**15
 
 
 @functools.cache
@@ -41,10 +39,9 @@ def _device_failure(device: torch.device) -> str | None:
         return f"Triton cannot drive {device}: {type(error).__name__}: {error}"
 
 
-class Triton(Backend):
+class Triton(KernelBackend):
     name = "triton"
     priority = 80
-    replayable = True
     operations = ("attention", "neighborhood", "merge")
     capabilities = LAYOUTS + FEATURES
     dtypes = (torch.float16, torch.bfloat16, torch.float32)
@@ -78,21 +75,8 @@ class Triton(Backend):
         if traits.layout == "paged" and (traits.training or traits.dropout):
             yield "a paged cache is served without gradients or dropout"
 
-    def defers(self, traits: Traits) -> str | None:
-        if traits.device.type != "cuda" or torch.version.hip is not None or traits.q_length < DECODING_QUERIES:
-            return None
-        size, reason = max(traits.head_size, traits.value_size), None
-        if size > 128:
-            reason = "cuDNN is faster on heads above 128"
-        elif size == 64 and traits.k_length > _VERY_LONG and not (traits.training or traits.causal):
-            reason = "cuDNN's forward is faster on very long sequences at head size 64"
-        return None if reason is None or cudnn.refusal(traits) or cudnn.defers(traits) else reason
-
-    def forward(self, call: Call) -> Attended:
-        return _kernels().forward(call)
-
-    def backward(self, call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-        return _kernels().backward(call, attended, grad_out, grad_lse)
+    def launchers(self, call: Call) -> Launchers:
+        return _kernels().forward, _kernels().backward
 
 
 backend = Triton()
@@ -100,6 +84,10 @@ backend = Triton()
 
 def runs_kernels(x: Tensor) -> bool:
     return is_plain(x) and backend.serves(x.device)
+
+
+def asserts_by_kernels(x: Tensor) -> bool:
+    return runs_kernels(x) and kernels("checks").suits(x.device)
 
 
 @functools.cache

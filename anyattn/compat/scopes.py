@@ -4,11 +4,13 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
+import torch
 from torch import _C
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 without_transforms = _C._DisableFuncTorch
+never_traced = torch._disable_dynamo  # `torch.compiler.disable`, which would import Dynamo at once
 
 
 def with_autograd() -> AbstractContextManager[Any]:

@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 
@@ -16,4 +15,4 @@ def with_aligned_rows(x: Tensor, broadcasts: bool = True) -> Tensor:
     """`x`, or a contiguous copy. Unless it `broadcasts`, no two of its rows may be the same memory."""
     if _is_aligned(x) and (broadcasts or 0 not in x.stride()):
         return x
-    return x.clone(memory_format=torch.contiguous_format)
+    return x.new_empty(x.shape).copy_(x)

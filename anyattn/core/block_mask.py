@@ -25,6 +25,13 @@ class BlockMask:
         self.grid = grid
         self.block_size = as_block_size(block_size)
 
+    @classmethod
+    def unchecked(cls, grid: Tensor, block_size: tuple[int, int]) -> "BlockMask":
+        """For our own code, from the parts of one that was checked."""
+        blocks = cls.__new__(cls)
+        blocks.grid, blocks.block_size = grid, block_size
+        return blocks
+
     def __repr__(self) -> str:
         return f"BlockMask(grid={tuple(self.grid.shape)}, block_size={self.block_size})"
 

@@ -52,7 +52,7 @@ class Call(NamedTuple):
     @property
     def has_prompts(self) -> bool:
         """Whether its sequences share prompts, as `Packing.from_groups` makes them."""
-        return self.packing is not None and self.packing.groups is not None
+        return self.packing is not None and self.packing.layout == "groups"
 
     def traits(self) -> "Traits":
         q, k, v, packing, kv_packing = self.q, self.k, self.v, self.packing, self.kv_packing
@@ -60,11 +60,7 @@ class Call(NamedTuple):
         if kv_packing is None:
             layout, square, sequences = "dense", q_shape[1] == k_shape[1], q_shape[0]
         else:
-            square, sequences = packing is kv_packing, kv_packing.count
-            if kv_packing.starts is not None:
-                layout = "cache" if kv_packing.block_table is None else "paged"
-            else:
-                layout = "packed" if kv_packing.groups is None else "groups"
+            layout, square, sequences = kv_packing.layout, packing is kv_packing, kv_packing.count
         return Traits(
             q.device,
             q.dtype,
@@ -77,6 +73,8 @@ class Call(NamedTuple):
             _ceiling(q_shape[-3]),
             _ceiling(k_shape[-3]),
             square,
+            kv_packing is None and q_shape[1] % 128 == 0 and k_shape[1] % 128 == 0,
+            kv_packing is None or kv_packing.is_lasting,
             self.left,
             self.right,
             self.top_left,
@@ -118,6 +116,8 @@ class Traits(NamedTuple):
     q_length: int  # of the token axis: Sq, or T
     k_length: int
     square: bool  # each sequence is known to have as many keys as queries, so the alignments agree
+    whole_tiles: bool  # a dense call's lengths are multiples of 128
+    may_sync: bool  # false where a packing is traced or captured, and so would be read in every call
     left: int | None
     right: int | None
     top_left: bool

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyattn.compat.modes import is_any_autocast_enabled
 from anyattn.core.block_mask import BlockMask, as_block_mask
 from anyattn.core.call import Call
 from anyattn.core.integers import MAX_TOKENS, as_int
+from anyattn.core.memory import with_memory
 from anyattn.core.packing import Packing
 from anyattn.core.settings import normalize
 
@@ -45,7 +47,8 @@ def describe(
             "torch.jit.trace cannot record anyattn's attention, whose kernels and sizes are chosen in Python: "
             "use torch.export or torch.compile, or anyattn.sdpa, which is traced as torch's operator"
         )
-    if torch._C._is_any_autocast_enabled():
+    q, k, v = with_memory("q", q), with_memory("k", k), with_memory("v", v)
+    if is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
     if kv_packing is None or _same(packing, kv_packing):
         kv_packing = packing
@@ -54,7 +57,7 @@ def describe(
     if kv_packing is not None:
         if mask is not None or bias is not None or block_mask is not None:
             raise ValueError("mask, bias and block_mask need a dense call, got a packing as well")
-        if kv_packing.groups is not None or (packing is not None and packing.groups is not None):
+        if kv_packing.layout == "groups" or (packing is not None and packing.layout == "groups"):
             if packing is not kv_packing or right != 0:
                 raise ValueError("a packing from from_groups needs causal=True and no other kv_packing")
             top_left = True
@@ -68,7 +71,7 @@ def describe(
         block_mask = _checked_blocks(block_mask, q, k, (left, right, top_left))
     if alibi_slopes is not None:
         alibi_slopes = _per_head("alibi_slopes", alibi_slopes, q, sequences)
-        if packing is not None and packing.groups is not None and alibi_slopes.shape[0] > 1:
+        if packing is not None and packing.layout == "groups" and alibi_slopes.shape[0] > 1:
             raise ValueError("alibi_slopes must be [H] with a packing from from_groups, whose sequences share keys")
     if sinks is not None:
         sinks = _per_head("sinks", sinks, q, None)
@@ -119,9 +122,9 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 def _same(packing: Any, other: Any) -> bool:
     """By their tensors, since a trace loses the identity of other objects."""
-    if not (isinstance(packing, Packing) and isinstance(other, Packing)) or other.starts is not None:
+    if not (isinstance(packing, Packing) and isinstance(other, Packing)) or other.parts[2] is not None:
         return False
-    return packing.cu_seqlens is other.cu_seqlens and (packing.groups is None) == (other.groups is None)
+    return packing.parts[0] is other.parts[0] and packing.layout == other.layout
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, kv_packing: Packing | None) -> int:
@@ -137,8 +140,8 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, kv_
         if value is not None and not isinstance(value, Packing):
             raise TypeError(f"{name} must be an anyattn.Packing, got {type(value).__name__}")
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
-    cache = kv_packing is not None and kv_packing.starts is not None
-    if packing is not None and packing.starts is not None:
+    cache = kv_packing is not None and kv_packing.layout in ("cache", "paged")
+    if packing is not None and packing.layout in ("cache", "paged"):
         raise ValueError("packing comes from from_cache, which describes keys and values: pass it as kv_packing")
     if packing is None and kv_packing is not None and not cache:
         raise ValueError("kv_packing needs a packing for the queries too, unless it comes from from_cache")
@@ -165,7 +168,7 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, kv_
     sequences = q_shape[0] if packing is None else packing.count
     if kv_packing is not None and kv_packing is not packing and kv_packing.count != sequences:
         raise ValueError(f"kv_packing must have the queries' {sequences} sequences, got {kv_packing.count}")
-    if (kv_packing is None or (cache and kv_packing.block_table is None)) and k_shape[0] != sequences:
+    if (kv_packing is None or kv_packing.layout == "cache") and k_shape[0] != sequences:
         raise ValueError(f"k must have the queries' batch size {sequences}, got shape {tuple(k_shape)}")
     return sequences
 
@@ -208,7 +211,7 @@ def _beside(name: str, value: Any, q: Tensor) -> Tensor:
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.device != q.device:
         raise ValueError(f"{name} must be on q's device {q.device}, got {value.device}")
-    return value
+    return with_memory(name, value)
 
 
 def _floating(name: str, value: Tensor) -> Tensor:
@@ -232,11 +235,12 @@ def broadcastable(name: str, value: Tensor, shape: tuple[int, ...], label: str) 
 
 def _checked_blocks(block_mask: Any, q: Tensor, k: Tensor, band: tuple[int | None, int | None, bool]) -> BlockMask:
     blocks = as_block_mask(block_mask, q.shape[1], k.shape[1], q.shape[0], q.shape[2], band)
-    shape, (rows, keys) = _beside("block_mask", blocks.grid, q).shape, blocks.block_size
+    grid, (rows, keys) = _beside("block_mask", blocks.grid, q), blocks.block_size
+    shape = grid.shape
     need = (q.shape[0], q.shape[2], -(-q.shape[1] // rows), -(-k.shape[1] // keys))
     if any(shape[axis] != need[axis] and (axis > 1 or shape[axis] != 1) for axis in range(4)):
         raise ValueError(f"block_mask's grid must be {need}, or have 1 for batch or heads, got {tuple(shape)}")
-    return blocks
+    return blocks if grid is blocks.grid else BlockMask(grid, blocks.block_size)
 
 
 def _per_head(name: str, value: Any, q: Tensor, sequences: int | None) -> Tensor:

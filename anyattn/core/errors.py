@@ -15,5 +15,9 @@ class PlatformError(UnavailableError):
     """The platform is unknown or absent, or does not own the tensor's device."""
 
 
+class KernelError(RuntimeError):
+    """One of our kernels does not compile or load here. Whoever meets it turns to another implementation."""
+
+
 class BackendError(UnavailableError):
     """No allowed backend accepts the call."""

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyattn.compat.scopes import never_traced
+
 Band = tuple[int | None, int | None, bool]  # a Call's left, right and top_left
 Shape = tuple[int, int, int, int]  # [B, H, Sq, Sk]
 
@@ -36,7 +38,7 @@ def _as_grid(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
     return grid[(None,) * (4 - grid.dim())]
 
 
-@torch._disable_dynamo
+@never_traced
 def _wholly_shown(mask: Any, partial: Tensor, shape: Shape, band: Band) -> Tensor:
     """The partial blocks that `mask_mod` shows. It is an error if it cuts through one inside the band."""
     from torch.nn.attention.flex_attention import create_mask

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyattn.compat.tensors import assert_on_device
+from anyattn.core.memory import with_memory
+
 Integers = Tensor | Iterable[int]
 
 MAX_TOKENS = 2**30  # offsets are int32, and kernels add a window or a tile to them
@@ -31,6 +34,7 @@ def as_integers(name: str, values: Integers, ranks: tuple[int, ...] = (1,)) -> T
             values = torch.tensor(listed, device="cpu", dtype=torch.int64 if listed == [] else None)
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(f"{name} must be a list or a tensor of integers: {error}") from None
+    values = with_memory(name, values)
     if values.is_floating_point() or values.is_complex() or values.dtype == torch.bool:
         raise TypeError(f"{name} must hold integers, got {values.dtype}")
     if values.dim() not in ranks:
@@ -46,7 +50,7 @@ def on_host(values: Tensor) -> bool:
 def require(condition: Tensor, message: str, values: Tensor | None = None) -> None:
     """Raises ValueError at once for host values; for others, the device asserts when it gets there."""
     if not on_host(condition):
-        torch._assert_async(condition.all() if condition.dim() else condition, message)
+        assert_on_device(condition.all() if condition.dim() else condition, message)
     elif not condition.all():
         raise ValueError(message if values is None else f"{message}, got {_abridged(values)}")
 

@@ -1,4 +1,4 @@
-"""What is kept between calls: decisions, and values derived from a tensor."""
+"""Values derived from a tensor, kept for as long as it is not edited."""
 
 import weakref
 from typing import Any, Generic, TypeVar
@@ -6,40 +6,35 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from anyattn.compat.modes import is_capturing
+from anyattn.compat.tensors import has_storage, version
+
 _Value = TypeVar("_Value")
-
-# Every cached decision that depends on the backend filters. It is emptied when they change.
-decisions: dict[Any, Any] = {}
-
-
-def epoch() -> object:
-    """Part of the key of a decision that is kept elsewhere. It is new whenever `decisions` has been emptied."""
-    return decisions.get(epoch) or decisions.setdefault(epoch, object())
 
 
 class TensorMemo(Generic[_Value]):
     """A value must not refer to its tensor, or neither is ever freed.
 
-    Nothing is kept where an edit could go unseen: for inference tensors, and in traced or captured graphs.
+    Nothing is kept where an edit could go unseen: for inference tensors, and in traced or captured graphs. On the
+    host the values are compared too, since torch does not count every edit.
     """
 
     def __init__(self) -> None:
-        self._entries: dict[int, tuple[tuple[int, int], _Value, Any]] = {}  # WeakIdKeyDictionary takes microseconds
+        self._entries: dict[int, tuple[Any, _Value, Any, Any]] = {}  # WeakIdKeyDictionary takes microseconds
 
     def get(self, tensor: Tensor) -> _Value | None:
         if torch.compiler.is_compiling() or (entry := self._entries.get(id(tensor))) is None:
             return None
-        return entry[1] if entry[0] == _state(tensor) else None
+        state, value, seen, _ = entry
+        return value if state == _state(tensor) and (seen is None or torch.equal(seen, tensor)) else None
 
     def put(self, tensor: Tensor, value: _Value) -> None:
         if not torch.compiler.is_compiling() and (state := _state(tensor)) is not None:
-            key, entries = id(tensor), self._entries
-            entries[key] = state, value, weakref.ref(tensor, lambda _: entries.pop(key, None))
+            key, entries, seen = id(tensor), self._entries, tensor.clone() if tensor.is_cpu else None
+            entries[key] = state, value, seen, weakref.ref(tensor, lambda _: entries.pop(key, None))
 
 
 def _state(tensor: Tensor) -> tuple[int, int] | None:
-    if type(tensor) is not Tensor or tensor.is_inference() or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if type(tensor) is not Tensor or not has_storage(tensor) or is_capturing(tensor.device):
         return None
-    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-        return None
-    return tensor._version, tensor.data_ptr()
+    return None if (count := version(tensor)) is None else (count, tensor.data_ptr())

@@ -1,4 +1,4 @@
-"""The arithmetic of offsets and places that a Packing is built from. None of it syncs."""
+"""The arithmetic of offsets and places that a Packing is built from."""
 
 import operator
 from collections.abc import Iterable
@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anyattn.core.integers import MAX_TOKENS, Integers, as_integers, require
+
+MASK_RULE = "mask must be 1 at real tokens and 0 at padding, not an additive mask"
 
 
 def running_offsets(lengths: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
@@ -19,8 +21,9 @@ def differences(offsets: list[int]) -> Iterable[int]:
 
 
 def narrowed(values: Tensor) -> Tensor:
-    """As int32, with out-of-range values kept out of range instead of wrapping into it."""
-    return values.contiguous() if values.dtype == torch.int32 else values.clamp(-1, MAX_TOKENS + 1).int()
+    """A contiguous int32 copy, with out-of-range values kept out of range instead of wrapping into it."""
+    values = values if values.dtype == torch.int32 else values.clamp(-1, MAX_TOKENS + 1)
+    return values.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
 
 
 def ranks_of(flags: Tensor) -> Tensor:
@@ -34,18 +37,46 @@ def places_of(ranks: Tensor, size: int, fill: int) -> Tensor:
     return places.new_full((size + 1,), fill).scatter(0, ranks.clamp(max=size) % (size + 1), places)[:size]
 
 
-def host_mask_maps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The two `Packing.padded_maps` and the offsets, of a CPU mask that is not empty."""
-    size, indices = mask.numel(), mask.bool().flatten().nonzero().squeeze(1)
-    slots = indices.new_full((size,), -1).scatter_(0, indices, torch.arange(indices.shape[0], device="cpu"))
-    row_starts = torch.arange(0, size + 1, mask.shape[1], device="cpu")
-    return indices, slots.view_as(mask), torch.searchsorted(indices, row_starts, out_int32=True)
+def check_mask(mask: Tensor) -> None:
+    if mask.dtype.is_signed:
+        require(mask >= 0, MASK_RULE, mask)
+
+
+def mask_maps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor, list[int]]:
+    """Of a mask that is not empty: the two `Packing.padded_maps`, and the offsets, also as a list. It syncs once."""
+    keep, length, device = mask.bool().flatten(), mask.shape[1], mask.device
+    if mask.is_cpu:
+        check_mask(mask)
+        indices = keep.nonzero().squeeze(1)
+        slots = indices.new_full(keep.shape, -1).scatter_(0, indices, torch.arange(len(indices), device=device))
+        offsets = torch.searchsorted(indices, torch.arange(0, len(keep) + 1, length, device=device), out_int32=True)
+        return indices, slots.view_as(mask), offsets, offsets.tolist()
+    counts = keep.cumsum(0)
+    # The first offset is 0, so it can carry a mask's fault to the host.
+    first = (mask.amin() < 0).view(1) if mask.dtype.is_signed else counts.new_zeros(1)
+    offsets = torch.cat([first, counts[length - 1 :: length]]).int()
+    if (listed := offsets.tolist())[0]:
+        raise ValueError(MASK_RULE)
+    indices = torch.searchsorted(counts, torch.arange(listed[-1], device=device), right=True)
+    return indices, counts.mul_(keep).sub_(1).view_as(mask), offsets, listed
 
 
 def check_offsets(offsets: Tensor, limit: int) -> None:
     floor = F.pad(offsets[:-1], (1, 0))
     valid = (offsets >= floor) & (offsets <= limit) & (offsets[:1] == 0)
     require(valid, f"cu_seqlens must start at 0, never fall, and end within {limit} tokens", offsets)
+
+
+def check_cache(offsets: Tensor, starts: Tensor, table: Tensor | None, shape: tuple[int, ...]) -> None:
+    """`shape` is the cache's `(rows, capacity)`, or `(pages, page size)`."""
+    lengths = offsets.diff().long()
+    ends, capacity = starts + lengths, shape[1] * (1 if table is None else table.shape[1])
+    fits = (torch.minimum(starts, lengths) >= 0) & (ends <= capacity) & (offsets[1:] <= MAX_TOKENS)
+    require(fits, f"starts and lengths must not be negative, and starts + lengths at most the cache's {capacity}", ends)
+    if table is not None:
+        page_starts = torch.arange(table.shape[1], device=table.device) * shape[1]
+        unused = (page_starts >= ends[:, None]) | (page_starts + shape[1] <= starts[:, None])
+        require(unused | ((table >= 0) & (table < shape[0])), f"block_table must be below {shape[0]} pages", table)
 
 
 def per_row(name: str, values: Integers, rank: int, offsets: Tensor) -> Tensor:

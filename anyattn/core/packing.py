@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import weakref
 from array import array
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
@@ -10,12 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyattn.compat.modes import is_capturing, is_transformed
+from anyattn.compat.modes import eager_stream, is_capturing, is_eager, is_transformed
+from anyattn.compat.tensors import as_list, check_size, version
+from anyattn.core.edits import RequireSame, Watch, require_same
 from anyattn.core.integers import MAX_TOKENS, Integers, as_int, as_integers, on_host, require
 from anyattn.core.offsets import (
+    check_cache,
+    check_mask,
     check_offsets,
     differences,
-    host_mask_maps,
+    mask_maps,
     narrowed,
     per_row,
     places_of,
@@ -24,21 +29,18 @@ from anyattn.core.offsets import (
 )
 
 _Value = TypeVar("_Value")
-_LENGTHS_RULE = f"lengths must be from 0 to {MAX_TOKENS}"
+_Parts = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
+_PART_NAMES = "cu_seqlens", "groups", "starts", "block_table"
 
 
 def _is_readable(values: Tensor) -> bool:
-    return on_host(values) and not is_transformed() and not torch._C._is_tracing()
+    return on_host(values) and is_eager()
 
 
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def _versioned(tensor: Tensor) -> Tensor:
-    """A tensor of ours whose edits can be noticed, which one made in inference mode is not."""
-    if torch.compiler.is_compiling() or not tensor.is_inference():
-        return tensor
+def _own(tensor: Tensor, copy: bool = False) -> Tensor:
+    """A tensor of ours whose edits torch counts, which it does not for one made in inference mode."""
+    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+        return tensor.clone() if copy else tensor
     with torch.inference_mode(False):
         return tensor.clone()
 
@@ -47,16 +49,15 @@ class Packing:
     """The sequences of one batch, laid end to end on a token axis `[T, ...]`.
 
     Build one per batch with a `from_*` method and give it to every layer, so that they share what is derived from it.
-
-    Attributes:
-        cu_seqlens: int32 `[sequences + 1]`; sequence `s` holds tokens `cu_seqlens[s]` to `cu_seqlens[s + 1]`.
-        groups: for shared prefixes, int32 `[sequences, 3]`: the start and length of the prompt before each sequence
-            (-1 and 0 for a prompt), and how many tokens, from the sequence's start, read it.
-        starts, block_table: for a cache, as `from_cache` describes them.
+    It owns a copy of what it was built from, and follows edits of the tensors that it shows.
     """
 
-    # `(name, values)`: that module of `anyattn.kernels`, if it runs on the values. `backends.padding` supplies this.
-    _kernels: Callable[[str, Tensor], Any] = staticmethod(lambda name, values: None)
+    _derived: dict[Hashable, Any]
+    _host_offsets: list[int] | None
+    _total: int | None  # these two are kept apart, where a compiled graph can read them
+    _longest: int | None
+    is_lasting = True  # a batch's calls share it, so a sync to read it would be paid once
+    knows_lengths = False  # a plan may depend on them: true only of a snapshot
 
     def __init__(
         self,
@@ -65,14 +66,20 @@ class Packing:
         starts: Tensor | None = None,
         block_table: Tensor | None = None,
     ) -> None:
-        self.cu_seqlens, self.groups, self.starts, self.block_table = cu_seqlens, groups, starts, block_table
+        """Shares these int32 tensors with the caller."""
+        self.parts: _Parts = cu_seqlens, groups, starts, block_table  # for our own code, which only reads them
         self._mask_maps: tuple[Tensor, Tensor] | None = None
-        self._total: int | None = None  # kept beside the cache, which a compiled graph cannot read
-        self._longest: int | None = None
         self._responses: Tensor | None = None  # on groups, the sequences that are not prompts
-        self._cache: dict[Hashable, Any] = {}
-        self._unwatched = False  # the offsets are the caller's, and their edits leave no trace, so nothing is kept
-        self._version = 0 if torch.compiler.is_compiling() else _version(cu_seqlens)
+        self._shown = True  # someone else can reach the parts, so each use looks for edits
+        self._watch: Watch | None = None
+        self._forget()
+
+    @classmethod
+    def _owning(cls, cu_seqlens: Tensor, *others: Tensor | None) -> "Packing":
+        """From new tensors. Those that a CUDA graph writes change with each replay."""
+        packing = cls(_own(cu_seqlens), *[None if x is None else _own(x) for x in others])
+        packing._shown = not torch.compiler.is_compiling() and is_capturing(cu_seqlens.device)
+        return packing
 
     @classmethod
     def from_mask(cls, mask: Tensor, capacity: int | None = None) -> "Packing":
@@ -85,25 +92,16 @@ class Packing:
             raise ValueError(f"mask must be [batch, length], got shape {tuple(mask.shape)}")
         if mask.numel() > MAX_TOKENS:
             raise ValueError(f"mask has {mask.numel()} positions; the limit is {MAX_TOKENS}")
-        if capacity is None and (rows := cls._kernels("rows", mask)) and rows.suits(mask):
-            indices, slots, offsets, lengths, _ = rows.mask_maps(mask)
-            packing = cls(_versioned(offsets))
-            packing._mask_maps, packing._cache["host_offsets"] = (indices, slots), [0, *itertools.accumulate(lengths)]
-            return packing
-        if mask.is_floating_point():
-            require(mask >= 0, "mask must be 1 at real tokens and 0 at padding, not an additive mask", mask)
-        if capacity is None and on_host(mask) and mask.numel() > 0:
-            indices, slots, offsets = host_mask_maps(mask)
-            packing = cls(_versioned(offsets))
-            packing._mask_maps, packing._cache["host_offsets"] = (indices, slots), packing._read_offsets()
-            return packing
+        if capacity is None and mask.numel() > 0 and is_eager() and type(mask) is Tensor:
+            return cls.from_maps(*mask_maps(mask))
+        check_mask(mask)
         keep = mask.bool()
-        packing = cls(_versioned(running_offsets(keep.sum(1, dtype=torch.int32), torch.int32)))
+        offsets = running_offsets(keep.sum(1, dtype=torch.int32), torch.int32)
+        packing = cls._owning(offsets)
         if capacity is None:
             size = packing.total
         else:
-            size = as_int("capacity", capacity)
-            total = packing.cu_seqlens[-1]
+            size, total = as_int("capacity", capacity), offsets[-1]
             require(total <= size, "the number of tokens that mask keeps must not exceed capacity", total)
         slots = ranks_of(keep.flatten())
         packing._mask_maps = places_of(slots, size, -1), slots.view(keep.shape)
@@ -118,24 +116,18 @@ class Packing:
             offsets = [0, *itertools.accumulate(listed)]
             if min(listed, default=0) >= 0 and offsets[-1] <= MAX_TOKENS:
                 return cls._from_host(offsets, listed)
-        if (kernels := cls._kernels("offsets", lengths)) and (found := kernels.of_lengths(lengths)):
-            require(found[1], _LENGTHS_RULE, lengths)
-            return cls(_versioned(found[0]))
-        require((lengths >= 0) & (lengths <= MAX_TOKENS), _LENGTHS_RULE, lengths)
+        if on_host(lengths):  # on a device, the offsets' check at first use finds them
+            require((lengths >= 0) & (lengths <= MAX_TOKENS), f"lengths must be from 0 to {MAX_TOKENS}", lengths)
         return cls.from_cu_seqlens(running_offsets(lengths))
 
     @classmethod
     def from_cu_seqlens(cls, cu_seqlens: Integers) -> "Packing":
         """cu_seqlens: `[sequences + 1]`, rising from 0. Tokens past its end belong to no sequence."""
-        given, cu_seqlens = cu_seqlens, as_integers("cu_seqlens", cu_seqlens)
+        cu_seqlens = as_integers("cu_seqlens", cu_seqlens)
         if cu_seqlens.shape[0] == 0:
             raise ValueError("cu_seqlens must start at 0, got an empty list")
-        offsets = narrowed(cu_seqlens)
-        packing = cls(offsets if offsets is given else _versioned(offsets))
-        packing._unwatched = offsets is given and not torch.compiler.is_compiling() and offsets.is_inference()
-        if on_host(cu_seqlens):
-            packing._learn_sizes()
-        return packing
+        packing = cls._owning(narrowed(cu_seqlens))
+        return packing._learn_sizes() if on_host(cu_seqlens) else packing
 
     @classmethod
     def from_position_ids(cls, position_ids: Integers, max_sequences: int | None = None) -> "Packing":
@@ -144,11 +136,6 @@ class Packing:
         Device ids cost one sync, to count the sequences. With `max_sequences` there is none.
         """
         ids = as_integers("position_ids", position_ids, (1, 2))
-        kernels = cls._kernels("offsets", ids) if max_sequences is None else None
-        if kernels and (offsets := kernels.of_position_ids(ids)) is not None:
-            packing = cls(_versioned(offsets))
-            packing._total = ids.numel()
-            return packing
         if max_sequences is None and _is_readable(ids) and 0 < ids.numel() <= MAX_TOKENS:
             ends = ids.flatten().diff().ne_(1).nonzero().tolist()
             listed = sorted({*range(0, ids.numel() + 1, ids.shape[-1]), *[end + 1 for (end,) in ends]})
@@ -182,9 +169,9 @@ class Packing:
             lengths += [prompt, *group]
             groups += [(-1, 0, prompt + sum(group)), *((start, prompt, length) for length in group)]
             start += prompt + sum(group)
-        packing = cls.from_lengths(lengths)
-        packing.groups = torch.tensor(groups, dtype=torch.int32, device="cpu").view(-1, 3)
-        packing._responses = (packing.groups[:, 0] >= 0).nonzero()[:, 0]
+        table = torch.tensor(groups, dtype=torch.int32, device="cpu").view(-1, 3)
+        packing = cls._owning(cls.from_lengths(lengths).parts[0], table)
+        packing._responses = (table[:, 0] >= 0).nonzero()[:, 0]
         packing._learn_sizes()
         return packing.to(prompt_lengths.device) if isinstance(prompt_lengths, Tensor) else packing
 
@@ -198,47 +185,91 @@ class Packing:
         at `[block_table[b, j // page size], j % page size]`.
         """
         packing = cls.from_lengths(lengths)
-        offsets = packing.cu_seqlens
-        packing.starts = offsets.new_zeros(packing.count) if starts is None else per_row("starts", starts, 1, offsets)
-        if block_table is None:
-            return packing
-        table = as_integers("block_table", block_table, (2,))
-        packing = packing if table.is_cpu else packing.to(table.device)
-        packing.block_table = per_row("block_table", table, 2, packing.cu_seqlens)
+        offsets = packing.parts[0]
+        if block_table is not None:
+            block_table = as_integers("block_table", block_table, (2,))
+            offsets = offsets if block_table.is_cpu else _moved(offsets, block_table.device)
+            block_table = per_row("block_table", block_table, 2, offsets)
+        starts = offsets.new_zeros(packing.count) if starts is None else per_row("starts", starts, 1, offsets)
+        cache = cls._owning(offsets, None, starts, block_table)
+        cache._host_offsets, cache._total, cache._longest = packing._host_offsets, packing._total, packing._longest
+        return cache
+
+    @classmethod
+    def from_maps(cls, indices: Tensor, slots: Tensor, offsets: Tensor, listed: list[int] | None = None) -> "Packing":
+        """For our own code: from the two `padded_maps`, and new offsets, which the host may know. It checks nothing."""
+        packing = cls._owning(offsets)
+        packing._mask_maps, packing._host_offsets = (indices, slots), listed
         return packing
 
     @classmethod
     def _from_host(cls, offsets: list[int], lengths: Iterable[int]) -> "Packing":
         """From valid offsets. A few numbers cost less in Python than in torch."""
-        packing = cls(_versioned(torch.frombuffer(array("i", offsets), dtype=torch.int32).clone()))
-        packing._cache["host_offsets"], packing._total, packing._longest = offsets, offsets[-1], max(lengths, default=0)
+        packing = cls._owning(torch.frombuffer(array("i", offsets), dtype=torch.int32).clone())
+        packing._host_offsets, packing._total, packing._longest = offsets, offsets[-1], max(lengths, default=0)
         return packing
+
+    @property
+    def cu_seqlens(self) -> Tensor:
+        """int32 `[sequences + 1]`; sequence `s` holds tokens `cu_seqlens[s]` to `cu_seqlens[s + 1]`."""
+        return self._show(0)
+
+    @property
+    def groups(self) -> Tensor | None:
+        """For shared prefixes, int32 `[sequences, 3]`.
+
+        A row has the start and length of the prompt before its sequence (-1 and 0 for a prompt), and how many tokens,
+        from the sequence's start, read it.
+        """
+        return self._show(1)
+
+    @property
+    def starts(self) -> Tensor | None:
+        """For a cache, as `from_cache` describes it."""
+        return self._show(2)
+
+    @property
+    def block_table(self) -> Tensor | None:
+        """For a paged cache, as `from_cache` describes it."""
+        return self._show(3)
+
+    @property
+    def layout(self) -> str:
+        """One of packed, groups, cache and paged."""
+        _, groups, starts, table = self.parts
+        if starts is None:
+            return "packed" if groups is None else "groups"
+        return "cache" if table is None else "paged"
 
     @property
     def device(self) -> torch.device:
         """Where the offsets are. `attention` moves them to its tensors' device, once."""
-        return self.cu_seqlens.device
+        return self.parts[0].device
 
     @property
     def count(self) -> int:
         """The number of sequences, empty ones included."""
-        return self.cu_seqlens.shape[0] - 1
+        return self.parts[0].shape[0] - 1
 
     @property
     def lengths(self) -> Tensor:
         """int32 `[sequences]`."""
-        return self.cu_seqlens.diff()
+        return self.parts[0].diff()
 
     @property
     def host_offsets(self) -> list[int]:
         """`cu_seqlens` as a list. It may cost one sync, once."""
-        return self.cached("host_offsets", self._read_offsets)
+        self._follow_edits()
+        if self._host_offsets is None:
+            offsets = as_list(self.parts[0])
+            if offsets[0] != 0 or offsets[-1] > MAX_TOKENS or offsets != sorted(offsets):
+                check_offsets(torch.tensor(offsets, device="cpu"), MAX_TOKENS)
+            self._host_offsets = offsets
+        return self._host_offsets
 
     def sorted_lengths(self) -> list[int] | None:
-        """`lengths` in rising order, if that needs no sync and no graph is being captured for other lengths."""
-        if not self._knows_offsets():
-            return None
-        return self.cached("sorted_lengths", lambda: sorted(differences(self.host_offsets)))
+        """`lengths` in rising order, if a plan may depend on them."""
+        return self.cached("sorted", lambda: sorted(differences(self.host_offsets))) if self.knows_lengths else None
 
     def known_prompts(self) -> int | None:
         """On groups, the number of prompts, if that needs no sync."""
@@ -250,8 +281,8 @@ class Packing:
         if self._mask_maps is not None:
             return self._mask_maps[0].shape[0]
         if torch.compiler.is_compiling():
-            return _traced_size(self.cu_seqlens[-1]) if self._total is None else self._total
-        self._forget_if_edited()
+            return _traced_size(self.parts[0][-1]) if self._total is None else self._total
+        self._follow_edits()
         return self.host_offsets[-1] if self._total is None else self._total
 
     @property
@@ -259,7 +290,7 @@ class Packing:
         """The longest sequence; on groups, the longest prompt plus response. It may cost one sync, once."""
         if torch.compiler.is_compiling():
             return _traced_size(F.pad(self.lengths, (0, 1)).max()) if self._longest is None else self._longest
-        self._forget_if_edited()
+        self._follow_edits()
         return (self._learn_sizes() if self._longest is None else self)._longest or 0
 
     @property
@@ -282,8 +313,8 @@ class Packing:
 
         def build() -> Tensor:
             sequence, index = self._locate(total)
-            if self.groups is not None:
-                index = index + F.pad(self.groups[:, 1], (0, 1))[sequence]
+            if (groups := self.parts[1]) is not None:
+                index = index + F.pad(groups[:, 1], (0, 1))[sequence]
             return torch.where(sequence < self.count, index, 0)
 
         return self.cached(("positions", total), build)
@@ -296,7 +327,7 @@ class Packing:
         """
         if self._mask_maps is not None:
             return self._mask_maps
-        if self.starts is not None:
+        if self.parts[2] is not None:
             raise ValueError("packing comes from from_cache, so it is only a kv_packing and has no padded form")
         size = self.max_length if width is None else width
         return self.cached(("padded_maps", size), lambda: self._right_padded(size))
@@ -304,102 +335,153 @@ class Packing:
     def to(self, device: torch.device | str | int) -> "Packing":
         """The same packing on `device`. The copy is made once."""
         device = torch.device(device)
-        return self if device == self.cu_seqlens.device else self.cached(device, lambda: self._copy(device))
+        if device.type == self.device.type and device.index in (None, self.device.index):
+            return self
+        copy = self.cached(("to", device), lambda: self._copy(Packing, device), device)
+        return self._copy(Packing, device) if not torch.compiler.is_compiling() and copy._shown else copy
 
-    def cached(self, key: Hashable, build: Callable[[], _Value]) -> _Value:
-        """`build()`, run once per stream. Traced and captured graphs rebuild it, since their offsets change."""
+    def snapshot(self, device: torch.device, require: RequireSame = require_same) -> "Packing":
+        """What a call on `device` runs on: a copy that nothing edits, shared until this packing is edited.
+
+        `require` is how a device asserts that two tensors are equal.
+        """
+        self._follow_edits(require)
+        stream = eager_stream(device)
+        if (snapshot := self._derived.get((device, stream))) is not None:
+            return snapshot
+        if stream is None:
+            return self._for_graph(device)
+        snapshot = self._copy(Snapshot, device)
+        if is_eager():
+            self._derived[device, stream] = snapshot
+        return snapshot
+
+    def cached(self, key: Hashable, build: Callable[[], _Value], device: torch.device | None = None) -> _Value:
+        """`build()`, run once for each stream of `device`, by default the packing's own.
+
+        Traced and captured graphs build it again, since their offsets change.
+        """
         if torch.compiler.is_compiling():
             return build()
-        if self.cu_seqlens.is_cuda and key != "host_offsets":
-            if torch.cuda.is_current_stream_capturing():
-                return build()
-            key = key, torch._C._cuda_getCurrentRawStream(self.cu_seqlens.get_device())
-        self._forget_if_edited()
-        if key not in self._cache:
-            self._cache[key] = build()
-        return self._cache[key]
+        self._follow_edits()
+        key = key, (stream := eager_stream(device or self.device))
+        if key in self._derived:
+            return self._derived[key]
+        value = build()
+        if stream is not None and is_eager():
+            self._derived[key] = value
+        return value
 
     def check_fits(self, shape: tuple[int, ...]) -> None:
         """Checks the offsets against a tensor's token axes: `(T,)`, or a cache's `(rows, capacity)`."""
         self.cached(shape, lambda: self._check_fits(shape))
 
-    def edits(self) -> int:
-        """A count that rises whenever `cu_seqlens` is written to."""
-        return _version(self.cu_seqlens)
-
     def __repr__(self) -> str:
-        kind = "groups" if self.groups is not None else "cache" if self.starts is not None else "sequences"
+        kind = {"packed": "sequences", "paged": "cache"}.get(self.layout, self.layout)
         return f"Packing({kind}, count={self.count}, device={self.device})"
 
     def __getstate__(self) -> dict[str, Any]:
-        self._forget_if_edited()
-        return {**self.__dict__, "_cache": {key: self._cache[key] for key in self._cache.keys() & {"host_offsets"}}}
+        self._follow_edits()
+        known = {name: getattr(self, name) for name in ("_mask_maps", "_responses", "_total", "_longest")}
+        cache = {} if self._host_offsets is None else {"host_offsets": self._host_offsets}
+        return dict(zip(_PART_NAMES, self.parts), **known, _cache=cache)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _version=_version(state["cu_seqlens"]))
+        Packing.__init__(self, *[None if state[name] is None else _own(state[name], True) for name in _PART_NAMES])  # type: ignore[arg-type]
+        self._shown, self._mask_maps, self._responses = False, state["_mask_maps"], state["_responses"]
+        self._total, self._longest = state["_total"], state["_longest"]
+        self._host_offsets = state["_cache"].get("host_offsets")
 
-    def _forget_if_edited(self) -> None:
-        version = _version(self.cu_seqlens)
-        if version != self._version or self._unwatched:
-            self._cache, self._total, self._longest, self._version = {}, None, None, version
+    def _show(self, part: int) -> Any:
+        tensor = self.parts[part]
+        if tensor is not None and not torch.compiler.is_compiling() and not self._shown:
+            self._shown = True
+            if self._derived or self._host_offsets is not None or self._total is not None:
+                self._start_watching()
+        return tensor
 
-    def _knows_offsets(self) -> bool:
-        self._forget_if_edited()
-        return "host_offsets" in self._cache and not is_capturing(self.device)
+    def _start_watching(self) -> None:
+        """Where no copy can be kept, every use counts as the first after an edit."""
+        can_copy = is_eager() and type(self.parts[0]) is Tensor and not is_capturing(self.device)
+        self._watch = Watch([x for x in self.parts if x is not None]) if can_copy else None
 
-    def _read_offsets(self) -> list[int]:
-        with torch._C._DisableFuncTorch():  # the offsets are data, whatever transform is running
-            offsets = torch.func.debug_unwrap(self.cu_seqlens).tolist()
-        if offsets[0] != 0 or offsets[-1] > MAX_TOKENS or offsets != sorted(offsets):
-            check_offsets(torch.tensor(offsets, device="cpu"), MAX_TOKENS)
-        return offsets
+    def _follow_edits(self, require: RequireSame = require_same) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if self._watch is not None:
+            edited = self._watch.was_edited(require)
+        else:  # a compiled graph can edit what was never shown
+            edited = version(self.parts[0]) != self._edits or (self._shown and not is_capturing(self.device))
+        if edited:
+            self._forget()
+            if self._shown:
+                self._start_watching()
+
+    def _forget(self) -> None:
+        self._edits = 0 if torch.compiler.is_compiling() else version(self.parts[0])
+        self._derived, self._host_offsets, self._total, self._longest = {}, None, None, None
 
     def _learn_sizes(self) -> "Packing":
-        offsets = self.host_offsets
-        before = itertools.repeat(0) if self.groups is None else self.groups[:, 1].tolist()
+        offsets, groups = self.host_offsets, self.parts[1]
+        before = itertools.repeat(0) if groups is None else groups[:, 1].tolist()
         self._total = offsets[-1]
         self._longest = max(map(operator.add, differences(offsets), before), default=0)
         return self
 
     def _check_fits(self, shape: tuple[int, ...]) -> None:
-        if self.starts is None:
-            if not self._knows_offsets():
-                check_offsets(self.cu_seqlens, shape[0])
-            elif self.host_offsets[-1] > shape[0]:
-                raise ValueError(f"cu_seqlens ends at {self.host_offsets[-1]}, past the tensor's {shape[0]} tokens")
+        offsets, _, starts, table = self.parts
+        known = None if is_capturing(self.device) else self._host_offsets
+        if starts is None:
+            if known is None:
+                check_offsets(offsets, shape[0])
+            elif known[-1] > shape[0]:
+                raise ValueError(f"cu_seqlens ends at {known[-1]}, past the tensor's {shape[0]} tokens")
             return
-        if self.block_table is None and _is_readable(self.starts) and self._knows_offsets():
-            starts = self.starts.tolist()
-            last = max(map(operator.add, starts, differences(self.host_offsets)), default=0)
-            if min(starts, default=0) >= 0 and last <= shape[1]:
+        if table is None and known is not None and _is_readable(starts):
+            listed = starts.tolist()
+            if (
+                min(listed, default=0) >= 0
+                and max(map(operator.add, listed, differences(known)), default=0) <= shape[1]
+            ):
                 return
-        table, ends = self.block_table, self.starts + self.lengths.long()
-        capacity = shape[1] * (1 if table is None else table.shape[1])
-        fits = (self.starts >= 0) & (ends <= capacity)
-        require(fits, f"starts must not be negative, and starts + lengths at most the cache's {capacity}", ends)
-        if table is not None:
-            page_starts = torch.arange(table.shape[1], device=self.device) * shape[1]
-            unused = (page_starts >= ends[:, None]) | (page_starts + shape[1] <= self.starts[:, None])
-            require(unused | ((table >= 0) & (table < shape[0])), f"block_table must be below {shape[0]} pages", table)
+        check_cache(offsets, starts, table, shape)
 
-    def _copy(self, device: torch.device) -> "Packing":
-        def move(tensor: Any) -> Any:
-            return None if tensor is None else tensor.to(device, non_blocking=device.type != "cpu")
+    def _copy(self, kind: type["Packing"], device: torch.device) -> "Packing":
+        def moved(x: Any) -> Any:
+            return None if x is None else _moved(x, device)
 
-        if (cu_seqlens := move(self.cu_seqlens)) is self.cu_seqlens:
-            return self
-        copy = Packing(_versioned(cu_seqlens), move(self.groups), move(self.starts), move(self.block_table))
-        copy._total, copy._longest, copy._responses = self._total, self._longest, move(self._responses)
+        if kind is Snapshot and on_host(self.parts[0]):
+            self.host_offsets  # noqa: B018 (they cost nothing to read here, and a snapshot knows what its packing did)
+        stays = device == self.device
+        copy = kind._owning(*[x if x is None else x.clone() if stays else moved(x) for x in self.parts])  # type: ignore[arg-type]
+        copy._total, copy._longest, copy._responses = self._total, self._longest, moved(self._responses)
+        copy._host_offsets = self._host_offsets
         if self._mask_maps is not None:
-            copy._mask_maps = move(self._mask_maps[0]), move(self._mask_maps[1])
-        if not torch.compiler.is_compiling() and "host_offsets" in self._cache:
-            copy._cache["host_offsets"] = self._cache["host_offsets"]
+            copy._mask_maps = moved(self._mask_maps[0]), moved(self._mask_maps[1])
+        if isinstance(copy, Snapshot):
+            copy.seal(self.parts[0])
         return copy
+
+    def _for_graph(self, device: torch.device) -> "Packing":
+        """A graph reads the very tensors that this packing shows, at each replay. So they must be on its device."""
+        if device != self.device:
+            copies = (x for x in self._derived.values() if isinstance(x, Snapshot) and x.device == device)
+            if self._shown or (copy := next(copies, None)) is None:
+                raise RuntimeError(
+                    f"a CUDA graph cannot follow a packing on {self.device}: capture packing.to('{device}'), "
+                    f"and write new offsets into that"
+                )
+            self.parts, self._mask_maps, self._responses = copy.parts, copy._mask_maps, copy._responses
+            self._derived, self._edits = {}, copy._edits
+        live = Snapshot(*self.parts)
+        live._total, live._longest, live._responses = self._total, self._longest, self._responses
+        live._mask_maps = self._mask_maps
+        return live
 
     def _locate(self, total: int) -> tuple[Tensor, Tensor]:
         """Each token's sequence (`count` past the last one) and its index there."""
         tokens = torch.arange(total, device=self.device)
-        offsets = self.cu_seqlens.long()
+        offsets = self.parts[0].long()
         sequence = torch.searchsorted(offsets, tokens, right=True) - 1
         return sequence, tokens - offsets[sequence]
 
@@ -407,20 +489,20 @@ class Packing:
         total = self.total
         sequence, index = self._locate(total)
         before = torch.arange(total, device=self.device) - 1
-        if self.groups is not None:
-            prompt_end = F.pad(self.groups[:, :2].sum(1), (0, 1))[sequence]
+        if (groups := self.parts[1]) is not None:
+            prompt_end = F.pad(groups[:, :2].sum(1), (0, 1))[sequence]
             before = torch.where(index == 0, prompt_end - 1, before)
         return torch.where(self.positions(total) > 0, before, -1)
 
     def _right_padded(self, width: int) -> tuple[Tensor, Tensor]:
         column = torch.arange(width, device=self.device)
-        starts, lengths = self.cu_seqlens[:-1, None], self.lengths[:, None]
+        starts, lengths, groups = self.parts[0][:-1, None], self.lengths[:, None], self.parts[1]
         sequence, index = self._locate(self.total)
-        if self.groups is None:
+        if groups is None:
             require(lengths <= width, "the padded length must be at least the longest sequence", lengths)
             return sequence * width + index, torch.where(column < lengths, starts + column, -1)
-        is_response = self.groups[:, 0] >= 0
-        prompt_starts, prompts = self.groups[:, :1], self.groups[:, 1:2]
+        is_response = groups[:, 0] >= 0
+        prompt_starts, prompts = groups[:, :1], groups[:, 1:2]
         ends = prompts + lengths
         require(ends <= width, "the padded length must be at least the longest prompt plus response", ends)
         slots = torch.where(column < prompts, prompt_starts + column, starts + column - prompts)
@@ -428,7 +510,72 @@ class Packing:
         return row[sequence] * width + self.position_ids, torch.where(column < ends, slots, -1)[self._responses]
 
 
+class Snapshot(Packing):
+    """A packing as a backend sees it: on the call's device, used on one stream, and never edited.
+
+    One that is built directly wraps a graph's tensors for a single call, and knows nothing of their values.
+    """
+
+    is_lasting = False
+
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self._shown = False
+        self._source: tuple[Tensor, int | None] | None = None
+        self.plans: dict[Hashable, Any] = {}  # of the calls on it
+        self._tables: tuple[dict[Hashable, Tensor], ...] = {}, {}
+
+    def seal(self, source: Tensor) -> None:
+        """Ends the copying of a packing whose offsets are `source`."""
+        self._shown, self._source = False, (source, version(source))
+        self.is_lasting, self.knows_lengths = True, self._host_offsets is not None
+
+    @property
+    def form(self) -> Hashable:
+        """All but its lengths that a plan may depend on."""
+        table = self.parts[3]
+        pages = None if table is None else table.shape
+        return self.layout, self.count, self.known_prompts(), pages, self.is_lasting
+
+    def tables_with(self, queries: Packing | None) -> dict[Hashable, Tensor]:
+        """Where to keep what is derived from these keys and those queries, for as long as both last."""
+        if queries is None or queries is self:
+            return self._tables[queries is None]
+        by_queries: Any = self.cached("paired", weakref.WeakKeyDictionary)
+        return by_queries.setdefault(queries, {})
+
+    def is_outdated(self) -> bool:
+        """Whether torch has counted an edit of the packing that it was taken from."""
+        return self._source is not None and version(self._source[0]) != self._source[1]
+
+    def snapshot(self, device: torch.device, require: RequireSame = require_same) -> Packing:
+        return self if device == self.device else super().snapshot(device)
+
+    def cached(self, key: Hashable, build: Callable[[], _Value], device: torch.device | None = None) -> _Value:
+        if device is not None or torch.compiler.is_compiling():
+            return super().cached(key, build, device)
+        if key in self._derived:
+            return self._derived[key]
+        value = build()
+        if not is_transformed() and not (self.is_lasting and is_capturing(self.device)):
+            self._derived[key] = value
+        return value
+
+    def _show(self, part: int) -> Any:
+        return self.parts[part]
+
+    def _follow_edits(self, require: RequireSame = require_same) -> None:
+        pass
+
+
+def _moved(x: Tensor, device: torch.device) -> Tensor:
+    """From the host it goes through a copy that nobody can pin or edit while the device reads it."""
+    if device.type == "cpu":
+        return x.cpu()
+    return (x.clone() if x.is_cpu else x).to(device, non_blocking=True)
+
+
 def _traced_size(value: Tensor) -> int:
     size = value.item()
-    torch._check(size >= 0)
+    check_size(size >= 0)
     return size  # type: ignore[return-value]

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -11,9 +11,17 @@ from anyattn.backends.base import Backend
 from anyattn.core import settings
 from anyattn.core.call import Traits
 from anyattn.core.errors import BackendError
-from anyattn.core.memo import decisions as decisions
 from anyattn.core.settings import BackendFilter
 from anyattn.core.undo import Undo
+from anyattn.dispatch import cache, policy
+
+
+class Platform(Protocol):
+    """What routing needs of one."""
+
+    @property
+    def backends(self) -> Sequence[Backend]:
+        """Highest priority first."""
 
 
 class Route(NamedTuple):
@@ -25,6 +33,7 @@ class Route(NamedTuple):
 
 _overrides: list[BackendFilter] = []
 _warned: set[str] = set()
+_failures: dict[tuple[str, Traits], str] = {}  # why a backend's kernels for a class of call did not compile or load
 
 
 def use_backends(names: str | Iterable[str]) -> Undo:
@@ -36,10 +45,10 @@ def use_backends(names: str | Iterable[str]) -> Undo:
 
     def revert() -> None:
         _overrides[:] = [other for other in _overrides if other is not override]
-        decisions.clear()
+        cache.clear()
 
     _overrides.append(override)
-    decisions.clear()
+    cache.clear()
     return Undo(revert)
 
 
@@ -57,13 +66,13 @@ def choose(
     device: torch.device,
     operation: str,
     refusal: Callable[[Backend], str | None],
-    defers: Callable[[Backend], str | None] = lambda backend: None,
+    rules: Iterable[policy.Rule] = (),
     name: str | None = None,
     exhaustive: bool = False,
 ) -> Route:
-    """The first candidate that the filter allows and that does not refuse; `name` bypasses the filter.
+    """The first candidate that the filter allows and that does not refuse, unless one of `rules` passes the call on.
 
-    `exhaustive` goes on to ask the rest, which imports their packages.
+    `name` bypasses the filter and the rules. `exhaustive` goes on to ask the rest, which imports their packages.
     """
     settings.triton_disabled()  # a bad value is an error on every platform
     if name is not None:
@@ -71,36 +80,48 @@ def choose(
         reason = refusal(backend) if backend in candidates else "is not a backend of this tensor's platform"
         return Route(None, {backend.name: reason}) if reason else Route(backend.name, {})
     allowed = active_filter(operation)
-    refusals: dict[str, str] = {}
-    chosen = deferred = None
-    for backend in candidates:
-        if operation not in backend.operations:
-            continue
-        reason = allowed.excludes(backend.name)
-        if not reason and backend.name not in allowed.allowed:
-            reason = backend.by_name_only(device)
-        if reason := reason or refusal(backend):
-            refusals[backend.name] = reason
-        elif chosen is None and (reason := defers(backend)):
-            refusals[backend.name], deferred = reason, deferred or backend.name
-        elif chosen is None and not (deferred and backend.name == "reference"):
-            chosen = backend.name
-            if not exhaustive:
-                break
-    chosen = chosen or deferred
-    return Route(chosen, {other: reason for other, reason in refusals.items() if other != chosen})
+    serving = {backend.name: backend for backend in candidates if operation in backend.operations}
+    reasons: dict[str, str | None] = {}
+
+    def serves(name: str) -> bool:
+        if name in serving and name not in reasons:
+            backend = serving[name]
+            by_name = None if name in allowed.allowed else backend.by_name_only(device)
+            reasons[name] = allowed.excludes(name) or by_name or refusal(backend)
+        return name in serving and not reasons[name]
+
+    chosen = next(filter(serves, serving), None)
+    for rule in rules:
+        if rule.backend == chosen and (other := next(filter(serves, rule.to), None)):
+            reasons[rule.backend], chosen = rule.reason, other
+    for other in serving if exhaustive else ():
+        serves(other)
+    return Route(chosen, {other: reason for other in serving if (reason := reasons.get(other))})
 
 
-def explain(candidates: Sequence[Backend], traits: Traits, name: str | None, exhaustive: bool = False) -> Route:
+def explain(platform: Platform, traits: Traits, name: str | None, exhaustive: bool = False) -> Route:
     return choose(
-        candidates,
+        platform.backends,
         traits.device,
         traits.operation,
-        lambda backend: backend.refusal(traits),
-        lambda backend: backend.defers(traits),
+        lambda backend: _failures.get((backend.name, traits)) or backend.refusal(traits),
+        [rule for rule in policy.policy_for(traits.device).rules if rule.applies(traits)],
         name,
         exhaustive,
     )
+
+
+def route(platform: Platform, traits: Traits, name: str | None) -> Backend:
+    if (backend := cache.entries.get((traits, name))) is None:
+        unasked = name is None and traits.device.type not in ("cpu", "meta")
+        backend = cache.keep((traits, name), resolve(explain(platform, traits, name), traits, unasked))
+    return backend
+
+
+def refuse(backend: Backend, traits: Traits, reason: str) -> None:
+    """From now on, that backend refuses this class of call."""
+    _failures[backend.name, traits] = reason
+    cache.clear()
 
 
 def resolve(route: Route, subject: Any, unasked_on_accelerator: bool) -> Backend:

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import torch
 import torch.distributed as dist
 
+from anyattn.compat.scopes import never_traced
+
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -43,7 +45,7 @@ class Ranks(NamedTuple):
 
 def uncompiled(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """As `torch.compiler.disable`, but an eager call does not import the compiler, nor Triton with it."""
-    disabled = torch._disable_dynamo(function)
+    disabled = never_traced(function)
 
     @functools.wraps(function)
     def choose(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:

@@ -11,7 +11,8 @@ from torch import Tensor
 from anyattn.backends.base import Backend
 from anyattn.core.call import Attended, Call, output_dots, sink_gradient
 from anyattn.core.dropout import split_noise
-from anyattn.dispatch import autograd
+from anyattn.dispatch import attention, routing
+from anyattn.dispatch.placement import placed
 from anyattn.distributed.layout import Layout
 from anyattn.distributed.pieces import Problem, RingPiece, schedule
 from anyattn.distributed.ranks import Ranks
@@ -49,10 +50,10 @@ class Ring:
         band = whole.left, whole.right, whole.top_left, whole.alibi_slopes is not None
         problem = Problem(layout, q_total // ranks.size, k_total // ranks.size, q_offsets, k_offsets, *band)
         self.whole, self.ranks = whole, ranks
-        platform = platform_for(whole.q.device)
+        self.platform = platform = platform_for(whole.q.device)
         stand_ins = [x if x.dim() == 4 else x[None] for x in whole[:3]]
         self.steps: list[Step] = [
-            [(piece, platform.route(self._call(piece, *stand_ins)[0], backend)) for piece in pieces]
+            [(piece, routing.route(platform, self._call(piece, *stand_ins)[0].traits(), backend)) for piece in pieces]
             for pieces in schedule(problem, ranks.rank)
         ]
 
@@ -89,7 +90,7 @@ class Ring:
             noise=noise,
             stateless=True,
         )
-        return autograd.placed(call), lacking
+        return placed(call), lacking
 
     def _pass_on(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
         """Starts sending to the next rank. The function that it returns waits for the previous rank's tensors."""
@@ -125,7 +126,7 @@ class Ring:
         for step, k, v in self._circulate(own_k, own_v):
             for piece, backend in step:
                 (call, lacking), rows = self._call(piece, q, k, v), (piece.batch, piece.shard_rows)
-                part = autograd.forward(backend, call)
+                part = attention.forward(self.platform, call, backend.name)
                 part_lse = part.lse if lacking is None else part.lse + lacking
                 out[rows], lse[rows] = merge_attention((out[rows], part.out), (lse[rows], part_lse))
         return out.to(q.dtype), lse
@@ -144,8 +145,13 @@ class Ring:
                 seen = Attended(
                     attended.out[rows], attended.lse[rows] if lacking is None else attended.lse[rows] - lacking
                 )
-                part = autograd.backward(
-                    backend, call, seen, grad_out[rows], None if grad_lse is None else grad_lse[rows]
+                part = attention.backward(
+                    self.platform,
+                    call,
+                    seen,
+                    grad_out[rows],
+                    None if grad_lse is None else grad_lse[rows],
+                    backend.name,
                 )
                 for total, gradient in ((dq[rows], part.q), (dk[keys], part.k), (dv[keys], part.v)):
                     total.add_(gradient)

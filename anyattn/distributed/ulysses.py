@@ -9,6 +9,7 @@ from torch import Tensor
 
 from anyattn.core.block_mask import BlockMask
 from anyattn.core.call import Call
+from anyattn.dispatch import routing
 from anyattn.distributed.layout import Layout
 from anyattn.distributed.ranks import Ranks
 from anyattn.ops.attention import attend
@@ -28,7 +29,7 @@ class Ulysses:
         self.copies = math.lcm(kv_heads, ranks.size) // kv_heads  # the fewest that give each rank whole key heads
         counts = heads, kv_heads * self.copies, kv_heads * self.copies
         stand_ins = (x[..., :1, :].expand(*x.shape[:-2], n // ranks.size, -1) for x, n in zip(whole[:3], counts))
-        platform_for(whole.q.device).route(self._call(*stand_ins), backend)
+        routing.route(platform_for(whole.q.device), self._call(*stand_ins).traits(), backend)
 
     def _call(self, q: Tensor, k: Tensor, v: Tensor) -> Call:
         whole, blocks, noise = self.whole, self.whole.block_mask, self.whole.noise

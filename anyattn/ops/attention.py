@@ -6,12 +6,17 @@ import torch
 from torch import Tensor
 
 from anyattn.backends import registry
+from anyattn.backends.common.kernel_passes import KernelBackend
 from anyattn.core.block_mask import BlockMask
 from anyattn.core.call import Call
 from anyattn.core.describe import Window, describe
+from anyattn.core.dropout import noise_size
+from anyattn.core.form import Form
 from anyattn.core.packing import Packing
-from anyattn.dispatch import autograd, routing
-from anyattn.ops import operators, repeats
+from anyattn.dispatch import routing
+from anyattn.dispatch.attention import attend_call
+from anyattn.dispatch.placement import placed
+from anyattn.ops import dtensor, operators  # noqa: F401 (importing it registers the operators)
 from anyattn.platforms.selection import current_platform, platform_for
 
 
@@ -63,47 +68,35 @@ def attention(
     plain = mask is None and block_mask is None and bias is None and alibi_slopes is None and sinks is None
     options = causal, window, scale, softcap, dropout, deterministic, return_lse
     extras = () if plain else (mask, bias, block_mask, alibi_slopes, sinks)
-    if results := repeats.attend(q, k, v, packing, kv_packing, options, backend, extras):
-        return results if return_lse else results[0]
-    call = describe(
-        q,
-        k,
-        v,
-        packing=packing,
-        kv_packing=kv_packing,
-        causal=causal,
-        window=window,
-        scale=scale,
-        mask=mask,
-        block_mask=block_mask,
-        bias=bias,
-        alibi_slopes=alibi_slopes,
-        softcap=softcap,
-        sinks=sinks,
-        dropout=dropout,
-        deterministic=deterministic,
-        return_lse=return_lse,
-    )
-    results = attend(call, backend)
+    if (type(q) is not Tensor or extras) and dtensor.has_dtensor((q, *extras)):
+        results = dtensor.attend(q, k, v, packing, kv_packing, extras, options, backend)
+    elif isinstance(q, Tensor):
+        results = platform_for(q.device).attention(q, k, v, packing, kv_packing, extras, options, backend)
+    else:
+        raise TypeError(f"q, k and v must be tensors, got {', '.join(type(x).__name__ for x in (q, k, v))}")
     return results if return_lse else results[0]
 
 
 def attend(call: Call, backend: str | None = None) -> tuple[Tensor, Tensor]:
     """Output and LSE of a described call, with gradients, eager or traced."""
-    if operators.is_traced(call.q) and not autograd.needs_formula(call):
-        return operators.attend(call, backend)
-    if torch.compiler.is_compiling():
-        return autograd.run(autograd.reference, call)
-    return platform_for(call.q.device).attend(call, backend)
+    return attend_call(platform_for(call.q.device), call, backend)
 
 
-def explain(q: Tensor, k: Tensor, v: Tensor, *, backend: str | None = None, **options: Any) -> routing.Route:
-    """How `attention` would route these arguments, without running it.
+class Explanation(NamedTuple):
+    backend: str | None  # None if nothing serves the call
+    refusals: dict[str, str]  # why each backend that was passed over does not
+    kernels: dict[str, list[str]]  # for "forward" and "backward", those of ours that the pass launches, in order
 
-    `.backend` is a name, or None if nothing serves them; `.refusals` maps each backend that would not to its reason.
-    """
-    traits = describe(q, k, v, **options).traits()
-    return routing.explain(platform_for(q.device).backends, traits, backend, exhaustive=True)
+
+def explain(q: Tensor, k: Tensor, v: Tensor, *, backend: str | None = None, **options: Any) -> Explanation:
+    """How `attention` would route these arguments, and which of our kernels it would launch. It compiles nothing."""
+    call = describe(q, k, v, **options)
+    route = routing.explain(platform_for(q.device), call.traits(), backend, exhaustive=True)
+    chosen = registry.backends().get(route.backend or "")
+    if not isinstance(chosen, KernelBackend) or not (call.q.numel() and call.k.numel()):
+        return Explanation(*route, {})
+    noise = call.q.new_empty(noise_size(call.q, call.k), dtype=torch.int32) if call.dropout > 0 else None
+    return Explanation(*route, chosen.plan(Form(call), placed(call._replace(noise=noise))).kernels())
 
 
 class BackendInfo(NamedTuple):

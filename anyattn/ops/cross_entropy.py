@@ -4,8 +4,8 @@ With `z = scale * logits` and a row's smoothed label `p`, the loss is `mass * ls
 and `target = sum(p * z)`. Both add up over shards of the vocabulary. The mass is 1 unless the label is outside it.
 """
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -16,9 +16,10 @@ from anyattn.backends.common import pages
 from anyattn.backends.common.exponential import exp_
 from anyattn.backends.triton import kernels, runs_kernels
 from anyattn.compat.modes import is_plain
+from anyattn.compat.tensors import bare_apply
+from anyattn.core.errors import KernelError
 from anyattn.core.integers import on_host
-from anyattn.dispatch import replay
-from anyattn.dispatch.autograd import bare_apply
+from anyattn.dispatch import launchers
 
 
 class Labelling(NamedTuple):
@@ -98,16 +99,12 @@ def _chunks(logits: Tensor) -> Iterator[slice]:
     return (slice(first, first + step) for first in range(0, max(logits.shape[0], 1), step))
 
 
-def _passes(logits: Tensor) -> tuple[Any, Any]:
-    if logits.dtype == torch.float64 or not runs_kernels(logits):
-        return statistics_torch, gradient_torch
-    return _replayed_passes()
-
-
-@functools.cache
-def _replayed_passes() -> tuple[Any, Any]:
-    module = kernels("cross_entropy")
-    return functools.partial(replay.repeat, module.statistics), functools.partial(replay.repeat, module.gradient)
+def _run_pass(name: str, by_torch: Callable[..., Any], logits: Tensor, *arguments: Any) -> Any:
+    """The kernel of that name, or its twin. The last argument is the labelling."""
+    if logits.dtype != torch.float64 and runs_kernels(logits):
+        with suppress(KernelError):
+            return launchers.run(getattr(kernels("cross_entropy"), name), *arguments[:-1], *arguments[-1])
+    return by_torch(*arguments)
 
 
 class CrossEntropy(torch.autograd.Function):
@@ -124,7 +121,7 @@ class CrossEntropy(torch.autograd.Function):
         inplace: bool,
         group: Any,
     ) -> tuple[Tensor, Tensor]:
-        statistics, losses, z_losses = _passes(logits)[0](logits, labels, lse, how)
+        statistics, losses, z_losses = _run_pass("statistics", statistics_torch, logits, logits, labels, lse, how)
         if group is not None:
             shards = [torch.empty_like(statistics) for _ in range(group.size())]
             dist.all_gather(shards, statistics, group=group)
@@ -149,7 +146,7 @@ class CrossEntropy(torch.autograd.Function):
         logits, labels, statistics = ctx.saved_tensors
         inplace = ctx.inplace and not compiling and 0 not in logits.stride()
         out = logits.detach() if inplace else pages.huge(torch.empty_like(logits))
-        _passes(logits)[1](out, logits, labels, grad, statistics, ctx.how)
+        _run_pass("gradient", gradient_torch, logits, out, logits, labels, grad, statistics, ctx.how)
         if inplace:  # whatever else saved the logits must fail, not read their gradient
             torch.autograd.graph.increment_version(logits)
         return out, *[None] * 6

@@ -7,11 +7,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyattn.core.call import Call
-from anyattn.core.describe import describe
 from anyattn.core.neighborhood import PerAxis, as_grids, describe_neighborhood
-from anyattn.ops import repeats
-from anyattn.ops.attention import attend
+from anyattn.platforms.selection import platform_for
 
 
 def neighborhood_attention(
@@ -69,13 +66,7 @@ def neighborhood_attention(
     else:
         flat = [(x if used == tokens[0] else x[:used])[None] for x in (q, k, v)]
     options = False, None, scale, None, 0.0, deterministic, return_lse
-    results = repeats.attend(flat[0], flat[1], flat[2], None, None, options, backend, (), neighborhood)
-    if results is None:
-        call = describe(*flat, scale=scale, deterministic=deterministic, return_lse=return_lse)
-        # `_replace` would do, but torch 2.7 cannot trace it.
-        fields: list[Any] = [neighborhood if name == "neighborhood" else x for name, x in zip(Call._fields, call)]
-        results = attend(Call(*fields), backend)
-    out, lse = results
+    out, lse = platform_for(q.device).attention(*flat, None, None, (), options, backend, neighborhood)
     out = _restored(out, tokens, 0.0)
     return (out, _restored(lse, tokens, -math.inf)) if return_lse else out
 

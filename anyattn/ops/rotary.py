@@ -8,6 +8,9 @@ from torch import Tensor
 from anyattn.backends.common import pages
 from anyattn.backends.triton import kernels, runs_kernels
 from anyattn.compat.modes import is_plain, is_transformed
+from anyattn.compat.tensors import is_view
+from anyattn.core.errors import KernelError
+from anyattn.dispatch import launchers
 
 _CACHED = 2**18  # elements for each thread
 
@@ -99,13 +102,21 @@ def _write(x: Tensor, parts: Parts, out: Tensor) -> Tensor:
         target = source if out is x else out if index is ... else out[index]
         if rotation is None:
             target.copy_(source)
-        elif x.dtype != torch.float64 and runs_kernels(x):
-            kernels("rotary").rotate_into(target, source, *rotation)
+        elif x.dtype != torch.float64 and runs_kernels(x) and _by_kernel(target, source, rotation):
+            continue
         elif is_plain(x):
             _rotate_into_torch(target, source, rotation)
         else:
             target.copy_(_formula(source, rotation))
     return out
+
+
+def _by_kernel(out: Tensor, x: Tensor, rotation: Rotation) -> bool:
+    try:
+        launchers.run(kernels("rotary").rotate_into, x, None if out is x else out, *rotation)
+    except KernelError:
+        return False
+    return True
 
 
 class _Rotate(torch.autograd.Function):
@@ -114,7 +125,7 @@ class _Rotate(torch.autograd.Function):
         ctx.parts = parts
         if not inplace:
             return _write(x, parts, pages.huge(torch.empty_like(x)))
-        if x.grad_fn is not None and not x._is_view():  # torch forbids marking a leaf, or a result of split or unbind
+        if x.grad_fn is not None and not is_view(x):  # torch forbids marking a leaf, or a result of split or unbind
             ctx.mark_dirty(x)
             return _write(x, parts, x)
         data = x.data

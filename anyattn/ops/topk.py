@@ -1,15 +1,17 @@
 """Picks the blocks of keys that matter most to each block of queries."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from anyattn.backends.triton import kernels, runs_kernels
-from anyattn.compat.modes import is_plain
 from anyattn.core.block_mask import BlockMask, as_block_size
 from anyattn.core.describe import broadcastable, describe
-from anyattn.dispatch import replay
+from anyattn.core.errors import KernelError
+from anyattn.core.memory import with_memory
+from anyattn.dispatch import launchers
 
 _ONE = 2**30  # budgets are rounded down to this many parts, so that 0.1 of 30 blocks is 3 and not 4
 
@@ -38,11 +40,13 @@ def topk_block_mask(
         pinned, dropped: bool, broadcast to the grid: blocks always kept, such as a text prompt's, and blocks never
             kept. `dropped` wins.
     """
-    arguments = q, k, budget, block_size, share_heads, pinned, dropped
-    tensors = [q, k, *[x for x in (pinned, dropped) if x is not None]]
-    if all([isinstance(x, Tensor) and is_plain(x) for x in tensors]) and _suits_kernels(q, k):
-        return BlockMask(replay.repeat(_grid_by_kernels, *arguments), block_size)
-    return BlockMask(_grid_by_torch(q, k, *_checked(*arguments)), block_size)
+    pinned, dropped, sizes, share_heads, parts = _checked(q, k, budget, block_size, share_heads, pinned, dropped)
+    q, k = with_memory("q", q).detach(), with_memory("k", k).detach()
+    if _suits_kernels(q, k):
+        with suppress(KernelError):
+            (grid,) = launchers.run(kernels("topk").grid, q, k, pinned, dropped, *sizes, share_heads, parts, _ONE)
+            return BlockMask(grid, sizes)
+    return BlockMask(_grid_by_torch(q, k, pinned, dropped, sizes, share_heads, parts), sizes)
 
 
 def _suits_kernels(q: Tensor, k: Tensor) -> bool:
@@ -64,11 +68,6 @@ def _checked(
     return pinned, dropped, (rows, keys), bool(share_heads), max(1, int(float(budget) * _ONE))
 
 
-def _grid_by_kernels(q: Tensor, k: Tensor, *options: Any) -> Tensor:
-    checked = _checked(q, k, *options)
-    return kernels("topk").grid(q.detach(), k.detach(), *checked, _ONE)
-
-
 def _grid_by_torch(
     q: Tensor,
     k: Tensor,
@@ -79,9 +78,9 @@ def _grid_by_torch(
     parts: int,
 ) -> Tensor:
     rows, keys = block_size
-    queries = _block_means(q.detach(), rows).unflatten(2, (k.shape[2], q.shape[2] // k.shape[2]))
+    queries = _block_means(q, rows).unflatten(2, (k.shape[2], q.shape[2] // k.shape[2]))
     with torch.autocast(q.device.type, enabled=False):
-        scores = torch.einsum("bqhgd,bkhd->bhgqk", queries, _block_means(k.detach(), keys)).flatten(1, 2)
+        scores = torch.einsum("bqhgd,bkhd->bhgqk", queries, _block_means(k, keys)).flatten(1, 2)
     if share_heads:
         scores = scores.sum(1, keepdim=True)
     kept = _own_blocks(q.shape[1], k.shape[1], rows, keys, q.device)

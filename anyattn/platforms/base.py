@@ -3,15 +3,16 @@
 import functools
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
+from typing import Any
 
 from torch import Tensor
 
 from anyattn.backends import registry
 from anyattn.backends.base import Backend
-from anyattn.core.call import Call
 from anyattn.core.packing import Packing
-from anyattn.dispatch import autograd, padding, routing
-from anyattn.dispatch.sdpa import handoff as sdpa
+from anyattn.dispatch import padding
+from anyattn.dispatch.attention import attend
+from anyattn.dispatch.sdpa.serve import serve
 from anyattn.platforms.devices import Devices
 from anyattn.platforms.patches import Patch
 
@@ -42,18 +43,9 @@ class Platform(Devices):
         everyone = registry.backends().values()
         return tuple(one for one in everyone if one.name in self.backend_names or self.name in one.platforms)
 
-    def route(self, call: Call, name: str | None = None) -> Backend:
-        key = call.traits(), name
-        backend = routing.decisions.get(key)
-        if backend is None:
-            route = routing.explain(self.backends, *key)
-            backend = routing.resolve(route, key[0], name is None and self.device_type != "cpu")
-            routing.decisions[key] = backend
-        return backend
-
-    def attend(self, call: Call, name: str | None = None) -> tuple[Tensor, Tensor]:
-        """Output and LSE, with gradients."""
-        return autograd.run(self.route(call, name), call)
+    def attention(self, *arguments: Any) -> tuple[Tensor, Tensor]:
+        """`anyattn.attention`'s output and LSE. The arguments are those of `dispatch.attention.attend`."""
+        return attend(self, *arguments)
 
     def pad(self, x: Tensor, packing: Packing) -> Tensor:
         """`anyattn.pad`: `[T, ...]` -> `[B, S, ...]`."""
@@ -76,7 +68,14 @@ class Platform(Devices):
         enable_gqa: bool = False,
     ) -> Tensor:
         """`anyattn.sdpa`: `[..., H, Sq, D]`, `[..., Hk, Sk, D]` and `[..., Hk, Sk, Dv]` -> `[..., H, Sq, Dv]`."""
-        return sdpa.run(self, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        return serve(self, (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa))[0]
+
+    def overrides(self, method: str) -> bool:
+        """Whether it has its own `pad`, `unpad` or `sdpa`, which the other interfaces to them must then reach too."""
+        return getattr(getattr(self, method), "__func__", None) is not _DEFAULTS[method]
 
     def __repr__(self) -> str:
         return f"<anyattn platform {self.name}>"
+
+
+_DEFAULTS = {name: getattr(Platform, name) for name in ("pad", "unpad", "sdpa")}

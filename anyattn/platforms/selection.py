@@ -13,7 +13,7 @@ from anyattn.compat.scopes import constant_when_traced
 from anyattn.core import autoload, settings
 from anyattn.core.errors import PlatformError
 from anyattn.core.undo import Undo
-from anyattn.dispatch import routing
+from anyattn.dispatch import cache
 from anyattn.platforms import cpu, cuda, generic, mps, npu, patches, rocm, xpu, zluda
 from anyattn.platforms.base import Platform
 
@@ -76,7 +76,7 @@ def deactivate() -> None:
     with _lock:
         _current = None
         _by_device.clear()
-        routing.decisions.clear()
+        cache.clear()
         _patched.close()
 
 

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 import anyattn as aa
 from anyattn.backends import registry
 from anyattn.core.describe import describe
-from anyattn.dispatch import autograd
+from anyattn.dispatch.placement import placed
 from tests.harness import BACKENDS, HALF, device_for, inputs, require
 
 
@@ -48,7 +48,7 @@ def peak(backend, tokens, case):
         options["packing"] = aa.Packing.from_lengths([tokens - 1024] + [1] * 1024)
     if case == "masked":
         options["mask"] = torch.rand(tokens, device=device) < 0.9
-    call = autograd.placed(describe(*(x.requires_grad_() for x in tensors), **options))
+    call = placed(describe(*(x.requires_grad_() for x in tensors), **options))
     serving = registry.backends()[backend]
     require(backend, *tensors, **options)
     with torch.no_grad(), PeakBytes(tensors) as memory:

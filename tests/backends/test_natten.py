@@ -10,6 +10,7 @@ import anyattn as aa
 from anyattn.backends import base, natten
 from anyattn.core.describe import describe
 from anyattn.core.neighborhood import describe_neighborhood
+from anyattn.dispatch import cache
 from anyattn.platforms.selection import platform_for
 from tests import harness
 from tests.ops.test_neighborhood import CASES, check, definition
@@ -34,7 +35,7 @@ def module(monkeypatch):
     module = types.ModuleType("natten")
     vars(module).update({f"na{axes}d": stand_in(axes) for axes in (1, 2, 3)}, HAS_LIBNATTEN=True, __version__="0.21.7")
     monkeypatch.setitem(sys.modules, "natten", module)
-    monkeypatch.setattr("anyattn.dispatch.routing.decisions", {})
+    cache.clear()
     monkeypatch.setattr(platform_for(torch.device("cpu")), "backends", (natten.backend,))
     monkeypatch.setattr(natten.backend, "device_type", "cpu")
     base.import_failure.cache_clear()

@@ -8,7 +8,7 @@ import torch
 
 from anyattn.backends import registry
 from anyattn.cli import main
-from anyattn.dispatch import routing
+from anyattn.dispatch import cache
 from tests.stand_ins import gpus
 from tests.stand_ins.vendors import needs_no_gpu, serving
 
@@ -62,7 +62,7 @@ def test_a_faulty_backend_fails_the_command_until_it_is_banned(capsys, patch, fa
     assert main(["doctor"]) == 1
     assert "cpu (packed)" in capsys.readouterr().out.split("Failed: ")[1]
     patch.setenv("ANYATTN_BACKENDS", "-cpu")
-    routing.decisions.clear()
+    cache.clear()
     assert report(capsys)["ok"]
 
 

@@ -8,13 +8,11 @@ import pytest
 import torch
 
 import anyattn as aa
-from tests.harness import DEVICE, device_for
-from tests.paths import both_paths  # noqa: F401
+from tests.harness import DEVICE
 
 Packing = aa.Packing
 
 
-@pytest.mark.usefixtures("both_paths")
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.float16], ids=str)
 def test_from_mask(dtype):
     packing = Packing.from_mask(torch.tensor([[0, 1, 1, 0], [1, 0, 0, 1], [0, 0, 0, 0]], dtype=dtype, device=DEVICE))
@@ -93,7 +91,7 @@ def test_groups():
 
 
 @pytest.mark.parametrize("inference", [False, True])
-@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=["shared", "copied"])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
 def test_offsets_edited_in_place_are_noticed(dtype, inference):
     with torch.inference_mode(inference):
         packing = Packing.from_cu_seqlens(torch.tensor([0, 2, 4], dtype=dtype, device=DEVICE))
@@ -126,6 +124,8 @@ def test_an_edit_between_the_passes_is_an_error(edited, hooked):
         (lambda: Packing.from_lengths("12"), TypeError, "lengths"),
         (lambda: Packing.from_mask(torch.ones(2, 1, 3)), ValueError, r"\[batch, length\]"),
         (lambda: Packing.from_mask(torch.tensor([[0, -1e9]])), ValueError, "additive"),
+        (lambda: Packing.from_mask([[0, 0, -10000]]), ValueError, "additive"),
+        (lambda: Packing.from_mask([[0, 0, -10000]], capacity=3), ValueError, "additive"),
         (lambda: Packing.from_position_ids([0, 0, 0], max_sequences=2), ValueError, "max_sequences"),
         (lambda: Packing.from_groups([1, 2], [[1]]), ValueError, "groups"),
         (lambda: Packing.from_groups([1], [[]]), ValueError, "at least one response"),
@@ -137,7 +137,6 @@ def test_bad_input(build, error, message):
         build()
 
 
-@pytest.mark.usefixtures("both_paths")
 @pytest.mark.parametrize("seed", range(8))
 def test_device_constructors_agree_with_lists(seed, monkeypatch):
     monkeypatch.setattr("anyattn.core.packing._is_readable", lambda values: False)
@@ -157,18 +156,17 @@ def test_device_constructors_agree_with_lists(seed, monkeypatch):
         assert packing.cu_seqlens.tolist() == [*starts, total]
 
 
-def test_the_kernel_reports_bad_lengths_and_never_wraps():
-    device = device_for("triton")
-    from anyattn.kernels.common.offsets import of_lengths
-
-    for last, valid in ((0, 1), (2**30, 1), (-1, 0), (2**30 + 1, 0), (2**32, 0)):
-        assert of_lengths(torch.tensor([0] * 2050 + [last], device=device))[1].item() == valid
-    assert of_lengths(torch.tensor([2**30] * 5, device=device))[0].tolist() == [0, 2**30, *[2**30 + 1] * 4]
+@pytest.mark.parametrize("lengths", [[3, -1], [-1, 3], [2**30 + 1], [2**32], [2**30] * 5, [2**62] * 4], ids=str)
+@pytest.mark.parametrize("build", [Packing.from_lengths, Packing.from_cache])
+def test_bad_lengths_that_only_a_device_could_read_never_wrap(build, lengths, monkeypatch):
+    monkeypatch.setattr("anyattn.core.packing.on_host", lambda values: False)
+    packing = build(torch.tensor(lengths))
+    with pytest.raises(ValueError, match=r"cu_seqlens must|must not be negative"):
+        packing.check_fits((2**30,) if packing.layout == "packed" else (len(lengths), 2**30))
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="a failed assertion stops a device")
-@pytest.mark.usefixtures("both_paths")
-def test_a_negative_length_is_refused_on_both_paths():
+def test_a_negative_length_is_refused():
     with pytest.raises(ValueError, match="lengths must be from 0"):
         Packing.from_lengths(torch.tensor([3, -1]))
 

@@ -70,8 +70,8 @@ def test_new_lengths_compile_nothing_and_keep_no_memory(size, monkeypatch):
         return torch.cuda.memory_allocated()
 
     batch()
-    compile_kernel = launch._compile
-    monkeypatch.setattr(launch, "_compile", lambda *given: compiled.append(given[0]) or compile_kernel(*given))
+    compile_kernel = launch.Variant.compile
+    monkeypatch.setattr(launch.Variant, "compile", lambda one: compiled.append(one.name) or compile_kernel(one))
     held = allocated()
     gc.disable()  # or it would hide a cycle
     try:

@@ -9,22 +9,22 @@ import anyattn as aa
 from anyattn.backends import registry
 from anyattn.core import settings
 from anyattn.core.describe import describe
-from anyattn.dispatch import routing
+from anyattn.dispatch import cache, routing
 
 X = torch.randn(1, 8, 2, 16)
 
 
 @pytest.fixture(autouse=True)
 def _fresh_routes():
-    routing.decisions.clear()
+    cache.clear()
     yield
-    routing.decisions.clear()
+    cache.clear()
     settings.logger.cache_clear()
     logging.getLogger("anyattn").setLevel(logging.NOTSET)
 
 
 def served_by(**options):
-    return aa.platforms.cpu.platform.route(describe(X, X, X, **options)).name
+    return routing.route(aa.platforms.cpu.platform, describe(X, X, X, **options).traits(), None).name
 
 
 @pytest.mark.parametrize(

@@ -416,7 +416,7 @@ def test_compilation_autocast_and_ranks_seeded_apart(world, strategy):
 def run_traffic():
     size, events = dist.get_world_size(), []
     q, k, v = (x.requires_grad_() for x in harness.inputs("cpu", (1, 6), size=8, dtype=torch.float16))
-    batch, trade, compute = dist.batch_isend_irecv, dist.all_to_all_single, aa.backends.autograd.forward
+    batch, trade, compute = dist.batch_isend_irecv, dist.all_to_all_single, aa.dispatch.attention.forward
 
     class Request:
         def __init__(self, request):
@@ -432,7 +432,7 @@ def run_traffic():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dist, "batch_isend_irecv", sends)
         patch.setattr(dist, "all_to_all_single", lambda out, x, **kw: events.append(x.nbytes) or trade(out, x, **kw))
-        patch.setattr(aa.backends.autograd, "forward", lambda *x: events.append("compute") or compute(*x))
+        patch.setattr(aa.dispatch.attention, "forward", lambda *x: events.append("compute") or compute(*x))
         out, pair = cp.attention(q, k, v, group=None, strategy="ring"), k.nbytes + v.nbytes
         assert events[:3] == [pair, "compute", "wait"] and sent() == (size - 1) * pair
         events.clear()

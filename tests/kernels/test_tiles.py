@@ -7,6 +7,7 @@ import torch
 
 import anyattn as aa
 from anyattn.core.describe import describe
+from anyattn.core.packing import Snapshot
 from tests.harness import device_for, inputs
 
 
@@ -15,11 +16,12 @@ from tests.harness import device_for, inputs
 def test_tiles_cover_each_sequence_longest_first(seed, known):
     device, rng = device_for("triton"), random.Random(seed)
     from anyattn.kernels.common.tiles import tile_list
+    from anyattn.kernels.plan import Plan
 
     lengths = [rng.choice([0, 1, 64, 65, rng.randint(0, 2500)]) for _ in range(rng.choice([1, 20, 300]))]
     spare, fold, short = rng.choice([0, 130]), rng.choice([1, 3]), rng.choice([0, 64, 192])
     packing = aa.Packing.from_lengths(lengths).to(device)
-    packing = packing if known else aa.Packing(packing.cu_seqlens)
+    packing = packing.snapshot(packing.device) if known else Snapshot(packing.cu_seqlens)
     call = describe(*inputs(device, (sum(lengths) + spare,), heads=1, kv_heads=1, size=1), packing=packing)
 
     starts = packing.cu_seqlens.tolist()
@@ -35,7 +37,9 @@ def test_tiles_cover_each_sequence_longest_first(seed, known):
         ],
     }
     for axis, rows in expected.items():
-        table, size = tile_list(call, axis, 64, fold if axis == "q" else 1, short)
+        plan = Plan(call[:2])
+        table, size = tile_list(call._replace(q=plan.inputs[0]), axis, 64, fold if axis == "q" else 1, short)
+        (table,) = plan.load([table]).run(call[:2], (call.packing, call.packing))
         assert size == len(table) > len(rows)
         assert table[: len(rows), [0, 1, 5]].tolist() == rows
         assert torch.count_nonzero(table[len(rows) :]) == 0

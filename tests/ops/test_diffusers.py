@@ -64,7 +64,7 @@ def test_same_output_and_gradients(build, route, monkeypatch):
 
     expected = step()
     if route != "default":
-        monkeypatch.setattr("anyattn.dispatch.sdpa.handoff._torch_kernels", lambda *_: {})
+        monkeypatch.setattr("anyattn.dispatch.sdpa.handoff._acceptable_kernels", lambda *_: {})
     with aa.patch_sdpa("reference" if route == "reference" else "") as router:
         results = step()
     layers = sum(hasattr(module, "processor") for module in model.modules())

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import anyattn as aa
+from anyattn.dispatch import cache
 from tests import harness, oracle
 from tests.harness import DEVICE, HALF
 
@@ -131,7 +132,7 @@ def test_compiles_whole():
 
 def test_its_own_variable_filters_it(monkeypatch):
     monkeypatch.setenv("ANYATTN_BACKENDS_MERGE", " -Reference, -triton")
-    monkeypatch.setattr("anyattn.dispatch.routing.decisions", {})
+    cache.clear()
     with pytest.raises(aa.BackendError, match="reference: banned by ANYATTN_BACKENDS_MERGE"):
         aa.merge_attention(*parts((3, 8), 2))
     with pytest.raises(aa.BackendError, match="cpu: does not serve the merge operation"):

@@ -12,6 +12,7 @@ import anyattn as aa
 from anyattn.backends import registry
 from anyattn.core import neighborhood_layout
 from anyattn.core.neighborhood import describe_neighborhood
+from anyattn.dispatch import cache
 from tests import harness, oracle
 from tests.harness import DEVICE
 
@@ -271,7 +272,7 @@ def test_keys_on_another_grid_are_an_error():
 def test_its_own_variable_filters_it(monkeypatch):
     tensors = harness.inputs("cpu", (1, 5, 5))
     monkeypatch.setenv("ANYATTN_BACKENDS_MULTIDIM", ",".join(f"-{name}" for name in registry.backends()))
-    monkeypatch.setattr("anyattn.dispatch.routing.decisions", {})
+    cache.clear()
     assert aa.attention(*(x.flatten(1, 2) for x in tensors)).shape == (1, 25, 4, 64)
     with pytest.raises(aa.BackendError, match="reference: banned by ANYATTN_BACKENDS_MULTIDIM"):
         aa.neighborhood_attention(*tensors, 3)

@@ -12,10 +12,6 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils.checkpoint import checkpoint
 
 import anyattn as aa
-from anyattn.backends import triton
-from anyattn.core.describe import describe
-from anyattn.dispatch import routing
-from anyattn.dispatch.sdpa import handoff as sdpa
 from anyattn.dispatch.sdpa.arguments import translate
 from tests.harness import DEVICE, HALF, compare
 
@@ -102,7 +98,7 @@ def draw(rng):
 @pytest.mark.parametrize("seed", range(6))
 def test_any_call_equals_the_math_backend(seed, handed_to_torch, monkeypatch):
     if not handed_to_torch:
-        monkeypatch.setattr("anyattn.dispatch.sdpa.handoff._torch_kernels", lambda *_: {})
+        monkeypatch.setattr("anyattn.dispatch.sdpa.handoff._acceptable_kernels", lambda *_: {})
     rng = random.Random(seed)
     with aa.use_backends(f"{FUSED},reference"):
         for _ in range(50 if DEVICE.type == "cpu" else 15):  # cuDNN plans each new shape
@@ -262,37 +258,12 @@ def test_the_cpu_skips_padded_keys_and_leaves_dense_masks_to_torch(monkeypatch):
         check([x, x, x], mask)
 
 
-@pytest.mark.parametrize(
-    "batch, queries, keys, training, hands_off",
-    [
-        (8, 1024, 1024, True, True),
-        (16, 1024, 1024, True, False),
-        (16, 1024, 1024, False, True),
-        (16, 4096, 4096, False, False),
-        (128, 200, 200, True, False),  # bound by memory
-        (16, 1, 8192, False, False),  # decoding
-    ],
-)
-def test_which_middling_calls_are_left_to_cudnn(batch, queries, keys, training, hands_off):
-    q, k = (torch.empty(batch, n, 16, 64, dtype=HALF, device="meta", requires_grad=training) for n in (queries, keys))
-    call = describe(q, k, k)
-    assert not sdpa._torch_keeps_up(triton.backend, call)
-    assert sdpa._cudnn_keeps_up(triton.backend, call) == hands_off
-
-
 def test_a_repeated_call_follows_autocast():
     x = randn(2, 2, 9, 64, dtype=torch.bfloat16)
     with aa.use_backends("reference"), sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # which keeps it from torch
         for dtype in (torch.bfloat16, torch.float16, torch.bfloat16):
             with torch.autocast(DEVICE.type, dtype):
                 assert [aa.sdpa(x, x, x).dtype for _ in range(3)] == [dtype] * 3
-
-
-def test_plans_for_ever_new_lengths_take_bounded_memory(monkeypatch):
-    monkeypatch.setattr("anyattn.dispatch.sdpa.handoff._MOST_PLANS", 5)
-    for length in range(1, 30):
-        aa.sdpa(*[torch.zeros(1, 1, length, 8)] * 3)
-    assert max(len(plans) for plans in routing.decisions.values() if isinstance(plans, dict)) <= 6
 
 
 def test_vmap_and_forward_mode():

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import anyattn as aa
 from anyattn.core.describe import describe
-from anyattn.ops import operators
+from anyattn.dispatch import operator_schema
 from tests import oracle
 from tests.harness import DEVICE, HALF, inputs
 
@@ -40,7 +40,7 @@ def test_opcheck(case):
         },
     }[case]
     call = describe(*leaves((9,) if case == "packed" else (2, 9)), deterministic=True, **options)
-    arguments = operators.flatten(call, None)
+    arguments = operator_schema.flatten(call, None)
     torch.library.opcheck(torch.ops.anyattn.attention.default, arguments)
     plain = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
     out, lse = torch.ops.anyattn.attention(*plain)

@@ -10,7 +10,7 @@ import torch
 import anyattn as aa
 from anyattn.backends import registry
 from anyattn.cli import doctor
-from anyattn.dispatch import routing
+from anyattn.dispatch import cache
 from anyattn.platforms import selection
 from tests.stand_ins import gpus
 
@@ -25,7 +25,7 @@ def forget():
     sys.modules.pop("acme_attn", None)
     registry.backends.cache_clear()
     selection.platforms.cache_clear()
-    routing.decisions.clear()
+    cache.clear()
 
 
 @pytest.fixture

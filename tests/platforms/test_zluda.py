@@ -234,7 +234,7 @@ def test_our_kernels_serve_exactly_while_the_patches_hold(machine, load, triton_
     traits = describe(q, q[:, :, :3], q[:, :, :3], causal=True).traits()._replace(device=device)
     assert not backend.serves(device)
     with aa.init():
-        assert backend.serves(device) and routing.explain(zluda.platform.backends, traits, None).backend == "triton"
+        assert backend.serves(device) and routing.explain(zluda.platform, traits, None).backend == "triton"
         assert launch.target(device) == ("hip", "gfx1100", 48)
     launch.target.cache_clear()
     assert not backend.serves(device)
@@ -254,7 +254,7 @@ def test_triton_never_falls_back_to_its_nvidia_driver(machine, triton_runtime):
 def test_without_triton_attention_takes_the_plain_torch_route(machine):
     q = torch.ones(1, 8, 6, 40, dtype=torch.float16, requires_grad=True)
     traits = describe(q, q[:, :, :2], q[:, :, :2], causal=True).traits()._replace(device=torch.device("cuda", 0))
-    route = routing.explain(aa.current_platform().backends, traits, None)
+    route = routing.explain(aa.current_platform(), traits, None)
     assert route == ("reference", {"triton": "ANYATTN_DISABLE_TRITON is set"})
 
 

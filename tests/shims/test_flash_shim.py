@@ -344,9 +344,7 @@ def test_kvcache_neither_copies_the_cache_nor_syncs_and_can_be_captured(chosen):
 @pytest.mark.parametrize("by_kernel", [False, True])
 def test_device_offsets_rewritten_behind_torchs_back_are_an_error(dtype, by_kernel, request, monkeypatch):
     error = request.getfixturevalue("asserting") if by_kernel else (ValueError, RuntimeError)
-    monkeypatch.setattr("anyattn.shims.flash_attn._conventions.on_host", lambda x: False)
-    if not by_kernel:
-        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     cu_seqlens = torch.arange(3000, dtype=dtype)[::2]
     assert packing_of(cu_seqlens) is packing_of(cu_seqlens)
     cu_seqlens.data[1400] += 1

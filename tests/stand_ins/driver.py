@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 from types import SimpleNamespace
 
 import torch
@@ -9,8 +10,9 @@ import triton
 from torch.utils._python_dispatch import _disable_current_modes
 from triton.backends.nvidia import driver as nvidia
 
-from anyattn.dispatch import replay
+from anyattn.compat.triton_launcher import Address
 from anyattn.kernels import launch
+from anyattn.kernels.common import checks, rows, tiles
 
 _ENDLESS = 2**34  # bytes; the stand-in for Gluon touches only those that a kernel does
 _NOWHERE = ctypes.create_string_buffer(16)
@@ -22,14 +24,14 @@ def _is_gluon(kernel):
 
 def _tensor_at(address, like):
     address = address if isinstance(address, int) else address.data_ptr()
-    assert (address % 16 == 0) == like.aligned, "the kernel was compiled for another alignment"
+    assert address % 16 == 0 or not like.aligned, "the kernel was compiled for another alignment"
     memory = (ctypes.c_char * (_ENDLESS if like.gluon else like.dtype.itemsize)).from_address(address)
     return torch.frombuffer(memory if address else _NOWHERE, dtype=like.dtype)
 
 
 def _form(x, gluon):
     """All that a compiled kernel knows of an argument."""
-    if isinstance(x, torch.Tensor):
+    if isinstance(x, Address):
         return SimpleNamespace(dtype=x.dtype, aligned=x.data_ptr() % 16 == 0, gluon=gluon)
     if hasattr(x, "block_shape"):
         rest = [x.layout] if hasattr(x, "layout") else []
@@ -43,6 +45,7 @@ def _decoded(form, given):
     if form is None:
         return x
     if isinstance(form, tuple):
+        assert isinstance(x, tuple)
         fields = iter(x)
         return form._make([_decoded(field, fields) for field in form])
     if not hasattr(form, "block_shape"):
@@ -54,34 +57,44 @@ def _decoded(form, given):
 
 
 class _Start:
-    def __init__(self, state, kernel, forms, constants):
-        self.state, self.kernel, self.forms, self.constants = state, kernel, forms, constants
+    """Triton's C launcher, whose parameters changed in 3.7."""
 
-    def __call__(self, x, y, z, stream, function, cooperative, dependent, scratch, profile, metadata, *given):
-        expected = self.state.stream, "function", "cooperative", "dependent", None, None, "metadata", None, None, None
-        assert (stream, function, cooperative, dependent, scratch, profile, metadata, *given[:3]) == expected
-        given = iter(given[3:])
+    def __init__(self, state, variant, forms):
+        self.state, self.variant, self.forms = state, variant, forms
+
+    def __call__(self, x, y, z, *given):
+        head, hooks = (self.state.stream, "function", "cooperative", "dependent"), ("metadata", None, None, None)
+        if launch.TRITON_VERSION == (3, 6):
+            assert given[:10] == (*head, None, None, *hooks)
+            given = iter(given[10:])
+        else:
+            assert given[:-1] == (*head, *hooks, None, None, "annotations", "signature")
+            given = iter(given[-1])
+        kernel = self.variant.kernel
         with _disable_current_modes():
             arguments = [_decoded(form, given) for form in self.forms]
-            assert len(list(given)) == len(self.kernel.arg_names) - len(arguments)
-            self.state.launches += 1
-            if not self.state.computes:
-                return
-            if _is_gluon(self.kernel):
+            arguments = [None if known is None else x for x, known in zip(arguments, self.variant.examples)]
+            assert len(list(given)) == len(kernel.arg_names) - len(arguments)
+            self.state.launched.append(self.variant.name)
+            if _is_gluon(kernel):
                 from tests.stand_ins import gluon
 
-                return gluon.launch(self.kernel, None, (x,), *arguments, **self.constants)
-            constants = {name: launch._interpretable(value) for name, value in self.constants.items()}
-            self.kernel[x, y, z](*map(launch._interpretable, arguments), **constants)
+                return gluon.interpret(kernel, (x,), arguments, self.variant.constants)
+            launch.interpret(kernel, (x, y, z), arguments, self.variant.constants)
 
 
 def install(patch, bare=True):
-    """Returns the driver's state. Unless `bare`, the launcher is one that anyattn does not know the inside of."""
-    state, runner = SimpleNamespace(stream=0, launches=0, computes=True, failing_loads=0), launch.runner
+    """Returns the driver's state. Unless `bare`, the launcher is one that anyattn does not know the inside of.
 
-    def compile_kernel(kernel, arguments, constants):
-        forms = [_form(x, _is_gluon(kernel)) for x in arguments]
+    `state.failures` maps a kernel's name to what loading it raises.
+    """
+    state = SimpleNamespace(stream=0, launched=[], compiled=[], failures={})
+
+    def compile_kernel(variant):
+        state.compiled.append(variant)
+        forms = [_form(x, _is_gluon(variant.kernel)) for x in variant.examples]
         signature = {at: "tensordesc" if hasattr(form, "block_shape") else "other" for at, form in enumerate(forms)}
+        signature |= {len(forms) + at: "constexpr" for at in range(len(variant.rest))}
         maps = [
             {"swizzle": 3, "elem_size": form.base.dtype.itemsize, "elem_type": 8, "block_size": form.block_shape}
             | {"fp4_padded": False}
@@ -89,30 +102,33 @@ def install(patch, bare=True):
             if hasattr(form, "block_shape")
         ]
         run = object.__new__(nvidia.CudaLauncher if bare else type("Other", (nvidia.CudaLauncher,), {}))
-        run.launch = nvidia.wrap_handle_tensordesc(_Start(state, kernel, forms, constants), signature, maps)
+        run.launch = nvidia.wrap_handle_tensordesc(_Start(state, variant, forms), signature, maps)
         run.launch_cooperative_grid, run.launch_pdl = "cooperative", "dependent"
         run.global_scratch_size = run.global_scratch_align = run.profile_scratch_size = run.profile_scratch_align = 0
+        if launch.TRITON_VERSION > (3, 6):
+            run.arg_annotations, run.kernel_signature, run.gsan_enabled = "annotations", "signature", False
         metadata = SimpleNamespace(tensordesc_meta=maps)
         compiled = SimpleNamespace(run=run, function=None, packed_metadata="metadata", metadata=metadata)
 
         def load():
-            if state.failing_loads:
-                state.failing_loads -= 1
-                raise RuntimeError("out of memory")
+            if variant.name in state.failures:
+                raise state.failures[variant.name]
             compiled.function = "function"
 
         compiled._init_handles = load
-        return compiled, tuple(constants.get(name) for name in kernel.arg_names[len(arguments) :])
+        return compiled
 
-    utils = SimpleNamespace(fill_tma_descriptor=lambda *given: given)
+    encoder = "fill_tma_descriptor" if launch.TRITON_VERSION == (3, 6) else "fill_tma_descriptor_tiled"
+    utils = SimpleNamespace(**{encoder: lambda *given: given})
     patch.setattr(
         triton.runtime.driver, "_active", SimpleNamespace(utils=utils, get_current_stream=lambda _: state.stream)
     )
-    patch.setattr(launch, "_runners", {})
-    patch.setattr(launch, "_compile", compile_kernel)
+    patch.setattr(launch, "_variants", {})
+    patch.setattr(launch.Variant, "compile", compile_kernel)
     patch.setattr(launch, "is_interpreted", lambda kernel: False)
-    patch.setattr(launch, "runner", lambda kernel, _, *rest: runner(kernel, SimpleNamespace(index=0), *rest))
-    patch.setattr(replay, "is_current", lambda x: True)
+    patch.setattr(launch, "gpu_index", lambda device: 0)
+    for module, name in ((tiles, "_filler"), (rows, "_mover"), (rows, "_scanners"), (checks, "_kernels")):
+        patch.setattr(module, name, functools.cache(getattr(module, name).__wrapped__))  # they hold variants
     patch.setattr(torch.cuda, "device", contextlib.nullcontext)
     patch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
     return state

@@ -376,7 +376,8 @@ def _argument(x, integer=np.int32):
     return x if x is None else value(integer(x) if isinstance(x, int) else x)
 
 
-def launch(kernel, device, grid, maxnreg=None, **named):
-    """As `anyattn.kernels.launch.launch`. The order of events follows torch's seed."""
+def interpret(kernel, grid, values, constants):
+    """As `anyattn.kernels.launch.interpret`. The order of events follows torch's seed."""
+    named = dict(zip(kernel.arg_names, values)) | {name: x for name, x in constants.items() if name in kernel.arg_names}
     named = {name: x if name.isupper() or name == "spec" else _argument(x) for name, x in named.items()}
     Machine(grid[0], torch.randint(2**31, ()).item()).run(kernel, named)

@@ -10,7 +10,7 @@ import torch
 
 from anyattn.backends import registry
 from anyattn.backends.base import import_failure
-from anyattn.dispatch import routing
+from anyattn.dispatch import cache
 from anyattn.platforms import cpu
 from tests.stand_ins import ascend, flash
 
@@ -30,12 +30,12 @@ def serving(name, capability=(9, 0)):
     """Yields the MonkeyPatch, for further changes that end with it."""
     with contextlib.ExitStack() as undo:
         undo.callback(import_failure.cache_clear)
-        undo.callback(routing.decisions.clear)
+        undo.callback(cache.clear)
         undo.callback(flash.calls.clear)
         patch = undo.enter_context(pytest.MonkeyPatch.context())
         patch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)
         patch.setitem(vars(cpu.platform), "backends", (registry.backends()[name], registry.backends()["reference"]))
-        routing.decisions.clear()
+        cache.clear()
         if name == "npu":
             undo.enter_context(ascend.operators())
             if "torch_npu" not in sys.modules:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyattn.compat.tensors import has_storage
+
 _HUGE_FROM = 4 * 2**20  # bytes
 
 
@@ -15,7 +17,7 @@ def huge(x: Tensor) -> Tensor:
     """x, which must be a dense tensor that nothing has written yet."""
     if torch.compiler.is_compiling() or type(x) is not Tensor or not x.is_cpu:
         return x
-    if x.nbytes >= _HUGE_FROM and torch._C._has_storage(x) and hasattr(mmap, "MADV_HUGEPAGE"):
+    if x.nbytes >= _HUGE_FROM and has_storage(x) and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -x.data_ptr() % mmap.PAGESIZE
         _madvise()(ctypes.c_void_p(x.data_ptr() + skipped), ctypes.c_size_t(x.nbytes - skipped), mmap.MADV_HUGEPAGE)
     return x

@@ -13,7 +13,7 @@ from anyattn.cli.bench import peers
 from anyattn.cli.bench.problem import Contender, Problem, unchanged
 from anyattn.cli.bench.workloads import BLOCK
 from anyattn.core import settings
-from anyattn.dispatch import routing
+from anyattn.dispatch import cache
 
 
 def build_packing(problem: Problem) -> aa.Packing:
@@ -77,7 +77,7 @@ def served_by() -> Iterator[list[str]]:
 
     log = settings.logger()
     level, shown = log.level, log.getEffectiveLevel()
-    routing.decisions.clear()
+    cache.clear()
     log.setLevel(logging.DEBUG)
     log.addFilter(note)
     try:

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from anyattn.backends import triton
 from anyattn.backends.triton import kernels
 from anyattn.compat.modes import is_plain, is_transformed
-from anyattn.dispatch.autograd import bare_apply, savable
+from anyattn.compat.tensors import bare_apply
+from anyattn.core.errors import KernelError
+from anyattn.core.memory import savable
 from anyattn.dispatch.padding import host_rows
 from anyattn.dispatch.padding.host_rows import INDEXABLE
 
@@ -24,7 +25,7 @@ def gather(x: Tensor, axes: int, index: Tensor, inverse: Tensor | None) -> Tenso
     gradient a gather too. Without it a row may be read many times, and its gradients add up.
     """
     training = x.requires_grad and torch.is_grad_enabled()
-    if is_plain(x) and forward_ad._current_level < 0:
+    if is_plain(x):
         return _apply_gather(x, axes, index, inverse, True) if training else _move(x, axes, index, inverse)
     if training and not is_transformed():
         return _Gather.apply(x, axes, index, inverse, False)
@@ -43,7 +44,10 @@ def _move(x: Tensor, axes: int, index: Tensor, inverse: Tensor | None) -> Tensor
     if x.numel() == 0 or index.numel() == 0:
         return x.new_zeros(index.shape + x.shape[axes:])
     if triton.backend.serves(x.device):
-        return kernels("rows").gather_rows(x, axes, index)
+        try:
+            return kernels("rows").gather_rows(x, axes, index)
+        except KernelError:
+            pass
     if x.is_cpu:
         return host_rows.gather_rows(x, axes, index, inverse)
     rows = x if x.dtype in INDEXABLE or x.is_complex() else x.view(getattr(torch, f"int{8 * x.element_size()}"))

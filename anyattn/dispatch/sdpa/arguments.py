@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyattn.compat.modes import is_any_autocast_enabled
+from anyattn.compat.sdpa import TORCH_SDPA, causal_bias_as_mask
 from anyattn.core.call import Call
 from anyattn.core.describe import autocast, describe
 
 # query, key, value, attn_mask, dropout_p, is_causal, scale and enable_gqa
 Arguments = tuple[Tensor, Tensor, Tensor, Any, float, bool, float | None, bool]
 
-# Not `F.scaled_dot_product_attention`, which may be patched to lead here.
-TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
 CAUSAL_BIAS_MODULE = "torch.nn.attention.bias"
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -33,7 +33,7 @@ def call_torch(*arguments: Any, function: Callable[..., Tensor] = TORCH_SDPA) ->
         # It knows only the current `F.scaled_dot_product_attention`, and to any other function is garbage.
         causal, mask = _alignment(mask, query, key, is_causal)
         is_causal = causal == "top_left"
-        mask = arguments[3]._materialize(query.device) if causal is True else mask
+        mask = causal_bias_as_mask(arguments[3], query.device) if causal is True else mask
     return function(query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
 
@@ -78,7 +78,7 @@ def translate(
     else:
         causal = "top_left" if is_causal else False
     given, mask = (None, None) if mask is None else (mask.shape, compact(mask))
-    if torch._C._is_any_autocast_enabled():
+    if is_any_autocast_enabled():
         query, key, value = autocast(query), autocast(key), autocast(value)
     _check_types(query, key, value, mask, dropout_p)
     leading, scores = _leading_axes(query, key, value, enable_gqa)
@@ -114,14 +114,14 @@ def _alignment(bias: Any, query: Tensor, key: Tensor, is_causal: bool) -> tuple[
         return "top_left", None
     if query.shape[-2:-1] == (bias.seq_len_q,) and key.shape[-2:-1] == (bias.seq_len_kv,):
         return True, None
-    return False, bias._materialize(query.device)
+    return False, causal_bias_as_mask(bias, query.device)
 
 
 def compact(mask: Tensor) -> Tensor:
     """With `expand` undone, unless it needs its gradient, and cast if autocast asks."""
     if 0 in (strides := mask.stride()) and not (mask.requires_grad and torch.is_grad_enabled()):
         mask = mask[tuple(slice(1) if step == 0 else slice(None) for step in strides)]
-    return autocast(mask) if torch._C._is_any_autocast_enabled() else mask
+    return autocast(mask) if is_any_autocast_enabled() else mask
 
 
 def _check_types(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float) -> None:

@@ -1,12 +1,14 @@
-"""Writes new keys and values into their caches, in one launch."""
+"""What comes before attention in a decoding step: its checks, rotary positions, and the write to the caches."""
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from anyattn.kernels.launch import launch
+from anyattn.kernels.common import checks, rotary
+from anyattn.kernels.plan import plan_of
 
 
 class _Tokens(NamedTuple):
@@ -18,12 +20,44 @@ class _Tokens(NamedTuple):
     SIZE: int
 
 
-def append(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, filled: Tensor, table: Tensor | None) -> None:
+def prepare_step(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    filled: Tensor,
+    starts: Tensor | None,
+    table: Tensor | None,
+    last_position: int,
+    interleaved: bool,
+) -> tuple[Tensor | None, ...]:
+    """The offsets, starts and table of the caches' packing once k and v are in them, and q if it was turned."""
+    offsets, firsts = checks.cache_offsets(
+        filled, starts, table, k_cache, 0 if k is None else k.shape[1], last_position
+    )
+    pages, turned = None if table is None else table.new_empty(table.shape, dtype=torch.int32).copy_(table), None
+    if k is not None and v is not None:
+        if cos is not None and sin is not None:
+            turned, k = (rotary.rotated(x, cos, sin, filled, interleaved) for x in (q, k))
+        _append_tokens(k_cache, v_cache, k, v, filled, pages)
+    return offsets, firsts, pages, turned
+
+
+def _append_tokens(
+    k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, filled: Tensor, table: Tensor | None
+) -> None:
     """k, v: `[B, Sn, Hk, D]`, written from the positions `filled`, which have been checked. `table` is contiguous."""
     batch, new, heads, _ = k.shape
-    tensors = (_Tokens._make((x, *x.stride(), x.shape[3])) for x in (k_cache, v_cache, k, v))
+    given = {"k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v}
+    tensors = {name: _Tokens._make((x, *x.stride(), x.shape[3])) for name, x in given.items()}
     width = 1 if table is None else table.shape[1]
-    launch(_append, k.device, (batch * new,), *tensors, filled, table, width, k_cache.shape[1], new, heads)
+    plan_of(k).launch(
+        _append, (batch * new,), **tensors, filled=filled, table=table, width=width, page_size=k_cache.shape[1],
+        new=new, heads=heads,
+    )  # fmt: skip
 
 
 @triton.jit

@@ -1,15 +1,14 @@
 """Device assertions in one launch, where torch takes from three to dozens."""
 
 import functools
-from collections.abc import Callable
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from anyattn.core.packing import Packing
-from anyattn.kernels.launch import launch, prepare, target
+from anyattn.kernels.launch import Direct, target
+from anyattn.kernels.plan import plan_of
 
 _ASSERTING = {"debug": True}  # Triton drops assertions outside its debug mode
 
@@ -22,7 +21,7 @@ def suits(device: torch.device) -> bool:
 
 def require_offsets(offsets: Tensor, tokens: int) -> None:
     """As `core.offsets.check_offsets`, for contiguous ones."""
-    launch(_valid_offsets, offsets.device, (1,), offsets, len(offsets), tokens, **_ASSERTING)
+    _kernels(offsets.device, torch.int32)[0](1, (offsets,), len(offsets), tokens)
 
 
 @triton.jit
@@ -37,12 +36,13 @@ def _valid_offsets(offsets: tl.tensor, count: tl.tensor, tokens: tl.tensor) -> N
 
 def require_same_offsets(known: Tensor, given: Tensor) -> None:
     """known: int32 `[N]`, contiguous; given: any integers `[N]`."""
-    _comparison(given.device, given.dtype)(1, (known, given), given.shape[0], given.stride(0))
+    _kernels(given.device, given.dtype)[1](1, (known, given), len(given), given.stride(0))
 
 
 @functools.cache
-def _comparison(device: torch.device, dtype: torch.dtype) -> Callable[..., None]:
-    return prepare(_same_offsets, device, (torch.int32, dtype), **_ASSERTING)
+def _kernels(device: torch.device, dtype: torch.dtype) -> list[Direct]:
+    kernels = (_valid_offsets, [dtype]), (_same_offsets, [torch.int32, dtype])
+    return [Direct(kernel, device, dtypes, **_ASSERTING) for kernel, dtypes in kernels]
 
 
 @triton.jit
@@ -52,28 +52,33 @@ def _same_offsets(known: tl.tensor, given: tl.tensor, count: tl.tensor, stride: 
         at = first + tl.arange(0, 1024)
         offsets = tl.load(given + at * stride, at < count, 0).to(tl.int64)
         edits |= (tl.load(known + at, at < count, 0) != offsets).to(tl.int32)
-    tl.device_assert(tl.max(edits, 0) == 0, "cu_seqlens was rewritten outside torch since its last use: pass a clone")
+    tl.device_assert(
+        tl.max(edits, 0) == 0,
+        "offsets were rewritten outside torch since their last use: write them with copy_, or pass new ones",
+    )
 
 
-def fill_cache_packing(
-    packing: Packing,
+def cache_offsets(
     filled: Tensor,
     starts: Tensor | None,
     table: Tensor | None,
     cache: Tensor,
     new: int,
     last_position: int,
-) -> None:
-    """Checks a cache's rows once `new` tokens follow the `filled` ones, and writes the packing's offsets and starts.
+) -> tuple[Tensor, Tensor]:
+    """Checks a cache's rows once `new` tokens follow the `filled` ones, and gives its packing's offsets and starts.
 
     filled, starts: contiguous `[B]`; table: `[B, pages per row]`. No row may be filled past `last_position`.
     """
     batch, (pages, page_size) = len(filled), cache.shape[:2]
     width, strides = (1, (0, 0)) if table is None else (table.shape[1], table.stride())
-    launch(
-        _cache_offsets, filled.device, (1,), packing.cu_seqlens, packing.starts, filled, starts, table, *strides,
-        batch, new, last_position, width * page_size, pages, page_size, num_warps=8, **_ASSERTING,
+    offsets, firsts = (filled.new_empty(size, dtype=torch.int32) for size in (batch + 1, batch))
+    plan_of(filled).launch(
+        _cache_offsets, (1,), offsets=offsets, firsts=firsts, filled=filled, starts=starts, table=table,
+        row_stride=strides[0], page_stride=strides[1], batch=batch, new=new, last_position=last_position,
+        capacity=width * page_size, pages=pages, page_size=page_size, num_warps=8, **_ASSERTING,
     )  # fmt: skip
+    return offsets, firsts
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Cross-entropy in one pass each way. `backends.cross_entropy` defines both; ignored rows are never read.
+"""Cross-entropy in one pass each way. `ops.cross_entropy` defines both; ignored rows are never read.
 
 Vocabularies such as 50,257 leave rows unaligned, so a row is read as a body of whole vectors and its two short edges.
 """
@@ -8,9 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from anyattn.kernels.launch import cdiv, launch
+from anyattn.kernels.launch import cdiv
+from anyattn.kernels.plan import plan_of
 
-_Labelling = tuple[float, float, float, int, int]
+_LABELLING = "scale", "on_label", "on_each", "ignore_index", "first_class"  # the fields of `how`
 _VECTOR = 8
 _BLOCK = 4096
 
@@ -138,26 +139,28 @@ def _gradient(
         _write_gradient(out + out_start + edges, logits + start + edges, real, edges == column, of_row)
 
 
-def statistics(logits: Tensor, labels: Tensor, lse: Tensor | None, how: _Labelling) -> tuple[Tensor, Tensor, Tensor]:
+def statistics(logits: Tensor, labels: Tensor, lse: Tensor | None, *how: float) -> tuple[Tensor, Tensor, Tensor]:
     """logits: `[N, V]` -> float32 `[3, N]`: lse, mass and target; and the losses and z-losses without a z-loss."""
     (rows, classes), vector = logits.shape, _VECTOR if logits.stride(1) == 1 else 1
     out = logits.new_empty((3, rows), dtype=torch.float32)
     losses, z_losses = out.new_empty(rows), out.new_empty(rows)
-    launch(
-        _statistics, logits.device, (rows,), out, losses, z_losses, logits, labels.contiguous(),
-        None if lse is None else lse.contiguous(), classes, *logits.stride(), *how,
+    plan_of(logits).launch(
+        _statistics, (rows,), out=out, losses=losses, z_losses=z_losses, logits=logits, labels=labels.contiguous(),
+        given_lse=None if lse is None else lse.contiguous(), classes=classes, row_stride=logits.stride(0),
+        column_stride=logits.stride(1), **dict(zip(_LABELLING, how)),
         VECTOR=vector, BLOCK=2 * _BLOCK, SMOOTHED=how[2] > 0, num_warps=8,
     )  # fmt: skip
     return out, losses, z_losses
 
 
-def gradient(out: Tensor, logits: Tensor, labels: Tensor, grad: Tensor, statistics: Tensor, how: _Labelling) -> None:
+def gradient(out: Tensor, logits: Tensor, labels: Tensor, grad: Tensor, statistics: Tensor, *how: float) -> None:
     """Writes the logits' gradient to `out`, which may be the logits."""
-    lse, mass, _ = statistics.contiguous()
-    rows, classes = logits.shape
+    (rows, classes), statistics = logits.shape, statistics.contiguous()
     alike = out.stride(1) == logits.stride(1) == 1 and (out.stride(0) - logits.stride(0)) % _VECTOR == 0
-    launch(
-        _gradient, logits.device, (rows * cdiv(classes, _BLOCK),), out, logits, labels.contiguous(), grad, lse, mass,
-        classes, grad.stride(0), *out.stride(), *logits.stride(), *how,
+    plan_of(logits).launch(
+        _gradient, (rows * cdiv(classes, _BLOCK),), out=out, logits=logits, labels=labels.contiguous(), grad=grad,
+        lse=statistics[0], mass=statistics[1], classes=classes, grad_stride=grad.stride(0),
+        out_row_stride=out.stride(0), out_column_stride=out.stride(1), row_stride=logits.stride(0),
+        column_stride=logits.stride(1), **dict(zip(_LABELLING, how)),
         VECTOR=_VECTOR if alike else 1, BLOCK=_BLOCK, num_warps=8,
     )  # fmt: skip

@@ -14,7 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from anyattn.kernels.launch import cdiv, is_interpreted, launch
+from anyattn.kernels.launch import cdiv, is_interpreted
+from anyattn.kernels.plan import plan_of
 
 Pair = tuple[Tensor, Tensor]  # an output `[..., D]` and its LSE, or their gradients
 
@@ -187,7 +188,7 @@ def _rows(shape: Sequence[int]) -> tuple[int, int, int]:
 def _view(pair: Pair, rows: tuple[int, int, int], vector: int) -> _View:
     x, lse = pair
     if x.dim() not in (3, 4):
-        x, lse = x.reshape(*rows, x.shape[-1]), lse.reshape(rows)
+        x, lse = x.contiguous().view((*rows, x.shape[-1])), lse.contiguous().view(rows)
     if x.stride(-1) != 1 or math.gcd(vector, *x.stride()[:-1]) != vector:
         x = x.contiguous()
     batch, token, head = (0, *x.stride())[-4:-1]
@@ -207,9 +208,8 @@ def _run(kernel: Any, like: Pair, parts: Any, most_rows: int = 64, idle: bool = 
     (batch, tokens, heads), size = _rows(like[1].shape), like[0].shape[-1]
     columns = 1 << (size - 1).bit_length()
     height = min(max(_TILE // columns, 1), most_rows)
-    launch(
+    plan_of(like[0]).launch(
         kernel,
-        like[0].device,
         (0 if idle else batch * cdiv(tokens, height) * heads,),
         parts=parts,
         tokens=tokens,
@@ -223,9 +223,17 @@ def _run(kernel: Any, like: Pair, parts: Any, most_rows: int = 64, idle: bool = 
     )
 
 
-def forward(parts: Sequence[Pair], merged: Pair) -> None:
-    """Fills `merged`, which is contiguous."""
+def forward(*arguments: Any) -> Pair:
+    """The merged pair, given the outputs, their LSEs, and the two dtypes that it is to have."""
+    *tensors, dtype, lse_dtype = arguments
+    parts, like = _paired(tensors), tensors[0]
+    merged = like.new_empty(like.shape, dtype=dtype), like.new_empty(like.shape[:-1], dtype=lse_dtype)
     _run(merge_forward, merged, _views(parts, merged), merged=_views([merged], merged)[0], splits=_Splits(1, 0, 0, 1))
+    return merged
+
+
+def _paired(tensors: Sequence[Tensor]) -> list[Pair]:
+    return list(zip(tensors, tensors[len(tensors) // 2 :]))
 
 
 def join_splits(stacked: Pair | None, merged: Pair) -> None:
@@ -242,9 +250,10 @@ def join_splits(stacked: Pair | None, merged: Pair) -> None:
     _run(merge_forward, merged, first, most_rows=1, idle=stacked is None, merged=result, splits=splits)
 
 
-def backward(parts: Sequence[Pair], incoming: Pair) -> list[Pair]:
-    """Each part's gradients, from those of the merged pair."""
+def backward(grad_out: Tensor, grad_lse: Tensor, *tensors: Tensor) -> list[Tensor]:
+    """The gradients of the outputs and their LSEs, from those of the merged pair."""
+    parts, incoming = _paired(tensors), (grad_out, grad_lse)
     results = [(x.new_empty(x.shape), lse.new_empty(lse.shape)) for x, lse in parts]
     views = _views(parts, incoming), _views(results, incoming), _views([incoming], incoming)
     _run(merge_backward, incoming, views[0], results=views[1], incoming=views[2][0])
-    return results
+    return [pair[at] for at in range(2) for pair in results]

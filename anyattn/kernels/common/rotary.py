@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from anyattn.kernels.launch import cdiv, launch
+from anyattn.kernels.launch import cdiv
+from anyattn.kernels.plan import plan_of
 
 _VECTOR = 8
 _PAIRS = 1024  # in a tile
@@ -70,22 +71,30 @@ def _rotate(
         tl.store(out + at * out_d, tl.load(x + at * x_d, left), left)
 
 
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, starts: int | Tensor, interleaved: bool) -> Tensor:
+    out = x.new_empty(x.shape)
+    rotate_into(x, out, cos, sin, starts, interleaved, False)
+    return out
+
+
 def rotate_into(
-    out: Tensor, x: Tensor, cos: Tensor, sin: Tensor, starts: int | Tensor, interleaved: bool, inverse: bool
+    x: Tensor, out: Tensor | None, cos: Tensor, sin: Tensor, starts: int | Tensor, interleaved: bool, inverse: bool
 ) -> None:
-    """out, x: `[B, S, H, D]`, perhaps the same tensor. The rest is a `backends.rotary.Rotation`."""
+    """x, out: `[B, S, H, D]`; None is in place. The rest is an `ops.rotary.Rotation`."""
+    out = x if out is None else out
     (batch, length, heads, size), half = x.shape, cos.shape[1]
     (out_b, out_s, out_h, out_d), (x_b, x_s, x_h, x_d) = out.stride(), x.stride()
     vector = 1 if out_d != 1 or x_d != 1 or (out_b | out_s | out_h | x_b | x_s | x_h) % _VECTOR else _VECTOR
     pairs = 1 << max(half - 1, 1).bit_length()
     tile_heads = 4 if heads % 4 == 0 else 1
     tile_tokens = max(1, _PAIRS // pairs // tile_heads)
-    per_row, start = (starts, 0) if isinstance(starts, Tensor) else (None, starts)
-    launch(
-        _rotate, x.device, (cdiv(batch * length, tile_tokens) * cdiv(heads, tile_heads),),
-        out, x, cos.contiguous(), sin.contiguous(), per_row, start, -1.0 if inverse else 1.0,
-        batch * length, length, heads,
-        out_b // vector, out_s // vector, out_h // vector, out_d, x_b // vector, x_s // vector, x_h // vector, x_d,
+    per_row, start = (None, starts) if isinstance(starts, int) else (starts, 0)
+    plan_of(x).launch(
+        _rotate, (cdiv(batch * length, tile_tokens) * cdiv(heads, tile_heads),),
+        out=out, x=x, cos=cos.contiguous(), sin=sin.contiguous(), starts=per_row, start=start,
+        sign=-1.0 if inverse else 1.0, tokens=batch * length, length=length, heads=heads,
+        out_b=out_b // vector, out_s=out_s // vector, out_h=out_h // vector, out_d=out_d,
+        x_b=x_b // vector, x_s=x_s // vector, x_h=x_h // vector, x_d=x_d,
         HALF=half, REST=0 if out is x else size - 2 * half, INTERLEAVED=interleaved, VECTOR=vector,
         TOKENS=tile_tokens, HEADS=tile_heads, PAIRS=pairs,
     )  # fmt: skip

@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from anyattn.kernels.launch import allocator, cdiv, prepare
+from anyattn.core.offsets import MASK_RULE
+from anyattn.kernels.launch import Direct, allocator, cdiv
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _VECTOR_BYTES = 16
@@ -77,7 +78,7 @@ def _mover(
     columns = 1 if width == 1 else 8 if width <= 8 else 64 if width <= 96 else 256 if width < 4096 else 1024
     rows, strips, empty = min(_TILE_BYTES // size // columns, 512), cdiv(width, columns), allocator(device)
     dtypes = _WORDS[size], _WORDS[size], _INT64
-    run = prepare(_gather, device, dtypes, VECTOR=vector, ROWS=rows, COLUMNS=columns)
+    run = Direct(_gather, device, dtypes, VECTOR=vector, ROWS=rows, COLUMNS=columns)
     numbers = width // vector, outer_stride // vector, row_stride // vector, column_stride
     row = tuple(math.prod(trailing[axis:]) for axis in range(len(trailing) + 1))
 
@@ -93,11 +94,12 @@ def _mover(
 @triton.jit
 def _count(lengths: tl.tensor, mask: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr) -> None:
     row = tl.program_id(0)
-    found = tl.zeros((BLOCK,), tl.int32)
+    found, negative = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
     for first in range(0, length, BLOCK):
         at = first + tl.arange(0, BLOCK)
-        found += (tl.load(mask + row * length + at, at < length, 0) != 0).to(tl.int32)
-    tl.store(lengths + row, tl.sum(found))
+        flags = tl.load(mask + row * length + at, at < length, 0).to(tl.int64)
+        found, negative = found + (flags != 0).to(tl.int32), negative | (flags < 0).to(tl.int32)
+    tl.store(lengths + row, tl.where(tl.max(negative) > 0, -1, tl.sum(found)))
 
 
 @triton.jit
@@ -138,7 +140,8 @@ def mask_maps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor, list[int], Tensor]:
     lengths = empty((batch,), (1,), _INT32)
     count(batch, (lengths, mask), length)
     slots, offsets = empty((batch, length), (length, 1), _INT64), empty((batch + 1,), (1,), _INT32)
-    on_host = lengths.tolist()
+    if min(on_host := lengths.tolist()) < 0:
+        raise ValueError(MASK_RULE)
     indices = empty((sum(on_host),), (1,), _INT64)
     number(batch, (indices, slots, offsets, lengths, mask), length)
     return indices, slots, offsets, on_host, lengths
@@ -147,4 +150,4 @@ def mask_maps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor, list[int], Tensor]:
 @functools.cache
 def _scanners(device: torch.device, dtype: torch.dtype) -> tuple[Callable[..., Any], ...]:
     kernels = (_count, (_INT32, dtype)), (_number, (_INT64, _INT64, _INT32, _INT32, dtype))
-    return allocator(device), *(prepare(kernel, device, dtypes, BLOCK=_SCAN, num_warps=8) for kernel, dtypes in kernels)
+    return allocator(device), *(Direct(kernel, device, dtypes, BLOCK=_SCAN, num_warps=8) for kernel, dtypes in kernels)

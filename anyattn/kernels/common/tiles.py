@@ -3,8 +3,10 @@
 Packed calls have a table, built on the device with no sync and cached on the Packing. Dense calls need none.
 """
 
+import functools
 from bisect import bisect
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -12,7 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from anyattn.core.call import Call
-from anyattn.kernels.launch import cdiv, launch
+from anyattn.kernels.launch import Direct, allocator, cdiv
+from anyattn.kernels.plan import plan_of
 
 _WIDTH = tl.constexpr(12)
 _SHORT_QUERIES = tl.constexpr(256)
@@ -60,43 +63,36 @@ def tile_list(call: Call, axis: str, block: int, pack_gqa: int = 1, short: int =
         per_sequence = 1 if axis == "whole" else cdiv((q_total if axis == "q" else k_total) * pack_gqa, block)
         return Tiles(None, call.q.shape[0] * per_sequence)
 
-    def build() -> Tiles:
-        count, cache = keys.count, keys.starts is not None
-        if packing is keys and (lengths := keys.sorted_lengths()) is not None:
-            size = _exact_size(lengths, axis, block, pack_gqa, short, q_total if axis == "q" else k_total)
-        elif axis == "whole":
-            size = min(count * cdiv(short, block), count + k_total // block)
-        elif (packing is None) if axis == "q" else cache:
-            size = count * cdiv((q_total if axis == "q" else k_total) * pack_gqa, block) + 1
-        else:
-            total = q_total if axis == "q" else k_total
-            sequences = min(count, total // (short + 1) if packing is keys else total)
-            size = total * pack_gqa // block + sequences + 1
-        table = torch.empty((size + 1, _WIDTH.value), dtype=torch.int32, device=call.q.device)
-        offsets = _Offsets(None if packing is None else packing.cu_seqlens, keys.cu_seqlens, keys.starts, keys.groups)
-        launch(
-            _fill_table,
-            table.device,
-            (cdiv(count + 2, 16),),
-            table=table,
-            size=size + 1,
-            offsets=offsets,
-            count=count,
-            q_total=q_total,
-            k_total=k_total,
-            block=block,
-            pack_gqa=pack_gqa,
-            short=short,
-            ordered=int(count <= _SORTED_SEQUENCES),
-            axis=("q", "k", "whole").index(axis),
-        )
-        return Tiles(table, size + 1)
+    count, total = keys.count, q_total if axis == "q" else k_total
+    if packing is keys and (lengths := keys.sorted_lengths()) is not None:
+        size = _exact_size(lengths, axis, block, pack_gqa, short, total)
+    elif axis == "whole":
+        size = min(count * cdiv(short, block), count + k_total // block)
+    elif (packing is None) if axis == "q" else keys.layout in ("cache", "paged"):
+        size = count * cdiv(total * pack_gqa, block) + 1
+    else:
+        size = total * pack_gqa // block + min(count, total // (short + 1) if packing is keys else total) + 1
+    plan, shape = plan_of(call.q), (size + 1, _WIDTH.value)
+    fill, empty = _filler(plan.device, packing is not None, keys.layout)
+    plan.variants.append(fill.aligned)
+    ordered = int(count <= _SORTED_SEQUENCES)
+    numbers = size + 1, count, q_total, k_total, block, pack_gqa, short, ordered, ("q", "k", "whole").index(axis)
 
-    key = axis, block, pack_gqa, short, q_total, k_total
-    if packing is None or packing is keys:
-        return keys.cached((packing is None, key), build)
-    # The entry depends on both packings, so it lives on one and is named by a token that the other renews.
-    return keys.cached((packing.cached("token", object), key), build)
+    def fetch(packing: Any, keys: Any) -> Tensor:
+        tables = keys.tables_with(packing)
+        if (table := tables.get(numbers)) is None:
+            table = tables[numbers] = empty(shape, (shape[1], 1), torch.int32)
+            offsets, groups, starts, _ = keys.parts
+            fill(cdiv(count + 2, 16), (table, packing and packing.parts[0], offsets, starts, groups), *numbers)
+        return table
+
+    return Tiles(plan.shared(fetch, shape, torch.int32), size + 1)
+
+
+@functools.cache
+def _filler(device: torch.device, packed_queries: bool, layout: str) -> tuple[Direct, Callable[..., Tensor]]:
+    given = True, packed_queries, True, layout in ("cache", "paged"), layout == "groups"
+    return Direct(_fill_table, device, [torch.int32 if one else None for one in given]), allocator(device)
 
 
 def _exact_size(lengths: list[int], axis: str, block: int, pack_gqa: int, short: int, total: int) -> int:
@@ -107,16 +103,12 @@ def _exact_size(lengths: list[int], axis: str, block: int, pack_gqa: int, short:
     return tiles + cdiv((total - sum(lengths)) * pack_gqa, block)
 
 
-class _Offsets(NamedTuple):
-    q: Tensor | None  # None when the queries are dense
-    k: Tensor
-    starts: Tensor | None
-    groups: Tensor | None
-
-
 @triton.jit
 def _measure(
-    offsets: _Offsets,
+    cu_q: tl.tensor,  # None when the queries are dense
+    cu_k: tl.tensor,
+    starts: tl.tensor,
+    groups: tl.tensor,
     index: tl.tensor,
     count: tl.tensor,
     q_total: tl.tensor,
@@ -128,18 +120,18 @@ def _measure(
 ) -> tl.tuple:
     """Sequence `count` is the queries past the last offset, and `count + 1` the keys."""
     real, at = index < count, tl.minimum(index, count)
-    if offsets.q is None:
+    if cu_q is None:
         q_start, q_len = index * 0, tl.where(real, q_total, 0)
     else:
-        q_start = tl.load(offsets.q + at)
-        q_len = tl.where(index > count, 0, tl.load(offsets.q + at + 1, real, q_total) - q_start)
-    k_start = tl.load(offsets.k + at)
-    k_len = tl.where(real | (index == count + 1), tl.load(offsets.k + at + 1, real, k_total) - k_start, 0)
-    if offsets.starts is not None:
-        k_start, k_len = tl.load(offsets.starts + at, real, 0), tl.where(real, k_len, 0)
+        q_start = tl.load(cu_q + at)
+        q_len = tl.where(index > count, 0, tl.load(cu_q + at + 1, real, q_total) - q_start)
+    k_start = tl.load(cu_k + at)
+    k_len = tl.where(real | (index == count + 1), tl.load(cu_k + at + 1, real, k_total) - k_start, 0)
+    if starts is not None:
+        k_start, k_len = tl.load(starts + at, real, 0), tl.where(real, k_len, 0)
     cost = k_len
-    if offsets.groups is not None:
-        q_len = tl.where(axis == 1, tl.load(offsets.groups + 3 * at + 2, real, 0), q_len)
+    if groups is not None:
+        q_len = tl.where(axis == 1, tl.load(groups + 3 * at + 2, real, 0), q_len)
         cost = tl.where(axis == 1, q_len, k_len)  # so a prompt precedes its responses
     is_short = (k_len > 0) & (k_len <= short) & (q_len > 0) & (q_len <= tl.maximum(short, _SHORT_QUERIES))
     tiles = tl.where(is_short == (axis == 2), tl.cdiv(tl.where(axis == 0, q_len, k_len) * pack_gqa, block), 0)
@@ -149,8 +141,11 @@ def _measure(
 @triton.jit
 def _fill_table(
     table: tl.tensor,
+    cu_q: tl.tensor,
+    cu_k: tl.tensor,
+    starts: tl.tensor,
+    groups: tl.tensor,
     size: tl.tensor,
-    offsets: _Offsets,
     count: tl.tensor,
     q_total: tl.tensor,
     k_total: tl.tensor,
@@ -164,13 +159,13 @@ def _fill_table(
     own = tl.program_id(0) * 16
     index = own + tl.arange(0, 16)
     q_start, q_len, k_start, k_len, tiles, cost = _measure(
-        offsets, index, count, q_total, k_total, block, pack_gqa, short, axis
+        cu_q, cu_k, starts, groups, index, count, q_total, k_total, block, pack_gqa, short, axis
     )
     before, listed = tl.zeros([16, 256], tl.int32), tl.zeros([256], tl.int32)
     for first in range(0, tl.where(ordered != 0, count + 2, own + 16), 256):
         other = first + tl.arange(0, 256)
         _, _, _, _, other_tiles, other_cost = _measure(
-            offsets, other, count, q_total, k_total, block, pack_gqa, short, axis
+            cu_q, cu_k, starts, groups, other, count, q_total, k_total, block, pack_gqa, short, axis
         )
         longer = (other_cost[None, :] - cost[:, None]) * ordered
         before += tl.where((longer > 0) | (longer == 0) & (other[None, :] < index[:, None]), other_tiles[None, :], 0)
@@ -181,9 +176,9 @@ def _fill_table(
             tl.store(table + unused.to(tl.int64) * _WIDTH + column, 0, (unused < size) & (column < _WIDTH))
     start = tl.sum(before, 1)
     prompt_start, prompt_len = index * 0, index * 0
-    if offsets.groups is not None:
-        prompt_start = tl.maximum(tl.load(offsets.groups + 3 * index, index < count, 0), 0)
-        prompt_len = tl.load(offsets.groups + 3 * index + 1, index < count, 0)
+    if groups is not None:
+        prompt_start = tl.maximum(tl.load(groups + 3 * index, index < count, 0), 0)
+        prompt_len = tl.load(groups + 3 * index + 1, index < count, 0)
     sequence = tl.minimum(index, tl.maximum(count - 1, 0))
     for first in range(0, tl.max(tiles, 0), 32):
         place = first + tl.arange(0, 32)[None, :]

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from anyattn.kernels.launch import cdiv, launch
+from anyattn.kernels.launch import cdiv
+from anyattn.kernels.plan import plan_of
 from anyattn.kernels.portable import arguments, memory
 from anyattn.kernels.portable.arguments import Rows
 
@@ -29,32 +30,38 @@ def grid(
     k: Tensor,
     pinned: Tensor | None,
     dropped: Tensor | None,
-    block_size: tuple[int, int],
+    rows: int,
+    keys: int,
     share_heads: bool,
     parts: int,
     whole: int,
-) -> Tensor:
+) -> tuple[Tensor]:
     """bool `[B, H or 1, query blocks, key blocks]`, for a budget of `parts / whole`. The flags have rank 4."""
-    (batch, q_len, heads, size), (_, k_len, kv_heads, _), device = q.shape, k.shape, q.device
-    q_blocks, k_blocks = cdiv(q_len, block_size[0]), cdiv(k_len, block_size[1])
+    (batch, q_len, heads, size), (_, k_len, kv_heads, _), plan = q.shape, k.shape, plan_of(q)
+    q_blocks, k_blocks = cdiv(q_len, rows), cdiv(k_len, keys)
     q_means = q.new_empty((batch, heads, q_blocks, size), dtype=torch.float32)
     k_means = q.new_empty((batch, kv_heads, k_blocks, size), dtype=torch.float32)
     q_programs = batch * heads * q_blocks
-    launch(
-        _block_means, device, (q_programs + batch * kv_heads * k_blocks,),
-        arguments.rows(q), arguments.rows(k), q_means, k_means, q_len, k_len, *block_size, heads, kv_heads, q_programs,
+    sizes = dict(q_len=q_len, k_len=k_len, rows=rows, keys=keys, heads=heads, kv_heads=kv_heads)
+    plan.launch(
+        _block_means, (q_programs + batch * kv_heads * k_blocks,),
+        q=arguments.rows(q), k=arguments.rows(k), q_means=q_means, k_means=k_means, **sizes, q_programs=q_programs,
         WIDTH=min(128, 1 << (size - 1).bit_length()),
     )  # fmt: skip
     planes = 1 if share_heads else heads
     merits = q.new_empty((batch, planes, q_blocks, k_blocks), dtype=torch.int32)
-    flags = (None if x is None else _Flags(x, *arguments.scores(x)[1:5]) for x in (pinned, dropped))
-    launch(
-        _block_merits, device, (batch * planes * cdiv(q_blocks, _TILE.value) * cdiv(k_blocks, _TILE.value),),
-        merits, q_means, k_means, *flags, q_len, k_len, *block_size, heads, kv_heads, planes, SIZE=size,
+    flags = [None if x is None else _Flags(x, *arguments.scores(x)[1:5]) for x in (pinned, dropped)]
+    plan.launch(
+        _block_merits, (batch * planes * cdiv(q_blocks, _TILE.value) * cdiv(k_blocks, _TILE.value),),
+        merits=merits, q_means=q_means, k_means=k_means, pinned=flags[0], dropped=flags[1], **sizes, planes=planes,
+        SIZE=size,
     )  # fmt: skip
     chosen, lines = q.new_empty(merits.shape, dtype=torch.bool), batch * planes * q_blocks
-    launch(_best_blocks, device, (cdiv(lines, _ROWS.value),), chosen, merits, lines, k_blocks, parts, whole)
-    return chosen
+    plan.launch(
+        _best_blocks, (cdiv(lines, _ROWS.value),), chosen=chosen, merits=merits, lines=lines, length=k_blocks,
+        parts=parts, whole=whole,
+    )  # fmt: skip
+    return (chosen,)
 
 
 @triton.jit

@@ -19,7 +19,8 @@ from anyattn.core.call import Call
 from anyattn.kernels.common.tiles import Work, tile_list
 from anyattn.kernels.hopper import heuristics, scheduler, wgmma
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Sizes
-from anyattn.kernels.launch import cdiv, launch
+from anyattn.kernels.launch import cdiv
+from anyattn.kernels.plan import plan_of
 from anyattn.kernels.portable import descriptors, memory
 from anyattn.kernels.portable.arguments import Rows, operand, rows
 
@@ -84,9 +85,8 @@ def allocate(call: Call, sizes: Sizes, heads: int, entries: int, used: Tensor) -
 def multiply_keys(call: Call, sizes: Sizes, workspace: DsWorkspace, k: Tensor, grad_q: Tensor) -> None:
     """Writes the queries' gradient. `sizes`, `k` and `grad_q` are those of the workspace's heads."""
     tiles, keys = tile_list(call, "q", _TILE), operand(k, _TILE)  # in one part, or ptxas serialises the matmuls
-    launch(
+    plan_of(k).launch(
         _multiply_keys,
-        k.device,
         (tiles.size * sizes.heads,),
         k=keys,
         k_descriptor=descriptors.blocks_of(keys, _ROWS),

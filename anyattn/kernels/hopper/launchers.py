@@ -8,6 +8,7 @@ from torch import Tensor
 from anyattn.core.alignment import with_aligned_rows
 from anyattn.core.call import Attended, Call, Gradients, empty_lse, empty_output
 from anyattn.kernels import portable
+from anyattn.kernels.common import batch
 from anyattn.kernels.common.tiles import tile_list
 from anyattn.kernels.hopper import (
     backward_kernel,
@@ -24,7 +25,8 @@ from anyattn.kernels.hopper.arguments import ROWS, RUN, TILE, Config, MaskBlocks
 from anyattn.kernels.hopper.ds_workspace import DsWorkspace
 from anyattn.kernels.hopper.short import launchers as short
 from anyattn.kernels.hopper.tma_copy import blocks_of, floats_of, statistics_of, strided
-from anyattn.kernels.launch import launch, target
+from anyattn.kernels.launch import target
+from anyattn.kernels.plan import plan_of
 from anyattn.kernels.portable.arguments import rows, stats
 
 _ROWS, _TILE = ROWS.value, TILE.value
@@ -55,14 +57,13 @@ def forward(call: Call) -> Attended:
     # A descriptor's box is a power of two.
     pack_gqa = 1 if mask_blocks and mask_blocks.planes > 1 else min(sizes.group & -sizes.group, _MOST_PACKED_HEADS)
     tiles = tile_list(call, "q", _TILE, pack_gqa)
-    num_sms, streamed = target(q.device).processors, 2 * (size + value_size) * pack_gqa / sizes.group
+    num_sms, streamed = target(q.device).num_sms, 2 * (size + value_size) * pack_gqa / sizes.group
     least = heuristics.causal_tokens(call, num_sms, pack_gqa)
     sizes = heuristics.independent(sizes, tiles.size, sizes.heads // pack_gqa, streamed, least)
     out, lse = empty_output(call.q, v.shape[-1]), empty_lse(q, torch.float32)
     split = split_kv.plan(call, sizes, block, num_sms)
-    launch(
+    plan_of(q).launch(
         forward_kernel.attention_forward,
-        q.device,
         (min(sizes.work_count * (split.parts if split else 1), num_sms),),
         q=blocks_of(q, _ROWS // pack_gqa, size, pack_gqa),
         k=blocks_of(k, block, size),
@@ -101,9 +102,8 @@ class _Backward(NamedTuple):
         zeros = call.q.new_empty(counters, dtype=torch.int32)
         sinks = None if call.sinks is None else call.sinks.contiguous()
         sink_parts: Any = None if sinks is None else statistics.new_empty((tiles.size, sizes.heads))
-        launch(
+        plan_of(call.q).launch(
             preprocess.preprocess,
-            call.q.device,
             (tiles.size * sizes.heads,),
             out=rows(self.attended.out),
             grad_out=rows(self.grad_out),
@@ -121,7 +121,7 @@ class _Backward(NamedTuple):
             M=block,
             num_warps=8,
         )
-        return statistics, zeros, None if sinks is None else sink_parts.sum(0).to(sinks.dtype)
+        return statistics, zeros, None if sinks is None else plan_of(sinks).summed(sink_parts, 0, like=sinks)
 
     def of_key_heads(self, first: int, count: int) -> "_Backward":
         """Its inputs and gradients for only these."""
@@ -163,17 +163,16 @@ def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor 
 def _one_pass(job: _Backward, sizes: Sizes, size: int) -> Tensor | None:
     call, block, saved = job.call, 2 * _ROWS * _ROWS // size, job.attended.saved
     sizes, tiles = heuristics.with_slots(call, sizes, block), tile_list(call, "k", _TILE)
-    mask_blocks, num_sms = (masks.scan(call, sizes, backward=True, saved=saved)[0], target(call.q.device).processors)
+    mask_blocks, num_sms = (masks.scan(call, sizes, backward=True, saved=saved)[0], target(call.q.device).num_sms)
     sizes, split, shared_tiles = heuristics.one_pass(
         call, sizes, tiles.size, block, mask_blocks.planes if mask_blocks else 1, num_sms
     )
     pieces = 2 * max(1, split.key_slots + shared_tiles * 2 * size // _ROWS)
     slots = call.q.new_empty((pieces * reduction.BOX[0], reduction.BOX[1]), dtype=torch.float32)
     statistics, counters, grad_sinks = job.preprocess(sizes, block, mask_blocks, 1 + pieces)
-    offsets = call.packing.cu_seqlens if call.packing is not None and call.has_prompts else None
-    launch(
+    offsets = batch.offsets(call) if call.has_prompts else None
+    plan_of(call.q).launch(
         backward_kernel.attention_backward,
-        call.q.device,
         (min(split.intact + (sizes.work_count - split.intact) * split.parts, num_sms),),
         **job.inputs(block, _TILE),
         grad_q=blocks_of(job.grads[0], _ROWS, _ROWS),
@@ -196,7 +195,7 @@ def _one_pass(job: _Backward, sizes: Sizes, size: int) -> Tensor | None:
 
 def _three_passes(job: _Backward, sizes: Sizes) -> Tensor | None:
     call = job.call
-    planned = ds_workspace.plan(call, sizes, target(call.q.device).processors)
+    planned = ds_workspace.plan(call, sizes, target(call.q.device).num_sms)
     statistics, zeros, grad_sinks = job.preprocess(sizes, _ROWS, None, 4 * sizes.kv_heads)
     if planned is None:
         for gradient in (wide_kernel.QUERIES, wide_kernel.KEYS, wide_kernel.VALUES):
@@ -220,9 +219,8 @@ def _wide_pass(job: _Backward, sizes: Sizes, statistics: Tensor, workspace: DsWo
     tiles, units = tile_list(call, "q" if by_query else "k", _TILE), sizes.heads if by_query else sizes.kv_heads
     streamed = 2 * (size + value_size) * (1 / sizes.group if by_query else sizes.group)
     recomputes = workspace is None or gradient == wide_kernel.VALUES.value
-    launch(
+    plan_of(call.q).launch(
         wide_kernel.wide_backward,
-        call.q.device,
         (tiles.size * units,),
         **job.inputs(_ROWS, _ROWS),
         grad=blocks_of(job.grads[gradient], _ROWS, value_size if gradient == wide_kernel.VALUES.value else size),

@@ -12,7 +12,8 @@ from anyattn.core.call import Call
 from anyattn.kernels.common.tiles import Work
 from anyattn.kernels.hopper import scheduler
 from anyattn.kernels.hopper.arguments import TILE, MaskBlocks, Sizes
-from anyattn.kernels.launch import cdiv, launch
+from anyattn.kernels.launch import cdiv
+from anyattn.kernels.plan import plan_of
 from anyattn.kernels.portable import arguments, mask_blocks, memory, scores
 from anyattn.kernels.portable.arguments import Rows, Scores, rows
 from anyattn.kernels.portable.mask_blocks import INDEX as INDEX
@@ -52,9 +53,8 @@ def scan(
         bits = spoiled.new_empty((*stored, tile, tile // _WORD.value), dtype=torch.int32)
         strides = stored[1] * stored[2] if stored[0] > 1 else 0, stored[2] if mask.ROWS else 0, int(mask.KEYS > 0)
         packed = bits.shape[:3].numel()
-        launch(
+        plan_of(bits).launch(
             _prepare,
-            bits.device,
             (packed + spoiled.shape[:3].numel(),),
             bits=bits,
             spoiled=spoiled,

@@ -12,7 +12,8 @@ from anyattn.kernels.common import merge
 from anyattn.kernels.hopper import scheduler
 from anyattn.kernels.hopper.arguments import TILE, Sizes, Strided
 from anyattn.kernels.hopper.tma_copy import strided
-from anyattn.kernels.launch import cdiv, launch
+from anyattn.kernels.launch import cdiv
+from anyattn.kernels.plan import plan_of
 from anyattn.kernels.portable import memory
 from anyattn.kernels.portable.arguments import Rows, Stats, rows, stats
 
@@ -45,8 +46,19 @@ def plan(call: Call, sizes: Sizes, block: int, num_sms: int) -> SplitKV | None:
 
 def join(split: SplitKV, out: Tensor, lse: Tensor, sizes: Sizes, pack_gqa: int) -> None:
     programs = (sizes.work_count - split.intact) * (TILE.value // _JOINED.value)
-    given = rows(split.outs.data), split.lses, rows(out), stats(lse), sizes, split.intact, split.parts
-    launch(_join, out.device, (programs,), *given, PACK_GQA=pack_gqa, MOST_PARTS=_MOST_PARTS)
+    plan_of(out).launch(
+        _join,
+        (programs,),
+        outs=rows(split.outs.data),
+        lses=split.lses,
+        out=rows(out),
+        lse=stats(lse),
+        sizes=sizes,
+        intact=split.intact,
+        parts=split.parts,
+        PACK_GQA=pack_gqa,
+        MOST_PARTS=_MOST_PARTS,
+    )
 
 
 @triton.jit

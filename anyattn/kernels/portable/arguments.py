@@ -9,6 +9,8 @@ from torch import Tensor
 from anyattn.core import dropout
 from anyattn.core.alignment import with_aligned_rows
 from anyattn.core.call import Call
+from anyattn.kernels.common import batch
+from anyattn.kernels.plan import plan_of
 
 UNBOUNDED = 2**29  # beyond every sequence, and small enough to add to a position in int32
 _SCORE_VECTOR = 16  # elements of a mask or a bias
@@ -258,10 +260,11 @@ def features(call: Call) -> Features:
     if call.noise is not None:
         # Odd, and with room behind it, so that the kernels read whole blocks of it.
         odd = call.noise.new_empty(len(call.noise) + 256)[:-256]
-        given["dropout"] = dropping(call, torch.bitwise_or(call.noise, 1, out=odd))
+        plan_of(odd).apply(lambda odd, noise: torch.bitwise_or(noise, 1, out=odd), odd, call.noise)
+        given["dropout"] = dropping(call, odd)
     if (packing := call.kv_packing) is not None:
-        if packing.block_table is not None:
-            given["pages"] = Pages(packing.block_table, packing.block_table.stride(0), call.k.shape[1])
-        if packing.groups is not None and (call.left is not None or slopes is not None):
-            given["positions"] = packing.positions(len(call.q))
+        if packing.layout == "paged":
+            given["pages"] = Pages(table := batch.block_table(call), table.stride(0), call.k.shape[1])
+        if call.has_prompts and (call.left is not None or slopes is not None):
+            given["positions"] = batch.positions(call)
     return Features(**given) if given else NO_FEATURES

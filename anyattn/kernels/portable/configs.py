@@ -103,7 +103,7 @@ def _passes(*fields: Any) -> Passes:
         _pass(kind._replace(listed=False), tiling.bias, "bias", pad, mask_block),
         _pass(kind, tiling.short, "k", pad, mask_block) if tiling.short and fused else None,
         _pass(kind, tiling.few_keys, "k", pad, mask_block) if tiling.few_keys and fused else None,
-        target(kind.device).processors,
+        target(kind.device).num_sms,
         _narrowest(kind, family, wide),
     )
 

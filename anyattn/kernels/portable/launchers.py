@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from anyattn.core.call import Attended, Call, Gradients, empty_lse, empty_output
-from anyattn.kernels.common import merge
+from anyattn.kernels.common import batch, merge
 from anyattn.kernels.common.tiles import Tiles, tile_list
-from anyattn.kernels.launch import cdiv, launch
+from anyattn.kernels.launch import cdiv
+from anyattn.kernels.plan import plan_of
 from anyattn.kernels.portable import (
     arguments,
     bias_tiles,
@@ -87,7 +88,7 @@ def _job(call: Call, backward: bool, saved: list[Tensor] | None = None) -> _Job:
     q_len, k_len, block = call.q.shape[-3], call.k.shape[-3], passes.forward.config.MASK_BLOCK
     lists: tuple[BlockLists | None, BlockLists | None] = None, None
     if call.neighborhood is not None:
-        layout = call.neighborhood.layout(block, call.q.device)
+        layout = batch.neighborhood_layout(call, block)
         q_len = k_len = len(layout.tokens)
         features = features._replace(neighbors=Neighbors(*layout[:5]))
         lists = _shared_lists(layout.key_lists), _shared_lists(layout.query_lists)
@@ -126,9 +127,8 @@ def forward(call: Call) -> Attended:
     out, lse = empty_output(q, call.v.shape[-1]), empty_lse(q, torch.float32)
     count = _kv_splits(job, programs)
     outs, lses = splits.allocate(out, count or 1), splits.allocate(lse.mT, count or 1)
-    launch(
+    plan_of(q).launch(
         query_tiles.forward,
-        q.device,
         (programs, count or 1),
         **job.descriptors(step, step.config.BLOCK_N, k=job.k, v=job.v),
         out=job.rows(out),
@@ -205,9 +205,8 @@ def backward(
     grad_keys = _KeyGradients(job, (key_tiles_of[0].size if general else len(q)) * kv_heads, begun, attended.lse)
     for step in one_tile:
         whole = job.tiles(step, "whole", short)
-        launch(
+        plan_of(q).launch(
             key_tiles.all_gradients,
-            q.device,
             (whole.most * kv_heads if step is fused else 0, grad_keys.splits),
             **job.descriptors(step, step.config.BLOCK_M, q=job.q, grad=upstream),
             out=job.rows(attended.out) if call.stateless else None,
@@ -223,9 +222,8 @@ def backward(
     row_stats = scratch.allocate(call, job.scalars.q_len if general else 0, step.config)
     sink_parts = None if call.sinks is None else empty_lse(q, torch.float32)
     tiles = job.tiles(step, "q", short)
-    launch(
+    plan_of(q).launch(
         query_tiles.query_gradient,
-        q.device,
         (tiles.most * (step.config.HEADS // step.config.PACK_GQA) if general else 0,),
         **job.descriptors(step, step.config.BLOCK_N, k=job.k, v=job.v),
         out=job.rows(attended.out),
@@ -243,9 +241,8 @@ def backward(
     left_out: list[dict[str, Any]] = [{}] if len(passes.keys) == 1 else [{"grad_v": None}, {"grad_k": None}]
     for features, chosen in _key_features(job):
         for step, tiles, unwritten in zip(passes.keys, key_tiles_of, left_out):
-            launch(
+            plan_of(q).launch(
                 key_tiles.key_gradients,
-                q.device,
                 (tiles.most * kv_heads if general and chosen else 0, grad_keys.splits),
                 **job.descriptors(step, step.config.BLOCK_M, q=job.q, grad=upstream),
                 grad_out=upstream,
@@ -275,23 +272,22 @@ def _sum_sinks(call: Call, parts: Tensor | None) -> Tensor | None:
     """The sinks' gradient, from each query's part of it."""
     if call.sinks is None or parts is None:
         return None
-    return parts.sum((0, 1) if parts.dim() == 3 else 0).to(call.sinks.dtype)
+    return plan_of(parts).summed(parts, (0, 1) if parts.dim() == 3 else 0, like=call.sinks)
 
 
 def _bias_gradient(job: _Job, upstream: Rows, row_stats: Scratch) -> Tensor:
-    bias, step, batch = job.call.bias, job.passes.bias, len(job.call.q)
+    bias, step = job.call.bias, job.passes.bias
     assert bias is not None
     grad = arguments.padded_scores(bias)
     sizes = (
-        batch,
+        len(job.call.q),
         step.config.HEADS,
         cdiv(job.scalars.q_len, step.config.BLOCK_M),
         cdiv(job.scalars.k_len, step.config.BLOCK_N),
     )
     programs = math.prod(size for size, own in zip(sizes, bias.shape) if own > 1)
-    launch(
+    plan_of(bias).launch(
         bias_tiles.bias_gradient,
-        bias.device,
         (programs,),
         grad_out=upstream,
         grad=grad,

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from anyattn.core.call import Call
 from anyattn.kernels.common.tiles import Work, work
-from anyattn.kernels.launch import cdiv, launch
+from anyattn.kernels.launch import cdiv
+from anyattn.kernels.plan import plan_of
 from anyattn.kernels.portable import arguments, scores
 from anyattn.kernels.portable.arguments import BlockLists, Features, Scores, band
 from anyattn.kernels.portable.scores import INFINITY, Pairs
@@ -62,7 +63,7 @@ def _shape(call: Call, planes: int) -> _Shape:
 def classify(call: Call, features: Features, block: int, saved: list[Tensor] | None = None) -> Scan:
     """The states of square blocks of that size. A forward's `saved` spares the reading, if its blocks were alike."""
     features = Features(features.mask, features.grid, features.bias if scans_bias(call) else None)
-    given = [x for x in features if x is not None]
+    given = [x for x in (features.mask, features.grid, features.bias) if x is not None]
     if (grid := features.grid) is not None and len(given) == 1 and grid.ROWS % block == grid.KEYS % block == 0:
         return Scan(grid, None, None)
     batch = len(call.q) if any(x.batch_stride for x in given) else 1
@@ -77,9 +78,8 @@ def classify(call: Call, features: Features, block: int, saved: list[Tensor] | N
             saved.append(saved[0].new_zeros((batch, max(1, shape.planes // shape.group), 1, keys)))
     states, live = arguments.block_scores(saved[0], block, block), arguments.scores(saved[1]) if hides else None
     if not known:
-        launch(
+        plan_of(call.q).launch(
             _classify,
-            call.q.device,
             (saved[0].numel(),),
             states=saved[0],
             features=features._replace(live=live),
@@ -101,7 +101,7 @@ def list_blocks(
     A list has the blocks that need no mask and then the rest, as plain indices. An `ascending` one has flagged entries
     in one run, all counted as masked; only the mask's own holes make them partial, and no sequences share lists.
     """
-    states, device = scan.states, call.q.device
+    states = scan.states
     shape = _shape(call, call.q.shape[-2] if states.HEADED else 1)
     batch = len(call.q) if ascending or states.batch_stride else 1
     q_blocks, k_blocks = cdiv(shape.q_len, block), cdiv(shape.k_len, block)
@@ -112,9 +112,8 @@ def list_blocks(
 
     def fill(lists: BlockLists, states: Scores | None, flags: BlockLists | None) -> BlockLists:
         grid = (lists.data.shape[:-1].numel(),)
-        launch(
+        plan_of(call.q).launch(
             _list,
-            device,
             grid,
             lists=lists,
             states=states,

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from anyattn.kernels.launch import cdiv, launch
+from anyattn.kernels.launch import cdiv
+from anyattn.kernels.plan import plan_of
 
 _MAX_SPLITS = 128
 
@@ -26,9 +27,8 @@ def allocate(result: Tensor, splits: int) -> Tensor | None:
 def add_up(parts: list[Tensor], totals: list[Tensor], splits: int) -> None:
     """Fills the keys' and the values' gradients from so many parts each, all contiguous. One split only compiles."""
     (k_parts, v_parts), (k, v) = parts, totals
-    launch(
+    plan_of(k).launch(
         _add_up,
-        k.device,
         (cdiv(max(k.numel(), v.numel()), 512) if splits > 1 else 0, 2),
         k_parts=k_parts,
         v_parts=v_parts,

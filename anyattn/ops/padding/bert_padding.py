@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn.compat.modes import is_plain
+from anyattn.compat.modes import is_plain, is_transformed
 from anyattn.core.integers import as_int, as_integers, on_host, require
 from anyattn.core.memo import TensorMemo
-from anyattn.dispatch.autograd import savable
-from anyattn.dispatch.padding import check_rank, holds, mask_maps
+from anyattn.core.memory import savable
+from anyattn.core.offsets import running_offsets
+from anyattn.core.packing import Packing
+from anyattn.dispatch.padding import check_rank, holds, packing_of_mask
 from anyattn.dispatch.padding.host_rows import INDEXABLE
 from anyattn.dispatch.padding.rows import gather
 from anyattn.platforms.selection import platform_for
@@ -30,11 +32,12 @@ def unpad_input(
     _check("hidden_states", hidden_states, 2, "[B, S, ...]")
     mask = _mask("attention_mask", attention_mask, hidden_states)
     kept = mask if unused_mask is None else mask.logical_or(_mask("unused_mask", unused_mask, hidden_states))
-    indices, slots, offsets, longest, lengths = mask_maps(kept)
-    tokens = gather(hidden_states, 2, indices, slots)  # the device has been idle since the sync
+    packing, lengths = packing_of_mask(kept)
+    tokens = platform_for(hidden_states.device).unpad(hidden_states, packing)  # the device has idled since the sync
+    indices, slots = packing.padded_maps()
     _slots.put(indices, slots)
     used = lengths if unused_mask is None else mask.bool().sum(1, dtype=torch.int32)
-    return tokens, indices, offsets, longest, used
+    return tokens, indices, packing.parts[0], packing.max_length, used
 
 
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
@@ -64,19 +67,31 @@ def put_rows(name: str, values: Tensor, indices: Tensor, shape: tuple[int, ...])
     """values: `[T, ...]` -> `[*shape, ...]`, zeros but at the flat places `indices`."""
     slots = _known_slots(indices, shape, values) if isinstance(values, Tensor) else None
     if slots is not None and values.dim() and values.shape[0] == indices.shape[0]:
-        return gather(values, 1, slots, indices)
+        return _padded(values, indices, slots)
     _check(name, values, 1, "[T, ...]")
     indices = _checked(indices, math.prod(shape), values)
     if not holds(indices.shape[0] == values.shape[0]):
         raise ValueError(
             f"{name} must have a row for each of the {len(indices)} indices, got shape {tuple(values.shape)}"
         )
-    if _too_small_for_a_map(values, math.prod(shape)):
+    if _too_small_for_a_map(values, math.prod(shape)) and not platform_for(values.device).overrides("pad"):
         places = indices.view(-1, *[1] * (values.dim() - 1)).expand_as(values)
         return values.new_zeros(math.prod(shape), *values.shape[1:]).scatter_(0, places, values).unflatten(0, shape)
     tokens = torch.arange(indices.shape[0], device=indices.device)
     slots = indices.new_full((math.prod(shape),), -1).scatter(0, indices, tokens).view(shape)
-    return gather(values, 1, slots, indices)
+    return _padded(values, indices, slots)
+
+
+def _padded(values: Tensor, indices: Tensor, slots: Tensor) -> Tensor:
+    """Only a platform's own `pad` needs offsets, which cost more launches than the padding does."""
+    if (
+        torch.compiler.is_compiling()
+        or slots.dim() != 2
+        or not (platform := platform_for(values.device)).overrides("pad")
+    ):
+        return gather(values, 1, slots, indices)
+    offsets = running_offsets((slots >= 0).sum(1, dtype=torch.int32), torch.int32)
+    return platform.pad(values, Packing.from_maps(indices, slots, offsets))
 
 
 def _check(name: str, x: Tensor, rank: int, layout: str) -> None:
@@ -101,7 +116,7 @@ def _known_slots(indices: Tensor, shape: tuple[int, ...], x: Tensor) -> Tensor |
 def _checked(indices: Tensor, rows: int, x: Tensor) -> Tensor:
     """On a device, torch's own indexing checks the range."""
     indices = as_integers("indices", indices)
-    if on_host(indices) and not torch._C._are_functorch_transforms_active():
+    if on_host(indices) and not is_transformed():
         require((indices >= 0) & (indices < rows), f"indices must be at least 0 and below {rows}", indices)
     if indices.dtype != torch.int64 or indices.device != x.device:
         indices = indices.to(x.device, torch.int64)

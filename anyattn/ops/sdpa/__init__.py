@@ -2,10 +2,7 @@
 
 from torch import Tensor
 
-from anyattn.dispatch.sdpa.arguments import Arguments, call_torch, only_torch_serves, restore, translate
-from anyattn.dispatch.sdpa.handoff import repeat, serve
-from anyattn.ops.attention import attend
-from anyattn.ops.operators import is_traced
+from anyattn.dispatch.sdpa.arguments import call_torch, only_torch_serves
 from anyattn.platforms.selection import platform_for
 
 
@@ -33,15 +30,7 @@ def sdpa(
         scale: the factor on `q.k`, by default `D ** -0.5`.
         enable_gqa: on axis -3, the key's heads and the value's need only divide the query's.
     """
-    arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
-    if served := repeat(arguments):
-        return served[0]
-    return call_torch(*arguments) if only_torch_serves(query, key, value, attn_mask) else routed(arguments)[0]
-
-
-def routed(arguments: Arguments) -> tuple[Tensor, str]:
-    """The output and the route of a call on plain tensors. A traced operator chooses its backend when it runs."""
-    if not is_traced(arguments[0]):
-        return serve(platform_for(arguments[0].device), arguments)
-    call, leading = translate(*arguments)
-    return restore(attend(call)[0], leading), "traced"
+    if type(query) is not Tensor and only_torch_serves(query, key, value, attn_mask):
+        return call_torch(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    platform = platform_for(query.device)
+    return platform.sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)

@@ -6,7 +6,7 @@ import pkgutil
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -17,26 +17,27 @@ from torch.overrides import TorchFunctionMode
 
 from anyattn.compat.interception import first_interceptor, intercept, is_intercepted, script_as
 from anyattn.compat.scopes import constant_when_traced
+from anyattn.compat.sdpa import TORCH_SDPA
 from anyattn.core.call import Call
 from anyattn.core.errors import BackendError
 from anyattn.core.undo import Undo
 from anyattn.dispatch import routing
 from anyattn.dispatch.sdpa.arguments import (
-    TORCH_SDPA,
     Arguments,
     call_torch,
     is_causal_bias,
     only_torch_serves,
     translate,
 )
-from anyattn.dispatch.sdpa.handoff import repeat
-from anyattn.ops.sdpa import causal_bias, routed
+from anyattn.dispatch.sdpa.serve import serve
+from anyattn.ops.sdpa import causal_bias, sdpa
 from anyattn.ops.sdpa.interceptors import expects_torchs_own
+from anyattn.platforms.base import Platform
 from anyattn.platforms.selection import current_platform, init, platform_for
 
 _TYPICAL_LENGTH = 1024
 
-_lock = threading.Lock()
+_lock, _thread = threading.Lock(), threading.local()
 _active: list["Router"] = []
 _last_undo = ExitStack()  # what ends with the last patch
 
@@ -167,17 +168,30 @@ def _replacement(replaced: Callable[..., Tensor]) -> _Replacement:
 
 
 def _serve(arguments: Arguments) -> Tensor:
-    served = repeat(arguments)
-    if served is None:
-        ours = not only_torch_serves(*arguments[:4]) and _is_ours(arguments[0])
-        if is_compiling():
-            return routed(arguments)[0] if ours and _will_serve(arguments) else call_torch(*arguments)
-        if ours:
-            with suppress(BackendError):
-                served = routed(arguments)
+    query, served = arguments[0], None
+    if is_compiling():
+        ours = not only_torch_serves(*arguments[:4]) and _is_ours(query) and _will_serve(arguments)
+        return sdpa(*arguments[:6], scale=arguments[6], enable_gqa=arguments[7]) if ours else call_torch(*arguments)
+    if isinstance(query, Tensor) and _is_ours(query):
+        try:
+            platform = platform_for(query.device)
+            served = _by_override(platform, arguments) if platform.overrides("sdpa") else serve(platform, arguments)
+        except BackendError:
+            pass
     for router in _active:
         router.routes["original" if served is None else served[1]] += 1
     return call_torch(*arguments) if served is None else served[0]
+
+
+def _by_override(platform: Platform, arguments: Arguments) -> tuple[Tensor, str] | None:
+    """A platform's own `sdpa` may call torch's function, which must not lead back to it."""
+    if getattr(_thread, "in_override", False) or only_torch_serves(*arguments[:4]):
+        return None
+    _thread.in_override = True
+    try:
+        return platform.sdpa(*arguments[:6], scale=arguments[6], enable_gqa=arguments[7]), platform.name
+    finally:
+        _thread.in_override = False
 
 
 def _is_ours(x: Tensor) -> bool:
@@ -209,6 +223,6 @@ def _will_serve(arguments: Arguments) -> bool:
 @constant_when_traced
 def _has_route(device: torch.device, dtype: torch.dtype, sizes: list[int], right: int | None, facts: list[str]) -> bool:
     q, k, v = (torch.empty(1, _TYPICAL_LENGTH, *sizes[at : at + 2], dtype=dtype, device="meta") for at in (0, 2, 4))
-    plain = Call(q, k, v, scale=0.0, right=right).traits()._replace(device=device, square=False)
+    plain = Call(q, k, v, scale=0.0, right=right).traits()._replace(device=device, square=False, whole_tiles=False)
     traits = plain._replace(**dict.fromkeys(facts, True))  # type: ignore[arg-type]
-    return routing.explain(platform_for(device).backends, traits, None).backend is not None
+    return routing.explain(platform_for(device), traits, None).backend is not None

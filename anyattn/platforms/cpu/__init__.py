@@ -67,3 +67,4 @@ class Cpu(Platform):
 
 
 platform = Cpu()
+pad, unpad, sdpa = platform.pad, platform.unpad, platform.sdpa

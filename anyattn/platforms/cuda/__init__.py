@@ -31,3 +31,4 @@ class Cuda(Gpu):
 
 
 platform = Cuda()
+pad, unpad, sdpa = platform.pad, platform.unpad, platform.sdpa

@@ -104,3 +104,4 @@ def built_for() -> str | None:
 
 
 platform = Generic()
+pad, unpad, sdpa = platform.pad, platform.unpad, platform.sdpa

@@ -23,3 +23,4 @@ class Mps(Accelerator):
 
 
 platform = Mps()
+pad, unpad, sdpa = platform.pad, platform.unpad, platform.sdpa

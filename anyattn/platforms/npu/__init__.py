@@ -52,3 +52,4 @@ class Npu(Platform):
 
 
 platform = Npu()
+pad, unpad, sdpa = platform.pad, platform.unpad, platform.sdpa

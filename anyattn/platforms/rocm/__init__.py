@@ -28,3 +28,4 @@ class Rocm(amd.Amd):
 
 
 platform = Rocm()
+pad, unpad, sdpa = platform.pad, platform.unpad, platform.sdpa

@@ -30,3 +30,4 @@ class Xpu(Accelerator):
 
 
 platform = Xpu()
+pad, unpad, sdpa = platform.pad, platform.unpad, platform.sdpa

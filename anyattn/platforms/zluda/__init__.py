@@ -61,3 +61,4 @@ class Zluda(amd.Amd):
 
 
 platform = Zluda()
+pad, unpad, sdpa = platform.pad, platform.unpad, platform.sdpa

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from anyattn.backends.triton import kernels, runs_kernels
 from anyattn.core.call import Call
 from anyattn.core.describe import Window, describe
-from anyattn.core.integers import MAX_TOKENS, as_int, on_host, require
+from anyattn.core.integers import MAX_TOKENS, as_int
 from anyattn.core.memo import TensorMemo
 from anyattn.core.packing import Packing
+from anyattn.dispatch.placement import require_same
 
 _packings: TensorMemo[Packing] = TensorMemo()
 
@@ -19,22 +19,12 @@ def packing_of(cu_seqlens: Tensor) -> Packing:
     """The same Packing for as long as layers pass the same tensor, so that they share its tile list."""
     if not isinstance(cu_seqlens, Tensor):
         return Packing.from_cu_seqlens(cu_seqlens)
-    packing = _packings.get(cu_seqlens)
-    # A collective, a custom kernel or NumPy can rewrite the offsets without torch noticing.
-    if packing is None or (on_host(cu_seqlens) and packing.host_offsets != cu_seqlens.tolist()):
-        packing = Packing.from_cu_seqlens(cu_seqlens.clone())
+    if (packing := _packings.get(cu_seqlens)) is None:
+        packing = Packing.from_cu_seqlens(cu_seqlens)
         _packings.put(cu_seqlens, packing)
-    elif checks_by_kernels(cu_seqlens):
-        kernels("checks").require_same_offsets(packing.cu_seqlens, cu_seqlens)
-    elif not cu_seqlens.is_cpu:
-        require(
-            packing.cu_seqlens == cu_seqlens, "cu_seqlens was rewritten outside torch since its last use: pass a clone"
-        )
+    elif not cu_seqlens.is_cpu:  # a collective or a custom kernel can rewrite them without torch noticing
+        require_same(packing.parts[0], cu_seqlens)
     return packing
-
-
-def checks_by_kernels(x: Tensor) -> bool:
-    return runs_kernels(x) and kernels("checks").suits(x.device)
 
 
 def packings_of(

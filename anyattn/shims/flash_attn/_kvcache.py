@@ -1,20 +1,20 @@
 """Decoding against a cache that is appended to in place."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from anyattn.backends.triton import kernels
-from anyattn.compat.modes import is_transformed
-from anyattn.core.call import Call
+from anyattn.backends.triton import asserts_by_kernels, kernels
+from anyattn.core.errors import KernelError
 from anyattn.core.integers import as_int, as_integers, require
-from anyattn.core.packing import Packing
-from anyattn.dispatch import autograd, replay
+from anyattn.core.packing import Packing, Snapshot
+from anyattn.dispatch import attention, launchers
 from anyattn.dispatch.padding import check_rank
 from anyattn.ops.attention import attend
 from anyattn.platforms.selection import platform_for
-from anyattn.shims.flash_attn._conventions import call_of, checks_by_kernels, to_flash_lse
+from anyattn.shims.flash_attn._conventions import call_of, to_flash_lse
 from anyattn.shims.flash_attn.ops.triton.rotary import apply_rotary, rotation_of
 
 
@@ -50,20 +50,18 @@ def flash_attn_with_kvcache(
     """
     check_rank("q", q, 4, "[B, S, H, D]")
     if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
-        cache_seqlens = _per_row("cache_seqlens", cache_seqlens, q)  # so that one recording serves every step
+        cache_seqlens = _per_row("cache_seqlens", cache_seqlens, q)  # so that one plan serves every step
     tensors = q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad
     options = softmax_scale, causal, window_size, softcap, alibi_slopes
     arguments = *tensors, block_table, options, rotary_interleaved, return_softmax_lse
-    if not _suits_kernels(q, k_cache, v_cache, k, v):
-        return _step(*arguments, False)
-    results = replay.repeat(_step, *arguments, True)
-    if k is not None:
-        torch.autograd.graph.increment_version((k_cache, v_cache))
-    return results
+    if _suits_kernels(q, k_cache, v_cache, k, v):
+        with suppress(KernelError):
+            return _step(*arguments, True)
+    return _step(*arguments, False)
 
 
 def _suits_kernels(q: Tensor, *others: Any) -> bool:
-    if not checks_by_kernels(q) or q.dtype == torch.float64 or q.numel() == 0 or is_transformed():
+    if not asserts_by_kernels(q) or q.dtype == torch.float64 or q.numel() == 0:
         return False
     return all([x is None or (type(x) is Tensor and x.numel() > 0) for x in others])
 
@@ -103,9 +101,8 @@ def _step(
     capacity, count = k_cache.shape[1] * (1 if table is None else table.shape[1]), 0 if k is None else k.shape[1]
     filled = _per_row("cache_seqlens", capacity if cache_seqlens is None else cache_seqlens, q)
     starts = None if cache_leftpad is None else _per_row("cache_leftpad", cache_leftpad, q)
-    if by_kernels:  # the offsets are written once every argument has passed the host's checks
-        offsets, firsts = (q.new_empty(size, dtype=torch.int32) for size in (batch + 1, batch))
-        packing = Packing(offsets, None, firsts, None if table is None else table.int().contiguous())
+    if by_kernels:  # until every argument has passed the host's checks, its tensors only give its sizes
+        packing: Packing = Snapshot(filled.new_empty(batch + 1), None, filled, table)
     else:
         if k is not None:
             require(filled >= 0, "cache_seqlens must not be negative", filled)
@@ -120,37 +117,29 @@ def _step(
         for x in turned:
             rotation_of(x, cos, sin, 0, interleaved)
             last_position = min(last_position, cos.shape[0] - x.shape[1])
+    rotates = bool(turned)
     if by_kernels:
-        kernels("checks").fill_cache_packing(packing, filled, starts, table, k_cache, count, last_position)
-    elif k is not None:
+        given = turned[0] if rotates else q, k_cache, v_cache, k, v, cos, sin, filled, starts, table
+        offsets, firsts, pages, q_turned = launchers.run(
+            kernels("append").prepare_step, *given, last_position, bool(interleaved)
+        )
+        packing = Snapshot(offsets, None, firsts, pages)
+        if k is not None:
+            torch.autograd.graph.increment_version((k_cache, v_cache))
+    elif k is not None and v is not None:
         packing.check_fits(k_cache.shape[:2])  # before anything is written
-
-    if k is not None and v is not None:
         if cos is not None and sin is not None:
-            q_turned, k = (_turned(x, cos, sin, filled, interleaved, by_kernels) for x in turned)
-            q = q_turned.reshape(q.shape)
-        if by_kernels:
-            kernels("append").append(k_cache, v_cache, k, v, filled, packing.block_table)
-        else:
-            places = _places(filled, count, table, k_cache.shape[1])
-            k_cache[places], v_cache[places] = k, v
-        # Autocast copied the caches before they were written. Torch 2.7 cannot trace `_replace`.
-        if cos is not None or call.k.dtype != k_cache.dtype or call.v.dtype != v_cache.dtype:
-            call = call_of(q, k_cache, v_cache, (None, packing), 0.0, *options, return_lse=return_lse)
-    out, lse = _attend_checked(call) if by_kernels else attend(call)
+            q_turned, k = (apply_rotary(x, cos, sin, filled, interleaved=interleaved) for x in turned)
+        places = _places(filled, count, table, k_cache.shape[1])
+        k_cache[places], v_cache[places] = k, v
+    if rotates or call.k.dtype != k_cache.dtype or call.v.dtype != v_cache.dtype:  # autocast copied them unwritten
+        q = q_turned.reshape(q.shape) if rotates else q
+        call = call_of(q, k_cache, v_cache, (None, packing), 0.0, *options, return_lse=return_lse)
+    if by_kernels:
+        out, lse, _ = attention.forward(platform_for(q.device), call._replace(kv_packing=packing))
+    else:
+        out, lse = attend(call)
     return (out, to_flash_lse(lse)) if return_lse else out
-
-
-def _turned(x: Tensor, cos: Tensor, sin: Tensor, filled: Tensor, interleaved: bool, by_kernels: bool) -> Tensor:
-    if not by_kernels:
-        return apply_rotary(x, cos, sin, filled, interleaved=interleaved)
-    out = torch.empty_like(x)
-    kernels("rotary").rotate_into(out, x, cos, sin, filled, bool(interleaved), False)
-    return out
-
-
-def _attend_checked(call: Call) -> tuple[Tensor, Tensor]:
-    return autograd.forward(platform_for(call.q.device).route(call), call)[:2]
 
 
 def _table(block_table: Tensor | None, cache_batch_idx: Tensor | None, q: Tensor) -> Tensor | None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from anyattn.core.call import Call
-from anyattn.ops import operators
+from anyattn.dispatch import operator_schema
 from anyattn.shims.flash_attn._conventions import call_of, from_flash_lse, packings_of, to_flash_lse
 from anyattn.shims.flash_attn._probabilities import replayable, signed_weights
 
@@ -120,7 +120,7 @@ def _flash_attn_varlen_backward(
 
 def forward(call: Call, return_softmax: bool) -> _Results:
     call = replayable(call._replace(return_lse=True))
-    out, lse = operators.attend(call, None)
+    out, lse = operator_schema.attend(call, None)
     weights = signed_weights(call) if return_softmax else out.new_empty(0)
     return out, to_flash_lse(lse), weights, out.new_empty(0, dtype=torch.int32) if call.noise is None else call.noise
 
@@ -140,7 +140,11 @@ def backward(
         raise ValueError("with dropout, rng_state must be the one that the forward returned for these q and k")
     call = call._replace(noise=noise if call.dropout > 0 else None, training=True)
     gradients = torch.ops.anyattn.attention_backward(
-        dout.to(q.dtype), None, out.to(q.dtype), from_flash_lse(lse).to(call.lse_dtype), *operators.flatten(call, None)
+        dout.to(q.dtype),
+        None,
+        out.to(q.dtype),
+        from_flash_lse(lse).to(call.lse_dtype),
+        *operator_schema.flatten(call, None),
     )
     for target, gradient in zip(targets, gradients):
         if target is not None:

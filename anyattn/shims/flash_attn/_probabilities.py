@@ -10,7 +10,7 @@ from anyattn.backends.reference.formula import score
 from anyattn.core.call import Call
 from anyattn.core.dropout import draw_noise
 from anyattn.core.integers import MAX_TOKENS
-from anyattn.dispatch import autograd
+from anyattn.dispatch.placement import placed
 
 _ROUNDING = 128
 
@@ -34,7 +34,7 @@ def signed_weights(call: Call) -> Tensor:
     q, k = call.q, call.k
     if call.dropout == 0:
         return q.new_empty(0)
-    call = autograd.placed(call)
+    call = placed(call)
     queries, keys = call.packing, call.kv_packing
     if keys is not None and keys.block_table is not None:
         raise ValueError("return_attn_probs with dropout needs keys that are not paged, got a block_table")

@@ -11,9 +11,10 @@ import torch
 import triton
 
 import anyattn as aa
+from anyattn.backends.hopper import backend, self_check
 from anyattn.core.describe import describe
 from anyattn.core.dropout import draw_noise
-from anyattn.kernels import hopper, launch
+from anyattn.kernels import launch
 from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER
 from tests.offline import Driver, meta
 from tests.sass import listing_of, stray_descriptors, undefined_reads
@@ -57,7 +58,7 @@ def faults(kernel):
     numbers = re.findall(r"^\s*(?:bar|barrier)\.sync\s+(\d+)", kernel.asm["ptx"], re.MULTILINE)
     if max(map(int, numbers)) >= FIRST_FREE_BARRIER.value:
         yield "has one of its numbered barriers taken by the compiler"
-    if hopper.has_run_on_hardware():  # the releases that it is tuned for
+    if self_check.has_run_on_hardware():  # the releases that it is tuned for
         if (spilled := int(re.search(r"STACK:(\d+)", listing)[1])) > MOST_SPILLED_BYTES:
             yield f"spills {spilled} bytes"
         if listing.count("WARPGROUP.DEPBAR") != kernel.asm["ptx"].count("wgmma.wait_group"):
@@ -66,21 +67,23 @@ def faults(kernel):
 
 def main():
     triton.runtime.driver.set_active(Driver("sm90"))
-    compile_kernel, found = launch._compile, []
+    compile_kernel, found = launch.Variant.compile, []
 
-    def inspect(kernel, arguments, constants):
-        compiled = compile_kernel(kernel, arguments, constants)[0]
-        if type(kernel).__name__.startswith("Gluon"):
-            found.extend(f"{compiled.name} {constants} {fault}" for fault in faults(compiled))
+    def inspect(variant):
+        compiled = compile_kernel(variant)
+        if type(variant.kernel).__name__.startswith("Gluon"):
+            found.extend(
+                f"{compiled.name} {variant.examples[-1]} {variant.constants} {fault}" for fault in faults(compiled)
+            )
             print(f"Triton {triton.__version__} built {compiled.name}", flush=True)
 
-    launch._compile = inspect
+    launch.Variant.compile = inspect
     for tokens, size, value_size, dtype, options in CASES:
         q, k, v = (meta(*tokens, *head, dtype=dtype) for head in ((8, size), (2, size), (2, value_size)))
         call = describe(q, k, v, **{"causal": True} | options)
         call = call._replace(noise=draw_noise(q, k)) if call.dropout else call
-        attended = hopper.forward(call)
-        hopper.backward(call, attended, attended.out, None)
+        attended = backend.forward(call)
+        backend.backward(call, attended, attended.out, None)
     raise SystemExit("\n".join(found) or None)
 
 

@@ -1,5 +1,6 @@
 """Runs the Gluon kernels: on a Hopper GPU as they are, and elsewhere in a stand-in that runs their source."""
 
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -7,12 +8,13 @@ import torch
 
 from anyattn.backends.hopper import backend
 from anyattn.core.describe import describe
-from anyattn.dispatch import autograd
+from anyattn.dispatch.attention import attend_call
 from tests import harness
 from tests.harness import DEVICE, device_for
 
 pytest.importorskip("triton", minversion="3.6")
 
+from anyattn.kernels import launch
 from anyattn.kernels.hopper import launchers
 
 
@@ -22,18 +24,19 @@ def use_kernels(monkeypatch):
         return
     from tests.stand_ins import gluon
 
-    real, target = launchers.launch, launchers.target(DEVICE)
+    real, target = launch.interpret, launch.target(DEVICE)
 
-    def launch(kernel, *arguments, **constants):
-        (gluon.launch if type(kernel).__name__.startswith("Gluon") else real)(kernel, *arguments, **constants)
+    def interpret(kernel, *arguments):
+        (gluon.interpret if type(kernel).__name__.startswith("Gluon") else real)(kernel, *arguments)
 
     def attend(_, *tensors, **options):
-        results = autograd.run(backend, describe(*tensors, **options))
+        results = attend_call(SimpleNamespace(backends=[backend]), describe(*tensors, **options), "hopper")
         return results if options.get("return_lse") else results[0]
 
+    monkeypatch.setattr(launch, "interpret", interpret)
+    monkeypatch.setattr(backend, "refusal", lambda traits: None)
     for module in (launchers, launchers.short):
-        monkeypatch.setattr(module, "launch", launch)
-        monkeypatch.setattr(module, "target", lambda device: target._replace(processors=4))
+        monkeypatch.setattr(module, "target", lambda device: target._replace(num_sms=4))
     monkeypatch.setattr(harness, "attend", attend)
 
 

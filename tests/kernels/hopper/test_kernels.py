@@ -9,15 +9,15 @@ import pytest
 import torch
 
 import anyattn as aa
-from anyattn.backends.cudnn import backend as cudnn
 from anyattn.backends.hopper import backend
-from anyattn.core.call import Attended
+from anyattn.core.call import Attended, Gradients
 from anyattn.core.describe import describe
 from tests import harness
 from tests.harness import DEVICE, check, compare, inputs
 from tests.kernels.hopper.running import run
 
-from anyattn.kernels.hopper import launchers, self_check  # isort: skip
+from anyattn.kernels.hopper import launchers  # isort: skip
+from anyattn.backends.hopper import self_check  # isort: skip
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -271,7 +271,7 @@ def test_a_workspace_has_room_for_every_step(seed):
     for length in lengths:
         seen = torch.ones(length, length).tril(right).triu(-left)
         steps += sum(bool(cell.any()) for block in seen.split(64) for cell in block.split(128, 1))
-    packing = aa.Packing.from_lengths(lengths)
+    packing = aa.Packing.from_lengths(lengths).snapshot(q.device)
     for kv_packing, fits in ((packing, steps.__eq__), (aa.Packing.from_lengths(lengths), steps.__le__)):
         call = describe(q, q, q, packing=packing, window=(left, right))._replace(kv_packing=kv_packing)
         assert fits(launchers.ds_workspace._steps(call, launchers.heuristics.measure(call))[0])
@@ -310,11 +310,10 @@ def test_the_backwards_memory_does_not_grow_with_empty_sequences(monkeypatch, si
     q = inputs(DEVICE, (1024,), heads=2, kv_heads=2, size=size)[0]
     call = describe(q, q, q, packing=aa.Packing.from_lengths([0] * 500 + [64] * 16), **options)
     attended = Attended(q, q[..., 0].float())
-    monkeypatch.setattr(launchers, "launch", mock.Mock())
-    monkeypatch.setattr(launchers.short, "launch", mock.Mock())
-    monkeypatch.setattr(launchers.portable, "backward", mock.Mock())
+    monkeypatch.setattr("anyattn.kernels.plan.Plan.launch", mock.Mock())
+    monkeypatch.setattr(launchers.portable, "backward", lambda *given: Gradients(*given[4].grads))
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
-        launchers.backward(call, attended, q, None)
+        backend.backward(call, attended, q, None)
     sizes = [max(event.self_cpu_memory_usage, event.self_device_memory_usage, 0) for event in profile.events()]
     assert 3 * q.nbytes <= sum(sizes) < 8 * q.nbytes  # three are the gradients
 
@@ -324,7 +323,7 @@ def broken(*_):
 
 
 def doubled(*arguments):
-    gradients = launchers.backward(*arguments)
+    gradients = type(backend).backward(backend, *arguments)
     return gradients._replace(k=2 * gradients.k)
 
 
@@ -336,7 +335,7 @@ def test_a_new_triton_release_is_checked_once(monkeypatch, faults, reason):
     monkeypatch.setattr(self_check, "_RUN_ON_HARDWARE", ())
     monkeypatch.setattr(self_check, "_LENGTHS", [130, 20])
     for name, fault in faults.items():
-        monkeypatch.setattr(self_check, name, fault)
+        monkeypatch.setattr(backend, name, fault)
     self_check.disagreement.cache_clear()
     for length in (10, 900):
         q, k, v = inputs(DEVICE, (length,), heads=2, kv_heads=1)
@@ -396,48 +395,6 @@ def test_a_thousand_repeats(kind, size):
 def traits(tokens, size=128, **options):
     q = torch.empty(*tokens, 16, size, dtype=torch.bfloat16, device="meta")
     return describe(q, q, q, **options).traits()
-
-
-@pytest.mark.parametrize("size", [64, 128, 192])
-@pytest.mark.parametrize("causal", [False, True])
-def test_packed_routes_do_not_depend_on_lengths(size, causal):
-    batches = [1], [3] * 5000, [60_000, 9]
-    calls = [traits((sum(n),), size, packing=aa.Packing.from_lengths(n), causal=causal) for n in batches]
-    assert {backend.defers(call) is None for call in calls} == {True}
-
-
-def test_calls_that_cannot_fill_the_device_are_left_to_others():
-    assert backend.defers(traits((4, 4096))) is None
-    assert "few queries" in backend.defers(traits((4096, 1)))
-    assert "few queries" in backend.defers(traits((1, 256)))
-
-
-@pytest.fixture
-def willing_cudnn(monkeypatch):
-    monkeypatch.setattr(cudnn, "refusal", lambda traits: None)
-    monkeypatch.setattr(cudnn, "defers", lambda traits: None)
-
-
-@pytest.mark.parametrize(
-    "size, length, ours",  # for causal inference and training
-    [(192, 1000, [False, True]), (192, 3000, [False, False]), (256, 1000, [False, True]), (256, 3000, [True, True])],
-)
-def test_wide_heads_are_shared_with_cudnn(size, length, ours, willing_cudnn):
-    call = traits((8, length), size, causal=True)._replace(device=torch.device("cuda", 0))
-    assert [backend.defers(call._replace(training=training)) is None for training in (False, True)] == ours
-
-
-def test_very_long_inference_is_left_to_cudnn(willing_cudnn):
-    call = traits((1, 2**16), 64)._replace(device=torch.device("cuda", 0))
-    assert "cuDNN" in backend.defers(call)
-    for change in ({"training": True}, {"right": 0}, {"k_length": 2**15}, {"head_size": 128}):
-        assert backend.defers(call._replace(**change)) is None
-
-
-def test_narrow_models_are_left_to_plain_triton():
-    packed = {"packing": aa.Packing.from_lengths([9000]), "causal": True}
-    assert backend.defers(traits((9000,), 40, **packed)) is None
-    assert "narrow models" in backend.defers(traits((9000,), 32, **packed))
 
 
 @pytest.mark.parametrize(

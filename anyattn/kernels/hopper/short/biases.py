@@ -21,7 +21,8 @@ from anyattn.kernels.hopper import fragments, pipeline, scheduler, tma_copy, wgm
 from anyattn.kernels.hopper.arguments import ROWS, Config, Sizes
 from anyattn.kernels.hopper.fragments import LINE, LINES
 from anyattn.kernels.hopper.tma_copy import SWIZZLED, Coords
-from anyattn.kernels.launch import cdiv, launch
+from anyattn.kernels.launch import cdiv
+from anyattn.kernels.plan import plan_of
 from anyattn.kernels.portable import arguments, memory, scores
 from anyattn.kernels.portable.arguments import Features, Rows, Scalars, Stats, operand, stats
 from anyattn.kernels.portable.scores import INFINITY, Pairs
@@ -55,7 +56,8 @@ def fits(call: Call, bias: Tensor) -> bool:
 
 def blocks_of(bias: Tensor) -> Any:
     if spare := -bias.shape[-1] % 8:
-        bias = torch.nn.functional.pad(bias, (0, spare))
+        given, bias = bias, bias.new_zeros((*bias.shape[:3], bias.shape[3] + spare))
+        bias.narrow(3, 0, given.shape[3]).copy_(given)
     return tma_copy.blocks_of(with_aligned_rows(bias).transpose(1, 2), ROWS.value, ROWS.value)
 
 
@@ -68,9 +70,8 @@ def prepare(call: Call, bias: Tensor, sizes: Sizes, lse: Tensor, spec: Config) -
         groups = 1 << max(min(_LEAST_BLOCKS // math.prod(blocks), sizes.sequences).bit_length() - 1, 0)
         grouping = 0, groups - 1
     parts = lse.new_empty((groups, *blocks, _AREA.value), dtype=torch.float32)
-    launch(
+    plan_of(lse).launch(
         _prepare,
-        lse.device,
         (sizes.sequences * sizes.heads * cdiv(sizes.q_len, _CHECKED.value),),
         q=operand(call.q, ROWS.value),
         k=operand(call.k, ROWS.value),
@@ -89,9 +90,8 @@ def prepare(call: Call, bias: Tensor, sizes: Sizes, lse: Tensor, spec: Config) -
 
 def gradient(bias: Tensor, sizes: Sizes, learned: Learned, factor: float) -> Tensor:
     grad, (groups, heads, rows, keys, _) = bias.new_empty(bias.shape), learned.parts.shape
-    launch(
+    plan_of(grad).launch(
         _add_up,
-        grad.device,
         (bias.shape[1] * rows * keys,),
         x=learned,
         grad=grad,

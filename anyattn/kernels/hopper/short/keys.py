@@ -17,7 +17,7 @@ from anyattn.kernels.hopper.arguments import ROWS
 from anyattn.kernels.hopper.pipeline import LANES, PLAIN, Pipeline, paired, stage
 from anyattn.kernels.hopper.primitives import sync_warps
 from anyattn.kernels.hopper.tma_copy import SWIZZLED, Coords
-from anyattn.kernels.launch import launch
+from anyattn.kernels.plan import plan_of
 from anyattn.kernels.portable.arguments import Dropout, scores
 
 _LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
@@ -65,8 +65,8 @@ def start(call: Call, counters: int) -> tuple[Tensor, Padding | None]:
         return call.q.new_zeros(counters, dtype=torch.int32), None
     mask, zeros = scores(call.mask), call.q.new_empty(counters, dtype=torch.int32)
     padding = Padding(call.mask, mask.batch_stride, zeros.new_empty((len(call.q), 2)))
-    launch(
-        _find_ranges, zeros.device, (len(call.q),), padding=padding, length=call.k.shape[1], zeros=zeros, count=counters
+    plan_of(zeros).launch(
+        _find_ranges, (len(call.q),), padding=padding, length=call.k.shape[1], zeros=zeros, count=counters
     )
     return zeros, padding
 

@@ -13,7 +13,8 @@ from anyattn.kernels.hopper import heuristics
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Config, Sizes
 from anyattn.kernels.hopper.short import backward_kernel, biases, forward_kernel, keys
 from anyattn.kernels.hopper.tma_copy import blocks_of, strided
-from anyattn.kernels.launch import cdiv, launch, target
+from anyattn.kernels.launch import cdiv, target
+from anyattn.kernels.plan import plan_of
 from anyattn.kernels.portable.arguments import Dropout, Stats, dropping, scores, stats
 from anyattn.kernels.portable.splits import add_up
 
@@ -88,10 +89,9 @@ def forward(call: Call, sizes: Sizes) -> Attended:
     sizes = heuristics.independent(sizes, tiles.size, sizes.heads // pack_gqa, 4 * _ROWS * pack_gqa / sizes.group)
     out, lse = empty_output(call.q, call.v.shape[-1]), empty_lse(call.q, torch.float32)
     counter, padding = keys.start(call, 1)
-    launch(
+    plan_of(out).launch(
         forward_kernel.short_forward,
-        out.device,
-        (min(sizes.work_count, target(out.device).processors * _FORWARD_PROGRAMS),),
+        (min(sizes.work_count, target(out.device).num_sms * _FORWARD_PROGRAMS),),
         **_descriptors(q=call.q, k=call.k, v=call.v, out=out),
         bias_blocks=None if call.bias is None else biases.blocks_of(call.bias),
         lse=stats(lse),
@@ -137,7 +137,7 @@ def backward(call: Call, sizes: Sizes, attended: Attended, grad_out: Tensor, gra
         heuristics.with_slots(call, sizes, _ROWS),
         _with_band(heuristics.backward_config(call), call, backward=True),
     )
-    programs, windowed = _BACKWARD_PROGRAMS * target(q.device).processors, _is_windowed(call, sizes)
+    programs, windowed = _BACKWARD_PROGRAMS * target(q.device).num_sms, _is_windowed(call, sizes)
     limit = 0 if call.packing is None or windowed else _packed_limit(sizes.group)
     tiles = tile_list(call, "whole" if limit else "k", _TILE, 1, limit)
     together = 0 if windowed else _ABREAST
@@ -154,9 +154,8 @@ def backward(call: Call, sizes: Sizes, attended: Attended, grad_out: Tensor, gra
     per_sequence = cdiv(sizes.q_len, _ROWS) if call.packing is None else 1
     by_block = Stats(sink_parts.view(torch.float32), 2 * per_sequence, 2 * blocks)
     learned = None if bias is None else biases.prepare(call, bias, sizes, attended.lse, spec)
-    launch(
+    plan_of(q).launch(
         backward_kernel.short_backward,
-        q.device,
         (min(tiles.most * sizes.kv_heads * splits, programs),),
         **_descriptors(q=q, k=call.k, v=call.v, grad_out=grad_out, out=attended.out, grad_q=grads[0]),
         grad_k=strided(grads[1]),
@@ -187,7 +186,8 @@ def backward(call: Call, sizes: Sizes, attended: Attended, grad_out: Tensor, gra
         add_up(parts, grads[1:], splits)
     grad_bias = grad_sinks = None
     if call.sinks is not None:
-        grad_sinks = by_block.data[: 2 * blocks * sizes.heads].view(sizes.heads, -1).sum(1).to(call.sinks.dtype)
+        by_head = by_block.data[: 2 * blocks * sizes.heads].view((sizes.heads, 2 * blocks))
+        grad_sinks = plan_of(q).summed(by_head, 1, like=call.sinks)
     if bias is not None and learned is not None:
         grad_bias = biases.gradient(bias, sizes, learned, noise.scale if noise else 1.0)
     return Gradients(grads[0], grads[1], grads[2], grad_bias, grad_sinks)

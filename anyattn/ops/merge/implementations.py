@@ -1,9 +1,8 @@
 """Each backend's merge of partial attention results."""
 
-import functools
-import importlib
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +10,10 @@ from torch import Tensor
 
 from anyattn.backends.base import Backend
 from anyattn.backends.triton import backend as triton
-from anyattn.compat.modes import is_plain, is_transformed
-from anyattn.dispatch.autograd import needs_graph
+from anyattn.backends.triton import kernels
+from anyattn.compat.modes import is_plain, is_transformed, needs_graph
+from anyattn.core.errors import KernelError
+from anyattn.dispatch import launchers
 
 _MAX_HEAD_SIZE = 4096
 _PARTS_AT_ONCE = 8  # the kernels unroll their parts, and take each one's strides as arguments
@@ -51,7 +52,7 @@ def run(
 def _kernels_refusal(traits: MergeTraits) -> str | None:
     if traits.device.type != "cpu" and not triton.serves(traits.device):
         return f"cannot drive {traits.device}"
-    if traits.device.type == "cpu" and not _kernels().INTERPRETED:
+    if traits.device.type == "cpu" and not kernels("merge").INTERPRETED:
         return "needs a GPU, or TRITON_INTERPRET=1 for CPU tensors"
     if traits.device.type == "cpu" and traits.dtype == torch.bfloat16:
         return "Triton's interpreter computes bfloat16 wrongly"
@@ -86,10 +87,10 @@ def formula(outputs: Sequence[Tensor], lses: Sequence[Tensor], traits: MergeTrai
 
 def _normalized(lses: Tensor) -> tuple[Tensor, Tensor]:
     """Softmax and log-sum-exp over the first axis. The gradient of torch's `logsumexp` loses digits to a large LSE."""
-    top = lses.detach().amax(0)
-    weights = (lses - top).exp_()
-    mass = weights.sum(0)
-    return weights / mass, top + mass.log()
+    row_max = lses.detach().amax(0)
+    weights = (lses - row_max).exp_()
+    row_sum = weights.sum(0)
+    return weights / row_sum, row_max + row_sum.log()
 
 
 def fused(outputs: Sequence[Tensor], lses: Sequence[Tensor], traits: MergeTraits) -> tuple[Tensor, Tensor]:
@@ -102,16 +103,11 @@ def fused(outputs: Sequence[Tensor], lses: Sequence[Tensor], traits: MergeTraits
     return _launch(outputs, lses, traits)
 
 
-@functools.cache
-def _kernels() -> Any:
-    return importlib.import_module("anyattn.kernels.common.merge")
-
-
 def _launch(outputs: Sequence[Tensor], lses: Sequence[Tensor], traits: MergeTraits) -> tuple[Tensor, Tensor]:
-    like = outputs[0]
-    merged = like.new_empty(like.shape, dtype=traits.dtype), like.new_empty(like.shape[:-1], dtype=traits.lse_dtype)
-    _kernels().forward(list(zip(outputs, lses)), merged)
-    return merged
+    with suppress(KernelError):
+        out, lse = launchers.run(kernels("merge").forward, *outputs, *lses, traits.dtype, traits.lse_dtype)
+        return out, lse
+    return formula(outputs, lses, traits)
 
 
 def _halves(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
@@ -128,7 +124,7 @@ class _Merge(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
-        if needs_graph(*grads):
-            return None, *torch.func.vjp(lambda *given: formula(*_halves(given), ctx.traits), *tensors)[1](grads)
-        of_outputs, of_lses = zip(*_kernels().backward(list(zip(*_halves(tensors))), grads))
-        return None, *of_outputs, *of_lses
+        if not needs_graph(*grads):
+            with suppress(KernelError):
+                return None, *launchers.run(kernels("merge").backward, *grads, *tensors)
+        return None, *torch.func.vjp(lambda *given: formula(*_halves(given), ctx.traits), *tensors)[1](grads)

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 import triton
 
+from anyattn.backends.base import Backend
+from anyattn.backends.triton import backend as portable
 from anyattn.core.block_mask import BlockMask
 from anyattn.core.call import Call, Traits
 from anyattn.core.dropout import draw_noise
 from anyattn.core.packing import Packing
-from anyattn.kernels import portable as portable
-from anyattn.kernels.hopper.launchers import backward, forward
 from anyattn.kernels.launch import TRITON_VERSION, cdiv
 
 _RUN_ON_HARDWARE = ((3, 6),)
@@ -38,7 +38,7 @@ def _example(traits: Traits, padding: bool) -> tuple[Call, torch.Tensor]:
         packing = Packing.from_lengths(_LENGTHS)
         if traits.layout == "groups":
             packing = Packing.from_groups(_LENGTHS[:1], [_LENGTHS[1:]])
-        options["packing"] = options["kv_packing"] = packing.to(traits.device)
+        options["packing"] = options["kv_packing"] = packing.snapshot(traits.device)
     if traits.mask:
         options["mask"] = draw(1, 1, 1 if padding else tokens[-1], tokens[-1]) > 0
     if traits.block_mask:
@@ -55,21 +55,21 @@ def _example(traits: Traits, padding: bool) -> tuple[Call, torch.Tensor]:
     return Call(q, k, v, traits.head_size**-0.5, **options), grad_out
 
 
-def _errors(traits: Traits, padding: bool) -> list[float]:
+def _errors(hopper: Backend, traits: Traits, padding: bool) -> list[float]:
     (call, grad_out), results = _example(traits, padding), []
-    for attend, differentiate in ((forward, backward), (portable.forward, portable.backward)):
-        attended = attend(call)
-        gradients = differentiate(call, attended, grad_out, None)[:4] if traits.training else ()
+    for backend in (hopper, portable):
+        attended = backend.forward(call)
+        gradients = backend.backward(call, attended, grad_out, None)[:4] if traits.training else ()
         results.append([x.float() for x in (attended.out, *gradients) if x is not None])
     return [((ours - theirs).norm() / theirs.norm()).item() for ours, theirs in zip(*results)]
 
 
 @functools.cache
-def disagreement(traits: Traits) -> str | None:
+def disagreement(hopper: Backend, traits: Traits) -> str | None:
     """Why the kernels for this class of call cannot be trusted, or None."""
     try:
         with torch.no_grad():
-            errors = [error for padding in range(1 + traits.mask) for error in _errors(traits, bool(padding))]
+            errors = [error for padding in range(1 + traits.mask) for error in _errors(hopper, traits, bool(padding))]
     except Exception as error:  # a compiler can raise anything
         cause = str(error).strip().rpartition("\n")[2]
         return f"does not run on Triton {triton.__version__}: {type(error).__name__}: {cause}"

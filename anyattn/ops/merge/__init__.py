@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from anyattn.backends.base import Backend
-from anyattn.backends.common import merge
-from anyattn.compat.modes import is_plain, is_transformed
-from anyattn.dispatch import routing
+from anyattn.compat.modes import is_plain
+from anyattn.core.memory import with_memory
+from anyattn.dispatch import cache, routing
+from anyattn.ops.merge import implementations
 from anyattn.platforms.selection import platform_for
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -27,9 +28,9 @@ def merge_attention(
     """
     outputs, lses = _tensors("outputs", outputs), _tensors("lses", lses)
     traits = _describe(outputs, lses)
-    if not is_plain(outputs[0]) or is_transformed() or outputs[0].is_meta:
-        return merge.formula(outputs, lses, traits)
-    return merge.run(_route(traits, backend), outputs, lses, traits)
+    if not is_plain(outputs[0]) or outputs[0].is_meta:
+        return implementations.formula(outputs, lses, traits)
+    return implementations.run(_route(traits, backend), outputs, lses, traits)
 
 
 def _tensors(name: str, values: Any) -> list[Tensor]:
@@ -39,10 +40,10 @@ def _tensors(name: str, values: Any) -> list[Tensor]:
     for value in values:
         if not isinstance(value, Tensor) or value.dtype not in _FLOATS:
             raise TypeError(f"{name} must hold floating-point tensors, got {getattr(value, 'dtype', type(value))}")
-    return values
+    return [with_memory(name, x) for x in values]
 
 
-def _describe(outputs: list[Tensor], lses: list[Tensor]) -> merge.MergeTraits:
+def _describe(outputs: list[Tensor], lses: list[Tensor]) -> implementations.MergeTraits:
     if not outputs or len(outputs) != len(lses):
         raise ValueError(f"outputs and lses must hold as many parts, at least one, got {len(outputs)} and {len(lses)}")
     shape, device, dtype, lse_dtype = outputs[0].shape, outputs[0].device, outputs[0].dtype, torch.float32
@@ -58,13 +59,15 @@ def _describe(outputs: list[Tensor], lses: list[Tensor]) -> merge.MergeTraits:
         if torch.float64 in (out.dtype, lse.dtype):
             lse_dtype = torch.float64
     training = torch.is_grad_enabled() and any([x.requires_grad for x in outputs + lses])
-    return merge.MergeTraits(device, dtype, lse_dtype, shape[-1], training)
+    return implementations.MergeTraits(device, dtype, lse_dtype, shape[-1], training)
 
 
-def _route(traits: merge.MergeTraits, name: str | None) -> Backend:
-    if (backend := routing.decisions.get((traits, name))) is None:
+def _route(traits: implementations.MergeTraits, name: str | None) -> Backend:
+    if (backend := cache.entries.get((traits, name))) is None:
         candidates = platform_for(traits.device).backends
-        route = routing.choose(candidates, traits.device, "merge", lambda one: merge.refusal(one, traits), name=name)
+        route = routing.choose(
+            candidates, traits.device, "merge", lambda one: implementations.refusal(one, traits), name=name
+        )
         # Plain torch merges at a fair speed, so an accelerator without Triton gets no warning.
-        backend = routing.decisions[traits, name] = routing.resolve(route, traits, False)
+        backend = cache.keep((traits, name), routing.resolve(route, traits, False))
     return backend

@@ -6,25 +6,21 @@ from collections.abc import Iterator
 from types import ModuleType
 
 import torch
-from torch import Tensor
 
 from anyattn.backends.base import Backend, import_failure, triton_failure
+from anyattn.backends.common.kernel_passes import KernelBackend, Launchers
 from anyattn.backends.triton import backend as plain
 from anyattn.compat.modes import is_capturing
 from anyattn.core import settings
-from anyattn.core.call import Attended, Call, Gradients, Traits
+from anyattn.core.call import Call, Traits
 
 _KERNELS = "anyattn.kernels.hopper"
 _MAX_HEAD_SIZE = 256
 _MAX_MASKED_HEAD_SIZE = 128
 _MAX_MASKED_PAIRS = 2**34
 _MAX_MASKED_LENGTH = 2**21
-_FEW_QUERIES = 128  # in a sequence
-_FEW_ROWS = 2**14  # about one tile for each processor
 _MAX_DROPOUT_HEAD_SIZE = 64
 _MAX_BIASED_HEAD_SIZE, _MAX_BIASED_KEYS = 64, 512
-_SHORT_WIDE, _LONG_WIDE = 1024, 2048  # keys
-_NARROW_MODEL = 512  # heads times head size
 
 
 @functools.cache
@@ -65,28 +61,22 @@ def _limits(traits: Traits) -> Iterator[str]:
             yield f"the cells of a mask of {lengths[0]} by {lengths[1]} tokens cannot be counted in int32"
 
 
-def _beats_cudnn(traits: Traits, size: int) -> bool:
-    """Above head size 128, where the kernels work at 256. The backward wins more often than the forward."""
-    if size <= 192:
-        return traits.training and traits.k_length <= _SHORT_WIDE
-    return traits.training or not traits.causal or traits.k_length > _LONG_WIDE
-
-
-def _doubt(traits: Traits) -> str | None:
+def _doubt(backend: Backend, traits: Traits) -> str | None:
     """On a Triton release that these kernels have not run on, tries each class of call once before it is served."""
-    if _kernels().has_run_on_hardware() or traits.dtype not in Hopper.dtypes:
+    from anyattn.backends.hopper import self_check
+
+    if self_check.has_run_on_hardware() or traits.dtype not in Hopper.dtypes:
         return None
     if is_capturing(traits.device):
         return "cannot check itself on this Triton release while a graph is being captured"
     # At head size 64, a dense call's keys choose between kernels.
     keys = min(max(traits.k_length, 512), 4096) if traits.layout == "dense" and traits.head_size <= 64 else 0
-    return _kernels().disagreement(traits._replace(sequences=0, q_length=0, k_length=keys))
+    return self_check.disagreement(backend, traits._replace(sequences=0, q_length=0, k_length=keys, whole_tiles=False))
 
 
-class Hopper(Backend):
+class Hopper(KernelBackend):
     name = "hopper"
     priority = 90
-    replayable = True
     capabilities = (
         *("dense", "packed", "groups", "training", "causal", "window"),
         *("mask", "bias", "bias_grad", "block_mask", "softcap", "sinks", "dropout", "lse_grad"),
@@ -105,28 +95,11 @@ class Hopper(Backend):
             return
         reasons = [*plain.constraints(traits), *_limits(traits)]
         yield from reasons
-        if not reasons and (reason := _doubt(traits)):
+        if not reasons and (reason := _doubt(self, traits)):
             yield reason
 
-    def defers(self, traits: Traits) -> str | None:
-        size = max(traits.head_size, traits.value_size)
-        if traits.layout != "dense" and (traits.square or traits.deterministic):
-            # No length decides, so that a new batch compiles nothing and a sequence's bits do not depend on the others.
-            if traits.heads * traits.head_size <= _NARROW_MODEL:
-                return "narrow models are bound by the host, where plain Triton costs less"
-            return None
-        queries = traits.q_length * (traits.sequences if traits.layout == "dense" else 1)
-        if queries < _FEW_QUERIES * traits.sequences or queries * traits.heads < _FEW_ROWS:
-            return "few queries do not fill its tiles"
-        if size == 64 or (size > 128 and not _beats_cudnn(traits, size)):
-            return plain.defers(traits)  # to cuDNN, which is faster than both where that one defers
-        return None
-
-    def forward(self, call: Call) -> Attended:
-        return _kernels().forward(call)
-
-    def backward(self, call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-        return _kernels().backward(call, attended, grad_out, grad_lse)
+    def launchers(self, call: Call) -> Launchers:
+        return _kernels().forward, _kernels().backward
 
 
 backend = Hopper()

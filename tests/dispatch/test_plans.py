@@ -1,11 +1,12 @@
-"""A repeated call is replayed from a recording, and must give what a fresh one gives."""
+"""A plan that is run again, on other memory, must give what a fresh one gives."""
 
 import copy
 import gc
 import random
 import threading
+import warnings
 import weakref
-from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,19 +15,23 @@ from torch.utils.checkpoint import checkpoint
 import anyattn as aa
 from anyattn.backends import registry
 from anyattn.core.describe import describe
-from anyattn.core.memo import decisions
-from anyattn.dispatch import autograd, replay
+from anyattn.dispatch import cache, routing
+from anyattn.dispatch.attention import attend_call
 from anyattn.shims.flash_attn import flash_attn_with_kvcache
 from anyattn.shims.flash_attn.ops.triton.cross_entropy import cross_entropy_loss
-from tests.backends.test_memory import PeakBytes
+from anyattn.shims.flash_attn.ops.triton.rotary import apply_rotary
 from tests.harness import DEVICE, HALF, device_for, inputs
 
 pytest.importorskip("triton")
 
-from anyattn.kernels import launch, recording
+import triton
+
+from anyattn.kernels import launch, plan
 
 ON_GPU = DEVICE.type == "cuda"
-pytestmark = pytest.mark.skipif(not ON_GPU and launch.TRITON_VERSION != (3, 6), reason="the stand-in is 3.6's driver")
+pytestmark = pytest.mark.skipif(
+    not ON_GPU and launch.TRITON_VERSION < (3, 6), reason="the stand-in is for Triton 3.6 on"
+)
 
 
 @pytest.fixture
@@ -42,21 +47,16 @@ def driver(monkeypatch, bare):
 
         return driver.install(monkeypatch, bare)
     if not bare:
-        monkeypatch.setattr(launch, "_bare_start", lambda *given: None)
-        monkeypatch.setattr(launch, "_runners", {})
+        monkeypatch.setattr("anyattn.compat.triton_launcher._c_launcher", lambda *given: None)
+        monkeypatch.setattr(launch, "_variants", {})
 
 
 @pytest.fixture
-def fresh_passes(monkeypatch):
-    """Counts the passes that were not replayed."""
-    counts = Counter()
-    for backend in (registry.backends()[name] for name in ("triton", "hopper")):
-        for name in ("forward", "backward"):
-            real = getattr(type(backend), name)
-            monkeypatch.setattr(
-                type(backend), name, lambda *given, real=real, name=name: counts.update([name]) or real(*given)
-            )
-    return counts
+def made(monkeypatch):
+    """The plans that were made ready to run."""
+    plans, load = [], plan.Plan.load
+    monkeypatch.setattr(plan.Plan, "load", lambda self, results: plans.append(self) or load(self, results))
+    return plans
 
 
 def leaves(*tokens, heads=2, kv_heads=1, size=16):
@@ -76,10 +76,9 @@ def step(tensors, attention=aa.attention, **options):
 
 def assert_as_fresh(tensors, **options):
     got = step(tensors, **options)
-    kept = dict(decisions)
-    decisions.clear()
-    expected = step(tensors, **options)
-    decisions.update(kept)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cache, "epoch", object())
+        expected = step(tensors, **options)
     for ours, theirs in zip(got, expected, strict=True):
         torch.testing.assert_close(ours, theirs, atol=0, rtol=0, check_stride=True)
 
@@ -126,41 +125,42 @@ def random_call(rng):
 
 
 @pytest.mark.parametrize("seed", range(16))
-def test_replayed_and_fresh_calls_agree(seed, fresh_passes):
+def test_repeated_and_fresh_calls_agree(seed, made):
     draw, training = random_call(random.Random(seed))
     drawn = [draw() for _ in range(3)]
     with torch.inference_mode(not training and seed % 2 == 0):
         for tensors, options in drawn[:2]:
             step(tensors, **options)
         assert_as_fresh(drawn[2][0], **drawn[2][1])
-    assert fresh_passes == Counter(forward=3, backward=3 * training)
+    assert len(made) == 2 * (1 + training)
 
 
 @pytest.mark.parametrize("bare", [True, False])
 @pytest.mark.parametrize("name", ["triton", "hopper"])
-def test_descriptors_follow_their_tensors(name, monkeypatch, fresh_passes):
+def test_descriptors_follow_their_tensors(name, monkeypatch, made):
     if ON_GPU:
         device_for(name)
     monkeypatch.setattr("anyattn.kernels.portable.launchers._DESCRIPTOR_WIDTH", 0)
+    monkeypatch.setattr(chosen := registry.backends()[name], "refusal", lambda traits: None)
 
     def attention(*tensors, backend, **options):
-        return autograd.run(registry.backends()[name], describe(*tensors, **options))[0]
+        return attend_call(SimpleNamespace(backends=[chosen]), describe(*tensors, **options), name)[0]
 
     options = {"packing": aa.Packing.from_lengths([9, 70]), "causal": True, "deterministic": True}
     first, second = (leaves(79, heads=1, size=64) for _ in range(2))
     warm(first, attention=attention, **options)
     assert_as_fresh(second, attention=attention, **options)
-    assert fresh_passes == Counter(forward=3, backward=3)
+    assert len(made) == 4
 
 
-def test_inputs_that_were_one_tensor_when_recorded():
+def test_inputs_that_were_one_tensor_when_planned():
     tensors = leaves(1, 9, heads=1)
     warm(tensors[:1] * 3)
     assert_as_fresh(tensors)
 
 
 @pytest.mark.parametrize("layout", ["unaligned", "heads first", "strided"])
-def test_another_layout_is_another_recording(layout):
+def test_another_layout_is_another_plan(layout):
     tensors = leaves(1, 9, kv_heads=2)
     warm(tensors)
     assert_as_fresh([laid_out(x.detach(), layout).requires_grad_() for x in tensors])
@@ -173,7 +173,7 @@ def test_edited_offsets():
     torch.testing.assert_close(step(tensors, packing=packing), step(tensors, packing=aa.Packing.from_lengths([9, 3])))
 
 
-def test_each_packing_of_the_queries_has_its_own_recording():
+def test_each_packing_of_the_queries_has_its_own_work_list():
     tensors, keys = leaves(12), aa.Packing.from_lengths([4, 8])
     warm(tensors, packing=aa.Packing.from_lengths([6, 6]), kv_packing=keys)
     assert_as_fresh(tensors, packing=aa.Packing.from_lengths([11, 1]), kv_packing=keys)
@@ -187,7 +187,7 @@ def test_a_new_filter_takes_effect():
             step(tensors, packing=packing, backend=None)
 
 
-def test_modes_that_begin_after_the_recording(fresh_passes):
+def test_modes_that_begin_after_the_plan(made):
     tensors = [x.detach().float().requires_grad_() for x in leaves(1, 9)]
     warm(tensors)
     with torch.no_grad():
@@ -195,17 +195,17 @@ def test_modes_that_begin_after_the_recording(fresh_passes):
     with torch.autocast(DEVICE.type, HALF):
         warm(tensors)
         assert step(tensors)[0].dtype == HALF
-    before = fresh_passes["forward"]
+    before = len(made)
     torch.use_deterministic_algorithms(True)
     try:
         step(tensors)
     finally:
         torch.use_deterministic_algorithms(False)
-    assert fresh_passes["forward"] == before + 1
+    assert len(made) == before + 2
 
 
 @pytest.mark.parametrize("kind", ["plain", "mask", "bias"])
-def test_sdpa_repeats_a_call_with_other_tensors_and_scales(kind, fresh_passes, monkeypatch):
+def test_sdpa_repeats_a_call_with_other_tensors_and_scales(kind, made, monkeypatch):
     monkeypatch.setattr("anyattn.dispatch.sdpa.handoff._torch_keeps_up", lambda *given: False)
 
     def draw():
@@ -216,14 +216,20 @@ def test_sdpa_repeats_a_call_with_other_tensors_and_scales(kind, fresh_passes, m
     def attention(*tensors, backend, **options):
         return aa.sdpa(*tensors, **options)
 
+    def torch_sdpa(*tensors, backend, attn_mask, scale):
+        wide = (x.float() for x in tensors)
+        return torch.nn.functional.scaled_dot_product_attention(*wide, attn_mask, scale=scale).to(HALF)
+
     with aa.use_backends("triton"):
         for scale in (0.5, 0.5, 0.5, 0.25):
             tensors, mask = draw()
-            assert_as_fresh(tensors, attention=attention, attn_mask=mask, scale=scale)
-    assert fresh_passes == Counter(forward=7, backward=7)
+            got = step(tensors, attention, attn_mask=mask, scale=scale)
+            expected = step(tensors, torch_sdpa, attn_mask=mask, scale=scale)
+            torch.testing.assert_close(got, expected, atol=2e-2, rtol=2e-2)
+    assert len(made) == 4
 
 
-def test_a_replayed_sdpa_is_as_ordinary_a_tensor_as_the_first(monkeypatch):
+def test_a_repeated_sdpa_is_as_ordinary_a_tensor_as_the_first(monkeypatch):
     monkeypatch.setattr("anyattn.dispatch.sdpa.handoff._torch_keeps_up", lambda *given: False)
     tensors = [x.detach().transpose(1, 2).contiguous().requires_grad_() for x in leaves(2, 9, kv_heads=2)]
 
@@ -257,11 +263,11 @@ def test_training_with_a_mask_and_slopes_from_inference_mode():
     torch.testing.assert_close(step(tensors, **made), step(tensors, **{name: x.clone() for name, x in made.items()}))
 
 
-def test_a_neighborhood_is_replayed_and_its_neighbour_is_not(fresh_passes):
+def test_each_neighborhood_has_its_own_plan(made):
     for window in (3, 3, 3, 2):
         tensors = [x.detach().unflatten(1, (3, 4)).requires_grad_() for x in leaves(1, 12)]
         assert_as_fresh(tensors, attention=aa.neighborhood_attention, window=window)
-    assert fresh_passes == Counter(forward=7, backward=7)
+    assert len(made) == 2 * (2 + 4)  # two windows, and four fresh calls
     with pytest.raises(TypeError, match="must be an integer"):
         step(tensors, aa.neighborhood_attention, window=2.0)
 
@@ -273,17 +279,14 @@ def test_sinks_that_begin_to_need_a_gradient():
 
 
 @pytest.fixture
-def programs(monkeypatch):
-    """What each recording gave. All our kernels run, on the CPU too."""
-    made, record = [], replay.record
-    monkeypatch.setattr(replay, "record", lambda *given: made.append(record(*given)) or made[-1])
+def all_kernels(monkeypatch):
+    """All our kernels run, on the CPU too."""
     monkeypatch.setattr(registry.backends()["triton"], "serves", lambda device: True)
-    return lambda: [program is not None for _, program in made]
 
 
 @pytest.mark.parametrize("name", ["triton", "reference"])
 @pytest.mark.parametrize("layout", ["rows", "pages", "one length"])
-def test_decoding_follows_lengths_whose_edits_leave_no_trace(layout, name, programs):
+def test_decoding_follows_lengths_whose_edits_leave_no_trace(layout, name, made, all_kernels):
     with torch.inference_mode(), aa.use_backends(["reference", name]):
         lengths, keys = torch.tensor([5, 5] if layout == "one length" else [0, 13], device=DEVICE), leaves(2, 32)[1:]
         caches, expected = ([x.detach().clone() for x in keys] for _ in range(2))
@@ -298,14 +301,14 @@ def test_decoding_follows_lengths_whose_edits_leave_no_trace(layout, name, progr
             wanted, expected = flash_attn_with_kvcache(*wide, lengths.cpu()), wide[1:3]
             torch.testing.assert_close((out, *caches), (wanted, *expected), atol=0.05, rtol=0.02, check_dtype=False)
             lengths += 1
-    assert programs() == [name == "triton"]
+    assert len(made) == 1 + (name == "triton")
 
 
 @pytest.mark.parametrize("layout", ["self", "cross", "groups"])
 @pytest.mark.parametrize("offsets", ["host", "device"])
-def test_a_compiled_call_follows_offsets_whose_edits_leave_no_trace(offsets, layout, programs, monkeypatch):
+def test_a_compiled_call_follows_offsets_whose_edits_leave_no_trace(offsets, layout, made, all_kernels, monkeypatch):
     if offsets == "device":
-        monkeypatch.setattr("anyattn.ops.traced.on_host", lambda x: False)
+        monkeypatch.setattr("anyattn.ops.operators.on_host", lambda x: False)
     torch.compiler.reset()
     compiled, kept = torch.compile(aa.attention, backend="aot_eager", fullgraph=True), {}
     for first in (3, 5, 9, 1):
@@ -322,20 +325,20 @@ def test_a_compiled_call_follows_offsets_whose_edits_leave_no_trace(offsets, lay
         tensors = leaves(12)
         got, expected = step(tensors, compiled, causal=True, **kept), step(tensors, causal=True, **packings)
         torch.testing.assert_close(got, expected, atol=2e-2, rtol=2e-2)
-    assert offsets == "host" or programs() == [True, True]
+    assert offsets == "host" or len(made) == 2 + 4 * 2 - 6 * (layout == "cross")
 
 
-def test_top_blocks_are_replayed(programs):
+def test_top_blocks_share_a_plan(made, all_kernels):
     for _ in range(3):
         q, k = torch.randint(-2, 3, (2, 1, 32, 2, 8), device=DEVICE).float()
         options = {"block_size": 4, "pinned": torch.rand(8, device=DEVICE) < 0.3}
         expected = aa.topk_block_mask(q.double(), k.double(), **options).grid
         assert torch.equal(aa.topk_block_mask(q.requires_grad_(), k, **options).grid, expected)
-    assert programs() == [True]
+    assert len(made) == 1
 
 
 @pytest.mark.parametrize("inplace", [False, True])
-def test_the_loss_is_replayed(inplace, programs):
+def test_losses_share_their_plans(inplace, made, all_kernels):
     for _ in range(3):
         logits, labels = torch.randn(3, 21, device=DEVICE, requires_grad=True), torch.randint(21, (3,), device=DEVICE)
         losses = (
@@ -343,7 +346,7 @@ def test_the_loss_is_replayed(inplace, programs):
             torch.nn.functional.cross_entropy(logits, labels, reduction="none"),
         )
         torch.testing.assert_close(*[(x, torch.autograd.grad(x.sum(), logits)) for x in losses])
-    assert programs() == [True, True]
+    assert len(made) == 2
 
 
 def test_a_mutable_option_is_read_again():
@@ -385,12 +388,119 @@ def test_another_thread_and_stream(driver):
     torch.testing.assert_close(results, [x.cpu() for x in expected])
 
 
-@pytest.mark.skipif(ON_GPU, reason="needs a driver that fails")
-def test_a_kernel_that_could_not_be_loaded_is_loaded_again(driver):
-    tensors, driver.failing_loads = leaves(1, 9), 1
+needs_stand_in = pytest.mark.skipif(ON_GPU, reason="needs a driver that fails")
+
+
+@pytest.fixture
+def failures(driver, monkeypatch):
+    monkeypatch.setattr(routing, "_failures", {})
+    return driver.failures
+
+
+@needs_stand_in
+def test_a_kernel_that_ran_out_of_memory_is_loaded_again(failures):
+    tensors, failures["forward"] = leaves(1, 9), RuntimeError("CUDA: out of memory")
     with pytest.raises(RuntimeError, match="out of memory"):
         step(tensors)
+    failures.clear()
     torch.testing.assert_close(step(tensors), step(tensors, backend="reference"), atol=1e-2, rtol=1e-2)
+
+
+@needs_stand_in
+@pytest.mark.parametrize("kernel", ["_fill_table", "forward", "key_gradients"])
+def test_a_kernel_that_does_not_load_is_a_refusal(kernel, failures, driver):
+    tensors, failures[kernel] = leaves(12), RuntimeError("PassManager::run failed")
+    options = {"packing": aa.Packing.from_lengths([4, 8]), "dropout": 0.2}
+    with aa.use_backends("triton,reference"):
+        got = step(tensors, backend=None, **options)
+        route = aa.explain(*tensors, **options)
+    torch.testing.assert_close(got, step(tensors, backend="reference", **options), atol=0, rtol=0)
+    assert route.backend == "reference" and "PassManager::run failed" in route.refusals["triton"]
+    assert not driver.launched
+    with pytest.raises(aa.BackendError, match=f"{kernel} does not compile or load"):
+        step(tensors, **options)
+
+
+@needs_stand_in
+def test_a_backward_whose_kernel_does_not_load_goes_to_the_next_backend(failures):
+    tensors, grad = leaves(1, 9), torch.randn(1, 9, 2, 16).to(HALF)
+    step(tensors, dropout=0.2)
+    failures["all_gradients"], results = RuntimeError("no such instruction"), []
+    for names in ("triton,reference", "reference"):
+        torch.manual_seed(1)
+        with aa.use_backends(names), torch.autograd.graph.saved_tensors_hooks(torch.detach, unaligned):
+            results.append(torch.autograd.grad(aa.attention(*tensors, dropout=0.2), tensors, grad))
+    assert routing._failures
+    torch.testing.assert_close(*results, atol=1e-2, rtol=1e-2)
+
+
+def unaligned(x):
+    return laid_out(x, "unaligned")
+
+
+@needs_stand_in
+def test_other_kernels_that_do_not_load_leave_the_work_to_torch(failures, driver, all_kernels):
+    x, mask = torch.randn(2, 8, 2, 16), torch.tensor([[1] * 8, [1] * 3 + [0] * 5])
+    cos, sin, lse, labels = *torch.rand(2, 16, 8), torch.randn(2, 8, 2), torch.randint(16, (32,))
+
+    def results():
+        tokens, indices, *_ = aa.unpad_input(x, mask)
+        return (
+            aa.pad_input(tokens, indices, 2, 8),
+            aa.merge_attention([x, -x], [lse, lse + 1], backend="triton"),
+            aa.topk_block_mask(x, x, block_size=2).grid,
+            apply_rotary(x, cos, sin),
+            cross_entropy_loss(x.view(32, 16), labels),
+            flash_attn_with_kvcache(x[:, :1], x, x, cache_seqlens=mask.sum(1)),
+        )
+
+    names = "_count", "_gather", "merge_forward", "_block_merits", "_rotate", "_statistics", "_cache_offsets"
+    failures.update(dict.fromkeys(names, RuntimeError("invalid device function")))
+    got = results()
+    assert not driver.launched and {one.name for one in driver.compiled} >= set(names)
+    registry.backends()["triton"].serves = lambda device: False
+    torch.testing.assert_close(got, results())
+
+
+@needs_stand_in
+@pytest.mark.parametrize("case", ["packed", "groups", "dense", "masked"])
+def test_a_training_calls_forward_compiles_its_backward_too(case, driver):
+    tokens, options = {
+        "packed": ((30,), {"packing": aa.Packing.from_lengths([20, 10]), "causal": True}),
+        "groups": ((30,), {"packing": aa.Packing.from_groups([10], [[15, 5]]), "causal": True}),
+        "dense": ((2, 30), {"dropout": 0.1, "sinks": torch.ones(2)}),
+        "masked": ((2, 30), {"mask": torch.ones(2, 1, 30, 30, dtype=torch.bool)}),
+    }[case]
+    tensors = leaves(*tokens)
+    explained = aa.explain(*tensors, backend="triton", **options).kernels
+    assert not driver.compiled
+    out = aa.attention(*tensors, backend="triton", **options)
+    compiled, count = set(driver.compiled), len(driver.launched)
+    out.backward(torch.ones_like(out))
+    assert set(driver.compiled) == compiled
+    for name, launched in (("forward", driver.launched[:count]), ("backward", driver.launched[count:])):
+        assert explained[name] == [kernel.lstrip("_") for kernel in launched if kernel != "_fill_table"] != []
+
+
+@needs_stand_in
+def test_kernels_and_launchers_build_side_by_side_and_leave_nothing_behind(monkeypatch):
+    built, both = [], threading.Barrier(2, timeout=30)
+    monkeypatch.setattr(triton.runtime.driver, "_active", SimpleNamespace(launcher_cls=lambda *x: built.append(x)))
+
+    def compile_kernel(name):
+        warnings.simplefilter("ignore", DeprecationWarning)
+        both.wait()
+        return SimpleNamespace(src=name, metadata=None)
+
+    def submit(variant):
+        triton.runtime._async_compile.active_mode.get().executor.submit(lambda: compile_kernel(variant.name))
+
+    monkeypatch.setattr(launch.Variant, "compile", submit)
+    before = list(warnings.filters), threading.active_count()
+    kernels = [SimpleNamespace(__name__=name, arg_names=[]) for name in ("forward", "backward")]
+    launch.compile_side_by_side([launch.Variant(kernel, DEVICE, [], {}) for kernel in kernels])
+    assert sorted(built) == [("backward", None), ("forward", None)]
+    assert (warnings.filters, threading.active_count()) == before
 
 
 def test_nothing_outlives_the_caller():
@@ -407,26 +517,29 @@ def test_nothing_outlives_the_caller():
         gc.enable()
 
 
-def test_the_tables_are_bounded(monkeypatch):
-    monkeypatch.setattr(replay, "_MOST_ENTRIES", 4)
+def test_the_cache_is_bounded(monkeypatch):
+    monkeypatch.setattr(cache, "MOST_ENTRIES", 4)
     for length in range(1, 9):
         aa.attention(*leaves(1, length), backend="triton")
-        assert 0 < len(replay._dense) <= 6
+        aa.sdpa(*[torch.zeros(1, 1, length, 8)] * 3)
+        assert 0 < len(cache.entries) <= 4
 
 
-def test_a_program_frees_a_temporary_after_its_last_use():
-    x = torch.ones(4, device=DEVICE)
-    program = recording.record(lambda: (x + 1) * 2 * 3 * 4, [x], False)[1]
-    other = x * 2
-    with PeakBytes([other]) as memory:
-        result = program(other)
-    assert (result.tolist(), memory.peak) == ([72] * 4, 2 * x.nbytes)
+def test_a_reused_packing_of_the_keys_keeps_nothing_of_past_queries():
+    tensors, keys = leaves(12), aa.Packing.from_lengths([4, 8])
+
+    def tensors_alive(batches):
+        for first in batches:
+            step(tensors, packing=aa.Packing.from_lengths([first, 12 - first]), kv_packing=keys)
+        gc.collect()
+        return sum(type(x) is torch.Tensor for x in gc.get_objects())
+
+    assert tensors_alive(range(2)) == tensors_alive(range(2, 8))
 
 
-@pytest.mark.parametrize("fault", ["reads", "holds", "hides", "counts"])
-def test_work_that_a_program_cannot_repeat(fault):
-    x, other = torch.ones(4, device=DEVICE), torch.ones(4, device=DEVICE)
-    hidden = x.detach()
-    work = {"reads": lambda: x * x.sum().item(), "holds": lambda: x + other, "hides": lambda: hidden + 1}
-    results, program = recording.record(work.get(fault, x.nonzero), [x], fault != "holds")
-    assert (len(results), program) == (4, None)
+def test_a_tensor_whose_storage_was_freed_reaches_no_kernel():
+    tensors = [x.detach().clone() for x in leaves(1, 9)]
+    warm(tensors)
+    tensors[1].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="has no memory"):
+        step(tensors)

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from anyattn.compat.modes import active_dispatch_modes
 from anyattn.core.call import Call
 from anyattn.core.packing import Packing
 
@@ -23,7 +23,7 @@ def register(unflatten: Callable[..., tuple[Call, Any]]) -> None:
     module = sys.modules.get("torch.utils.flop_counter")
     if module is None:
         return
-    counters = [getattr(mode, "counter", mode) for mode in _get_current_dispatch_mode_stack()]
+    counters = [getattr(mode, "counter", mode) for mode in active_dispatch_modes()]
     running = [counter.flop_registry for counter in counters if isinstance(counter, module.FlopCounterMode)]
     for formulas in (module.flop_registry, *running):
         formulas.setdefault(torch.ops.anyattn.attention, functools.partial(_flops, unflatten, 0, 1, 1))

@@ -1,0 +1,40 @@
+"""The key of a plan: all that it may depend on, of the arguments that it is run with."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyattn.compat.tensors import is_wrapper
+
+_CONSTANTS = frozenset((type(None), bool, int, float, str, torch.dtype))
+
+
+class UnsignedError(TypeError):
+    """An argument whose meaning would not all be in a signature, such as a DTensor."""
+
+
+def signature(values: Iterable[Any]) -> tuple[Any, ...]:
+    """Each tensor's layout and alignment, and any other value itself. A tensor without memory has alignment 0."""
+    try:
+        return tuple(
+            [
+                (x.shape, x.stride(), x.dtype, x.device, (address := x.data_ptr()) and address % 16 + 16)
+                if (type(x) is Tensor or (type(x) not in _CONSTANTS and _has_memory(x))) and not x.is_neg()
+                else _constant(x)
+                for x in values
+            ]
+        )
+    except RuntimeError as error:  # it is nested, sparse, or a transform's wrapper
+        raise UnsignedError(error) from None
+
+
+def _has_memory(x: Any) -> bool:
+    return isinstance(x, Tensor) and not is_wrapper(x)
+
+
+def _constant(x: Any) -> Any:
+    if type(x) not in _CONSTANTS:
+        raise UnsignedError(f"a kernel takes only numbers, and tensors that hold their values, got {type(x).__name__}")
+    return x

@@ -1,0 +1,56 @@
+"""Brings a call's packings to its device, and checks them against its tensors."""
+
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from anyattn.backends.triton import asserts_by_kernels, kernels
+from anyattn.core import edits
+from anyattn.core.call import Call
+from anyattn.core.errors import KernelError
+from anyattn.core.form import Packings
+from anyattn.core.packing import Packing
+
+
+def placed(call: Call, snapshots: Packings | None = None) -> Call:
+    """The call with checked snapshots for its packings."""
+    packing, keys, device = call.packing, call.kv_packing, call.q.device
+    if keys is None:
+        return call
+    if snapshots is None:
+        if torch.compiler.is_compiling():
+            moved = keys.to(device)
+            snapshots = moved if packing is keys else packing and packing.to(device), moved
+        else:
+            moved = snapshot_of(keys, device)
+            snapshots = moved if packing is keys else packing and snapshot_of(packing, device), moved
+    for given, snapshot, x in zip((packing, keys), snapshots, (call.q, call.k)):
+        if given is not None and snapshot is not None:  # the host can check what it holds, and say what is wrong
+            check_fits(given if given.device.type == "cpu" else snapshot, x.shape[:-2])
+    return call._replace(packing=snapshots[0], kv_packing=snapshots[1])
+
+
+def snapshot_of(packing: Packing, device: torch.device) -> Packing:
+    return packing.snapshot(device, require_same)
+
+
+def check_fits(packing: Packing, shape: tuple[int, ...]) -> None:
+    """As `Packing.check_fits`, with one launch where the device has to check."""
+
+    def check() -> None:
+        offsets = packing.parts[0]
+        if len(shape) == 1 and not (offsets.is_cpu or packing.knows_lengths) and asserts_by_kernels(offsets):
+            with suppress(KernelError):
+                return kernels("checks").require_offsets(offsets, shape[0])
+        packing.check_fits(shape)
+
+    packing.cached(("fits", shape), check)
+
+
+def require_same(seen: Tensor, given: Tensor) -> None:
+    """As `edits.require_same`, in one launch where that can be."""
+    if seen.dim() == 1 and seen.dtype == torch.int32 and asserts_by_kernels(given):
+        with suppress(KernelError):
+            return kernels("checks").require_same_offsets(seen, given)
+    edits.require_same(seen, given)

@@ -1,0 +1,39 @@
+"""What a launcher needs of a call's packing or neighbourhood, as buffers that each run fetches for its own batch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyattn.core.call import Call
+from anyattn.kernels.plan import plan_of
+
+
+def offsets(call: Call) -> Tensor:
+    """The keys' `cu_seqlens`."""
+    keys: Any = call.kv_packing
+    return plan_of(call.q).shared(lambda _, keys: keys.cu_seqlens, (keys.count + 1,), torch.int32, aligned=False)
+
+
+def block_table(call: Call) -> Tensor:
+    keys: Any = call.kv_packing
+    return plan_of(call.q).shared(lambda _, keys: keys.block_table, keys.parts[3].shape, torch.int32, aligned=False)
+
+
+def positions(call: Call) -> Tensor:
+    total = len(call.q)
+    return plan_of(call.q).shared(lambda packing, _: packing.positions(total), (total,), torch.int64)
+
+
+def neighborhood_layout(call: Call, block: int) -> Any:
+    """`Neighborhood.layout`. A plan that held its tables would keep them from ever being freed."""
+    near: Any = call.neighborhood
+    plan, device = plan_of(call.q), call.q.device
+
+    def fetched(at: int, like: Any) -> Any:
+        if not isinstance(like, Tensor):
+            return like
+        return plan.shared(lambda *_: near.layout(block, device)[at], like.shape, like.dtype)
+
+    layout = near.layout(block, device)
+    return layout._make(map(fetched, range(len(layout)), layout))
