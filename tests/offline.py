@@ -111,7 +111,7 @@ def others():
 
 def forget_kernels():
     """A variant compiles once for the meta device, whatever target that stands for."""
-    for table in (launch._variants, cache):
+    for table in (launch._variants, launch.rehearsed, cache):
         table.clear()
     for remembered in (tiles._filler, rows._mover, rows._scanners, checks._kernels, checks.suits):
         remembered.cache_clear()

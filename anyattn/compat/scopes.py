@@ -22,3 +22,8 @@ def constant_when_traced(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, which would import Dynamo: it runs while tracing and leaves no trace."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def allow_recompiles(count: int) -> None:
+    """Of one function, in this process."""
+    torch._dynamo.config.cache_size_limit = count

@@ -28,6 +28,13 @@ class Address:
         return self.address
 
 
+def new_descriptor(kind: type, **fields: Any) -> Any:
+    """A `TensorDescriptor` of Triton's or Gluon's, without the checks that the driver repeats at far less cost."""
+    descriptor: Any = object.__new__(kind)
+    descriptor.__dict__ = fields
+    return descriptor
+
+
 def with_base(descriptor: Any, base: Any) -> Any:
     moved = copy.copy(descriptor)
     moved.base = base

@@ -136,6 +136,10 @@ class Traits(NamedTuple):
     lse_grad: bool
     stateless: bool
 
+    def without_sizes(self) -> "Traits":
+        """What stays the same from batch to batch."""
+        return self._replace(sequences=0, q_length=0, k_length=0, whole_tiles=False)
+
     @property
     def operation(self) -> str:
         return "neighborhood" if self.neighborhood else "attention"

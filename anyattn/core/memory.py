@@ -11,7 +11,7 @@ from anyattn.compat.tensors import is_pending_collective, is_traced_wrapper, is_
 
 def with_memory(name: str, x: Tensor) -> Tensor:
     """x, or its values in memory, with its gradient. Raises TypeError for a tensor that has none to give."""
-    if x.is_nested or x.layout != torch.strided:
+    if x.is_nested or x.layout is not torch.strided:
         kind = "a nested tensor; pass its values with a Packing" if x.is_nested else f"a {x.layout} tensor"
         raise TypeError(f"{name} must be an ordinary dense tensor, got {kind}")
     if torch.compiler.is_compiling():

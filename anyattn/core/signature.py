@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anyattn.compat.tensors import is_wrapper
 
-_CONSTANTS = frozenset((type(None), bool, int, float, str, torch.dtype))
+CONSTANTS = frozenset((type(None), bool, int, float, str, torch.dtype))
 
 
 class UnsignedError(TypeError):
@@ -21,7 +21,7 @@ def signature(values: Iterable[Any]) -> tuple[Any, ...]:
         return tuple(
             [
                 (x.shape, x.stride(), x.dtype, x.device, (address := x.data_ptr()) and address % 16 + 16)
-                if (type(x) is Tensor or (type(x) not in _CONSTANTS and _has_memory(x))) and not x.is_neg()
+                if (type(x) is Tensor or (type(x) not in CONSTANTS and _has_memory(x))) and not x.is_neg()
                 else _constant(x)
                 for x in values
             ]
@@ -35,6 +35,6 @@ def _has_memory(x: Any) -> bool:
 
 
 def _constant(x: Any) -> Any:
-    if type(x) not in _CONSTANTS:
+    if type(x) not in CONSTANTS:
         raise UnsignedError(f"a kernel takes only numbers, and tensors that hold their values, got {type(x).__name__}")
     return x

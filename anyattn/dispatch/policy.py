@@ -54,8 +54,8 @@ _PLANNING = "builds a plan for each new shape"
 
 
 def _vendor_first(suits_cudnn: Callable[[Traits], bool]) -> Policy:
-    def is_one_call(traits: Traits) -> bool:  # `efficient` walks a window in pieces
-        return _is_vendors_own(traits) and not traits.window
+    def is_one_call(traits: Traits) -> bool:  # `efficient` walks the others in pieces
+        return _is_vendors_own(traits) and not traits.window and (traits.layout == "dense" or traits.square)
 
     rules = (
         Rule("triton", _is_vendors_own, _FLASH, _UNMEASURED),

@@ -88,8 +88,7 @@ class _Attention(torch.autograd.Function):
         form = routed.form
         count = 3 + len(form.names)
         tensors, attended = tensors[:count], tuple.__new__(Attended, (out, lse, tensors[count:] or saved))
-        if type(grad_out) is not Tensor:
-            grad_out = torch.zeros_like(out) if grad_out is None else with_memory("the output's gradient", grad_out)
+        grad_out = torch.zeros_like(out) if grad_out is None else with_memory("the output's gradient", grad_out)
         if grad_lse is not None:
             grad_lse = with_memory("the LSE's gradient", grad_lse)
         if not needs_graph(grad_out, grad_lse):

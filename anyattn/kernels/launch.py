@@ -28,6 +28,7 @@ Grid = tuple[int, ...]
 # Both know a kernel by its id, since its hash reads all of its source.
 _variants: dict[tuple[Any, ...], "Variant"] = {}
 _parameters: dict[int, list[str]] = {}
+rehearsed: set[Any] = set()  # the classes of call whose every variant has been compiled
 
 
 class Target(NamedTuple):

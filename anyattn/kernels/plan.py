@@ -13,6 +13,7 @@ from torch import Tensor
 
 from anyattn.compat.modes import dispatch_modes
 from anyattn.compat.tensors import current_gpu, empty_on_gpu, reinterpret
+from anyattn.core.signature import CONSTANTS
 from anyattn.kernels import launch
 from anyattn.kernels.buffer import Buffer, contiguous_strides
 from anyattn.kernels.launch import Grid, Variant
@@ -30,13 +31,15 @@ class Plan:
 
     Attributes:
         inputs: the arguments that it was made for, with buffers in place of the tensors.
-        variants: the kernels that it compiles, which include those whose grid is empty for this batch.
-        launched: the names of the others, in order.
+        rehearses: whether it is the first of its class, and so also compiles the launches whose grid is empty. A
+            launcher makes one of those for each kernel that other lengths would need.
+        variants: the kernels that it compiles.
+        launched: the names of those that it runs, in order.
     """
 
-    def __init__(self, arguments: Sequence[Any]) -> None:
+    def __init__(self, arguments: Sequence[Any], rehearses: bool = True) -> None:
         """The first argument is a tensor. Runs must bring arguments of the same `core.signature`."""
-        self.device = arguments[0].device
+        self.device, self.rehearses = arguments[0].device, rehearses
         self.alignments: list[int] = []
         self.variants: list[Variant] = []
         self.launched: list[str] = []
@@ -62,6 +65,8 @@ class Plan:
 
     def launch(self, kernel: Any, grid: Grid, **arguments: Any) -> None:
         """Adds a launch, whose arguments are as `launch.variant` describes them."""
+        if 0 in grid and not self.rehearses:
+            return
         variant, values = launch.variant(kernel, self.device, arguments)
         self.variants.append(variant)
         if 0 not in grid:
@@ -112,7 +117,7 @@ class Plan:
         empty = empty_on_gpu if self._on_gpu and not dispatch_modes() else self._empty
         for slot, shape, strides, dtype in self._allocations:
             tensors[slot] = empty(shape, strides, dtype)
-        addresses = [x.data_ptr() if isinstance(x, Tensor) else 0 for x in tensors]
+        addresses = [0 if type(x) in CONSTANTS else x.data_ptr() for x in tensors]
         with self._lock:
             for step in self._steps:
                 step(tensors, addresses, stream)

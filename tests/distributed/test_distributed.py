@@ -413,6 +413,52 @@ def test_compilation_autocast_and_ranks_seeded_apart(world, strategy):
     world.run(run_modes, strategy)
 
 
+def run_dtensors():
+    from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
+
+    size, whole, heads = dist.get_world_size(), Replicate(), Shard(2)
+    line, square = init_device_mesh("cpu", (size,)), init_device_mesh("cpu", (size // 2, 2))
+
+    def check(mesh, placements, kv_heads=4, tokens=(5, 6), **options):
+        given = dict(zip("qkv", harness.inputs("cpu", tokens, heads=8, kv_heads=kv_heads, size=8, dtype=torch.float64)))
+        given["sinks"] = torch.randn(8, dtype=torch.float64)
+        if len(tokens) == 2:
+            given["bias"], options["mask"] = torch.randn(8, 6, 6, dtype=torch.float64), torch.rand(5, 1, 1, 6) < 0.8
+        results = []
+        for sharded in (False, True):
+            leaves = {
+                name: (distribute_tensor(x, mesh, placements[name]) if sharded and name in placements else x)
+                .detach()
+                .requires_grad_()
+                for name, x in given.items()
+            }
+            out, lse = aa.attention(**leaves, **options, causal=True, return_lse=True)
+            assert not sharded or list(out.placements) == placements["q"]
+            out, lse = (x.full_tensor() if sharded else x for x in (out, lse))
+            grads = torch.autograd.grad(out.sin().sum() + lse.sum(), list(leaves.values()))
+            results.append([x.full_tensor() if isinstance(x, DTensor) else x for x in (out, lse, *grads)])
+        torch.testing.assert_close(*results)
+
+    check(line, {name: [heads] for name in "qkv"} | {"sinks": [Shard(0)], "bias": [whole]})
+    check(line, {name: [Shard(0)] for name in "qkv"})
+    check(line, {"q": [heads], "k": [whole], "v": [whole]}, kv_heads=1)
+    check(square, {name: [Shard(0), heads] for name in "qkv"} | {"sinks": [whole, Shard(0)]})
+    check(line, {name: [Shard(1)] for name in "qkv"}, tokens=(9,), packing=aa.Packing.from_lengths([4, 5]))
+
+    x, sinks = torch.randn(2, 8, 8, 8), torch.randn(8)
+    own = x.chunk(size, 2)[dist.get_rank()]
+    got = aa.attention(own, own, own, sinks=distribute_tensor(sinks, line, [Shard(0)]))
+    torch.testing.assert_close(got, aa.attention(x, x, x, sinks=sinks).chunk(size, 2)[dist.get_rank()])
+    with pytest.raises(ValueError, match="DTensor with placements"):
+        aa.attention(*[distribute_tensor(x, line, [Shard(1)])] * 3)
+    with pytest.raises(TypeError, match="DTensor"):
+        aa.attention(x, distribute_tensor(x, line, [heads]), x)
+
+
+def test_dtensors_sharded_on_batch_or_heads(world):
+    world.run(run_dtensors)
+
+
 def run_traffic():
     size, events = dist.get_world_size(), []
     q, k, v = (x.requires_grad_() for x in harness.inputs("cpu", (1, 6), size=8, dtype=torch.float16))

@@ -258,6 +258,26 @@ def test_the_cpu_skips_padded_keys_and_leaves_dense_masks_to_torch(monkeypatch):
         check([x, x, x], mask)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [64, 197, 256, 704])
+@pytest.mark.parametrize("kind", ["plain", "causal", "masked", "cudnn"])
+def test_very_low_logits_have_finite_gradients(length, kind):
+    """cuDNN's backward gives NaN there unless the keys fill its tiles."""
+    q, k, v = (randn(2, 4, length, 64, dtype=torch.bfloat16) for _ in range(3))
+    q[..., 0], k[..., 0] = 32, -32
+    mask = torch.arange(length, device=DEVICE).expand(2, 1, 1, -1) < length - 9 if kind == "masked" else None
+    with aa.use_backends("cudnn" if kind == "cudnn" else ""):
+        check([q, k, v], mask, is_causal=kind == "causal")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("masked", [False, True])
+def test_ragged_calls_that_go_to_torch_do_not_meet_cudnn(masked):
+    x, mask = randn(4, 12, 77, 64, dtype=HALF), torch.rand(4, 1, 1, 77, device=DEVICE) < 0.8 if masked else None
+    assert route_of(x, x, x, mask) == ("torch:efficient" if masked else "torch:torch_flash")
+    check([x, x + 1, x - 1], mask)
+
+
 def test_a_repeated_call_follows_autocast():
     x = randn(2, 2, 9, 64, dtype=torch.bfloat16)
     with aa.use_backends("reference"), sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # which keeps it from torch

@@ -124,6 +124,7 @@ def install(patch, bare=True):
         triton.runtime.driver, "_active", SimpleNamespace(utils=utils, get_current_stream=lambda _: state.stream)
     )
     patch.setattr(launch, "_variants", {})
+    patch.setattr(launch, "rehearsed", set())
     patch.setattr(launch.Variant, "compile", compile_kernel)
     patch.setattr(launch, "is_interpreted", lambda kernel: False)
     patch.setattr(launch, "gpu_index", lambda device: 0)

@@ -43,7 +43,9 @@ class KernelPasses(Passes):
     def __init__(self, launchers: Launchers, form: Form, call: Call) -> None:
         self.form, (launch_forward, self._launch_backward) = form, launchers
         self._example: Call | None = call  # until it is loaded
-        self._plan = _kernels().plan.Plan(form.tensors(call))
+        self._class = launch_forward, call.traits().without_sizes(), form.heads_first
+        rehearses = call.q.is_meta or self._class not in _kernels().launch.rehearsed
+        self._plan = _kernels().plan.Plan(form.tensors(call), rehearses)
         self._attended = form.forward(launch_forward, (call.packing, call.kv_packing), self._plan.inputs)
         self._backwards: dict[Hashable, Any] = {}  # saved tensors and gradients can come in any layout
 
@@ -52,13 +54,14 @@ class KernelPasses(Passes):
         return {name: plan.launched for name, plan in plans.items() if plan is not None}
 
     def load(self) -> "KernelPasses":
-        """A training call that lacks a kernel also compiles its backward's, and all of them side by side."""
+        """The first training call of a class also compiles its backward's kernels, and all of them side by side."""
         variants = self._plan.variants
-        if any([not one.is_loaded for one in variants]):
+        if self._plan.rehearses or any([not one.is_loaded for one in variants]):
             variants = variants + getattr(self._likely_backward(), "variants", [])
             _kernels().launch.compile_side_by_side(variants)
             for one in variants:
                 one.load()
+            _kernels().launch.rehearsed.add(self._class)
         out, lse, saved = self._attended
         self._plan.load([out, lse, *(saved or ())])
         self._example = None
@@ -80,7 +83,7 @@ class KernelPasses(Passes):
         return tuple.__new__(Gradients, plan.run(arguments, packings))
 
     def _plan_backward(self, packings: Packings, arguments: Sequence[Any]) -> tuple[Any, Gradients]:
-        plan, count = _kernels().plan.Plan(arguments), 3 + len(self.form.names)
+        plan, count = _kernels().plan.Plan(arguments, self._plan.rehearses), 3 + len(self.form.names)
         grad_out, grad_lse, out, lse, *rest = plan.inputs
         attended = Attended(out, lse, rest[count:] or None)
         return plan, self.form.backward(self._launch_backward, packings, rest[:count], attended, grad_out, grad_lse)

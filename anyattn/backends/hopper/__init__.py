@@ -71,7 +71,7 @@ def _doubt(backend: Backend, traits: Traits) -> str | None:
         return "cannot check itself on this Triton release while a graph is being captured"
     # At head size 64, a dense call's keys choose between kernels.
     keys = min(max(traits.k_length, 512), 4096) if traits.layout == "dense" and traits.head_size <= 64 else 0
-    return self_check.disagreement(backend, traits._replace(sequences=0, q_length=0, k_length=keys, whole_tiles=False))
+    return self_check.disagreement(backend, traits.without_sizes()._replace(k_length=keys))
 
 
 class Hopper(KernelBackend):

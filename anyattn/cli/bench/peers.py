@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from anyattn.cli.bench.check import formula
 from anyattn.cli.bench.problem import Contender, Layout, Problem, alibi_bias, band_rule, heads_first, unchanged
 from anyattn.cli.bench.workloads import BLOCK, Workload
+from anyattn.compat.scopes import allow_recompiles
 
 
 class Peer(NamedTuple):
@@ -202,7 +203,7 @@ def _flex(kernel_options: Any, problem: Problem) -> Contender:
         out, lse = flex(q, k, v, modify, return_lse=True)
         return (out * torch.sigmoid(lse - learned[0][:, None])[..., None]).to(q.dtype)
 
-    torch._dynamo.config.cache_size_limit = 256  # each workload is one more compilation of the same function
+    allow_recompiles(256)  # each workload is one more compilation of the same function
     compiled = torch.compile(attend, fullgraph=True, dynamic=False)
     if has_bias:
         return Contender(lambda q, k, v, bias: compiled(q, k, v, bias.squeeze(0)), heads_first, heads_first)

@@ -1,33 +1,16 @@
-"""All that is private in Gluon, named differently between its releases, or written in PTX."""
+"""What the kernels need beyond Gluon's stable functions: its moving names, and PTX."""
 
-from typing import Any
-
-from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language._core import builtin
-from triton.experimental.gluon.language.nvidia.hopper import tma
 
-sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
-copy_in = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-copy_out = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+from anyattn.compat.gluon import add_out as add_out
+from anyattn.compat.gluon import copy_in as copy_in
+from anyattn.compat.gluon import copy_out as copy_out
+from anyattn.compat.gluon import sync_warps as sync_warps
+from anyattn.compat.gluon import view as view
 
 # Triton takes barriers 0 and 1, and one for each partition beyond the first.
 FIRST_FREE_BARRIER = gl.constexpr(6)
-
-
-@builtin
-def add_out(descriptor: Any, coordinates: Any, buffer: Any, _semantic: Any = None) -> None:
-    """`copy_out` that adds. Gluon 3.6 has no function for it, but its IR builder has the operation."""
-    at = _semantic._convert_to_ir_values(coordinates, require_i64=False)
-    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, at, buffer.handle)
-
-
-@builtin
-def view(buffer: Any, dtype: Any, shape: Any, layout: Any, _semantic: Any = None) -> Any:
-    """The same shared memory as another type."""
-    reinterpret = getattr(buffer, "reinterpret", None) or buffer._reinterpret
-    return reinterpret(dtype, shape, layout, _semantic=_semantic)
 
 
 @gluon.jit

@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from anyattn.compat.triton_launcher import new_descriptor
 from anyattn.kernels.hopper import masks, wgmma
 from anyattn.kernels.hopper.arguments import RUN, TILE, MaskBlocks, Sizes, Strided
 from anyattn.kernels.hopper.pipeline import LANES, PLAIN, Pipeline, opaque_zero, reclaim, stage
@@ -33,13 +34,17 @@ def _layout(swizzle: int, bits: int, rank: int) -> Any:
     return gl.NVMMASharedLayout(swizzle, bits, rank=rank)
 
 
+def _descriptor(x: Tensor, shape: Any, strides: Any, box: list[int], layout: Any) -> TensorDescriptor:
+    return new_descriptor(TensorDescriptor, base=x, shape=shape, strides=strides, block_shape=box, layout=layout)
+
+
 def blocks_of(x: Tensor, tokens: int, columns: int, heads: int = 1) -> TensorDescriptor:
     """x: `[B, S, H, D]` or `[T, H, D]`, with aligned rows. A block of one head has its head axis before its tokens."""
     (shape, strides), box = descriptors.axes(x), [tokens, heads, columns]
     if heads == 1:
         for listed in (shape, strides, box):
             listed[-3], listed[-2] = listed[-2], listed[-3]
-    return TensorDescriptor(x, shape, strides, [1] * (len(shape) - 3) + box, _layout(128, 16, len(shape)))
+    return _descriptor(x, shape, strides, [1] * (len(shape) - 3) + box, _layout(128, 16, len(shape)))
 
 
 def statistics_of(x: Tensor, queries: int) -> TensorDescriptor:
@@ -47,7 +52,7 @@ def statistics_of(x: Tensor, queries: int) -> TensorDescriptor:
     shape, strides = descriptors.axes(x)
     for listed in (shape, strides):
         listed[-3], listed[-2] = listed[-2], listed[-3]
-    return TensorDescriptor(x, shape, strides, [1, 1, 2, queries // RUN.value, RUN.value], _layout(0, 32, 5))
+    return _descriptor(x, shape, strides, [1, 1, 2, queries // RUN.value, RUN.value], _layout(0, 32, 5))
 
 
 def strided(x: Tensor) -> Strided:
@@ -55,7 +60,7 @@ def strided(x: Tensor) -> Strided:
 
 
 def floats_of(x: Tensor, box: list[int]) -> TensorDescriptor:
-    return TensorDescriptor(x, x.shape, x.stride(), box, _layout(0, 32, len(box)))
+    return _descriptor(x, x.shape, x.stride(), box, _layout(0, 32, len(box)))
 
 
 @gluon.jit

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from anyattn.compat.triton_launcher import new_descriptor
 from anyattn.kernels.portable.arguments import Rows
 from anyattn.kernels.portable.memory import FAR
 
@@ -29,4 +30,5 @@ def blocks_of(x: Rows, tokens: int) -> Any:
     if x.REST or x.MAIN > 256 or 0 in x.data.stride():
         return None
     shape, strides = axes(x.data)
-    return TensorDescriptor(x.data, shape, strides, [*[1] * (len(shape) - 3), tokens, 1, x.MAIN])
+    box = [*[1] * (len(shape) - 3), tokens, 1, x.MAIN]
+    return new_descriptor(TensorDescriptor, base=x.data, shape=shape, strides=strides, block_shape=box)
