@@ -4,6 +4,7 @@ from anyattn.core import autoload  # noqa: F401 (first: it imports torch past a 
 from anyattn.core.block_mask import BlockMask
 from anyattn.core.errors import BackendError, PlatformError
 from anyattn.core.packing import Packing
+from anyattn.core.version import __version__ as __version__
 from anyattn.dispatch.routing import use_backends
 from anyattn.ops.attention import attention, explain, list_backends
 from anyattn.ops.merge import merge_attention
@@ -16,7 +17,6 @@ from anyattn.ops.topk import topk_block_mask
 from anyattn.platforms.selection import current_platform, init
 from anyattn.shims import flash_registry as _flash_registry
 
-__version__ = "0.1.0"
 _flash_registry.register()
 
 __all__ = [

@@ -12,6 +12,7 @@ from anyattn.dispatch import cache
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+os.environ["ANYATTN_PROFILE"] = "off"  # the tests are of the built-in choices, whatever this machine has measured
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

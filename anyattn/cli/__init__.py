@@ -7,6 +7,7 @@ import sys
 _COMMANDS = {
     "doctor": "report the platform and test each backend",
     "bench": "time anyattn beside the installed peers",
+    "tune": "measure this device, and save the fastest routes and tiles",
     "run": "run an unchanged program on anyattn",
 }
 

@@ -16,7 +16,7 @@ import anyattn as aa
 from anyattn.backends import registry
 from anyattn.cli import self_test
 from anyattn.cli.self_test import Check
-from anyattn.core import autoload, settings
+from anyattn.core import autoload, profile, settings
 from anyattn.dispatch import routing
 from anyattn.platforms import selection
 from anyattn.platforms.base import Platform
@@ -61,7 +61,7 @@ def main(arguments: list[str]) -> int:
 def _survey() -> dict[str, Any]:
     """Where a setting is bad, what does not depend on it is still reported."""
     report: dict[str, Any] = {"versions": _versions(), "platform": None, "platforms": {}}
-    report |= {part: [] for part in ("devices", "patches", "backends", "self_tests", "errors")}
+    report |= {part: [] for part in ("devices", "profiles", "patches", "backends", "self_tests", "errors")}
     report |= {"operators": {}, "variables": {}}
     names = [*settings.VARIABLES, *_OTHER_VARIABLES]
     try:
@@ -83,6 +83,8 @@ def _describe(platform: Platform, report: dict[str, Any]) -> None:
         passed_over = reason or f"present, but {platform.name} is chosen: {why}"
         report["platforms"][name] = "chosen" if selection.platforms()[name] is platform else passed_over
     report["devices"] = [platform.properties(index)._asdict() for index in range(platform.device_count())]
+    devices = dict.fromkeys([torch.empty(0, device=platform.device).device, torch.device("cpu")])
+    report["profiles"] = [_profile(device) for device in devices]
     report["patches"] = [{"name": patch.name, "purpose": patch.purpose} for patch in selection.patches_of(platform)]
     backends = aa.list_backends()
     report["backends"] = [info._asdict() for info in backends]
@@ -94,6 +96,17 @@ def _describe(platform: Platform, report: dict[str, Any]) -> None:
             for info in backends
             if operation in info.operations and info.name in own
         }
+
+
+def _profile(device: torch.device) -> dict[str, Any]:
+    path, found, problem = profile.find(device)
+    if found is not None:
+        state = f"{path}: {len(found.routes)} routes, {len(found.tiles)} tilings, {len(found.thresholds)} thresholds"
+    elif problem is not None:
+        state = f"not used: {problem}"
+    else:
+        state = "switched off" if path is None else "none; `anyattn tune` makes one"
+    return {"device": str(device), "used": found is not None, "state": state, "entries": found and vars(found)}
 
 
 def _by_name_only(name: str, allowed: settings.BackendFilter, platform: Platform) -> str | None:
@@ -150,6 +163,7 @@ def _survey_lines(report: dict[str, Any]) -> list[str]:
         *_section("Versions", report["versions"].items())[1:],
         *_section("Platforms", ((name, reason or "present") for name, reason in report["platforms"].items())),
         *_section("Devices", ((str(index), _device_text(one)) for index, one in enumerate(report["devices"]))),
+        *_section("Profiles", ((one["device"], one["state"]) for one in report["profiles"])),
         *_section("Patches", ((patch["name"], patch["purpose"]) for patch in report["patches"])),
         *_section("Backends", ((info["name"], info["reason"] or "available") for info in report["backends"])),
         *_section("Operators", ((name, ", ".join(names) or "no backend is allowed") for name, names in usable.items())),

@@ -12,7 +12,9 @@ FILTER_VARIABLES = {
     "neighborhood": "ANYATTN_BACKENDS_MULTIDIM",
     "merge": "ANYATTN_BACKENDS_MERGE",
 }
-VARIABLES = ("ANYATTN_PLATFORM", *FILTER_VARIABLES.values(), "ANYATTN_DISABLE_TRITON", "ANYATTN_LOG")
+PROFILE_VARIABLE = "ANYATTN_PROFILE"  # a path, so its letter case is kept
+VARIABLES = ("ANYATTN_PLATFORM", *FILTER_VARIABLES.values(), "ANYATTN_DISABLE_TRITON", "ANYATTN_LOG", PROFILE_VARIABLE)
+ON, OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
 def normalize(text: str) -> str:
@@ -25,10 +27,9 @@ def read(variable: str) -> str | None:
 
 def triton_disabled() -> bool:
     value = read("ANYATTN_DISABLE_TRITON") or "0"
-    on, off = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
-    if value not in on + off:
-        raise ValueError(f"ANYATTN_DISABLE_TRITON is {value!r}; it must be one of {', '.join(on + off)}")
-    return value in on
+    if value not in ON + OFF:
+        raise ValueError(f"ANYATTN_DISABLE_TRITON is {value!r}; it must be one of {', '.join(ON + OFF)}")
+    return value in ON
 
 
 def triton_interpreted() -> bool:

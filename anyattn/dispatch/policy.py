@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from anyattn.core import profile
 from anyattn.core.call import Call, Traits
 
 
@@ -142,3 +143,19 @@ def policy_for(device: torch.device) -> Policy:
     if torch.version.hip is not None:
         return OTHER_GPUS
     return POLICIES.get("sm{}{}".format(*torch.cuda.get_device_capability(device)), OTHER_GPUS)
+
+
+def rules_for(traits: Traits) -> list[Rule]:
+    """The device's rules that apply, then those that `anyattn tune` measured for the class of call."""
+    rules = [rule for rule in policy_for(traits.device).rules if rule.applies(traits)]
+    ranking = profile.active(traits.device).routes.get(profile.call_class(traits) or "", [])
+    if traits.layout == "dense" or traits.may_sync:  # the vendors' packed calls sync
+        ranking = [name for name in ranking if name != "cudnn" or _has_settled_shape(traits)]
+        for at, name in enumerate(ranking):
+            rules.append(Rule(name, bool, tuple(ranking[:at]), "`anyattn tune` measured a faster backend"))
+    return rules
+
+
+def measured_fault(backend: str, traits: Traits) -> str | None:
+    is_wrong = backend in profile.active(traits.device).wrong.get(profile.call_class(traits) or "", ())
+    return "gave a wrong result for such calls under `anyattn tune`" if is_wrong else None

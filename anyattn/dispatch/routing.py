@@ -100,14 +100,12 @@ def choose(
 
 
 def explain(platform: Platform, traits: Traits, name: str | None, exhaustive: bool = False) -> Route:
+    def refusal(backend: Backend) -> str | None:
+        fault = None if name else policy.measured_fault(backend.name, traits)
+        return _failures.get((backend.name, traits)) or fault or backend.refusal(traits)
+
     return choose(
-        platform.backends,
-        traits.device,
-        traits.operation,
-        lambda backend: _failures.get((backend.name, traits)) or backend.refusal(traits),
-        [rule for rule in policy.policy_for(traits.device).rules if rule.applies(traits)],
-        name,
-        exhaustive,
+        platform.backends, traits.device, traits.operation, refusal, policy.rules_for(traits), name, exhaustive
     )
 
 
@@ -121,6 +119,12 @@ def route(platform: Platform, traits: Traits, name: str | None) -> Backend:
 def refuse(backend: Backend, traits: Traits, reason: str) -> None:
     """From now on, that backend refuses this class of call."""
     _failures[backend.name, traits] = reason
+    cache.clear()
+
+
+def start_afresh() -> None:
+    """For when the tiles have changed, so that kernels which did not compile may now."""
+    _failures.clear()
     cache.clear()
 
 

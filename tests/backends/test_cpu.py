@@ -9,6 +9,7 @@ import anyattn as aa
 from anyattn.backends import cpu
 from anyattn.backends.common import pieces
 from anyattn.backends.cpu import cut, onednn, short, sparse, tiles, whole
+from anyattn.core import profile
 from anyattn.dispatch.padding import host_rows
 from tests.harness import check, compare, inputs
 
@@ -31,6 +32,10 @@ def specialized(*tensors, **options):
     return cpu.backend.specialized(aa.core.describe.describe(*tensors, **options))
 
 
+def set_thresholds(monkeypatch, **values):
+    monkeypatch.setitem(profile._active, CPU, profile.active(CPU).updated(profile.Profile(thresholds=values)))
+
+
 def shrink_tiles(monkeypatch, with_onednn):
     """Whichever processor this is. It returns the shapes that oneDNN is given."""
     shapes, product = set(), onednn.product
@@ -41,11 +46,10 @@ def shrink_tiles(monkeypatch, with_onednn):
         return product(a, b) if torch.backends.mkldnn.is_available() else a @ b
 
     monkeypatch.setattr(onednn, "product", recorded)
-    monkeypatch.setattr(onednn, "is_faster", lambda: with_onednn)
-    for name, value in {"TILE_ROWS": 128, "_TILE_KEYS": 96, "_STEP": 16, "_WORTH_ONEDNN": 1}.items():
+    for name, value in {"TILE_ROWS": 128, "_TILE_KEYS": 96, "_STEP": 16}.items():
         monkeypatch.setattr(tiles, name, value)
-    for module, name in ((cpu, "_WORTH_CUTTING"), (cpu, "_WORTH_FOLDING"), (cut, "_WORTH_STRIPS"), (cut, "_NARROW")):
-        monkeypatch.setattr(module, name, 1)
+    monkeypatch.setattr(cut, "_NARROW", 1)
+    set_thresholds(monkeypatch, onednn=with_onednn, onednn_work=1, cutting_work=1, folding_work=1, strip_elements=1)
     return shapes
 
 
@@ -55,9 +59,9 @@ def test_any_options_on_any_pieces(seed, monkeypatch):
     rng = random.Random(seed)
     shrink_tiles(monkeypatch, rng.random() < 0.5)
     monkeypatch.setattr(pieces, "_WORTH_CROPPING", rng.choice([1, 2**30]))
-    monkeypatch.setattr(cut, "_LONG", rng.choice([100, 2**30]))
+    set_thresholds(monkeypatch, long_causal=rng.choice([100, 2**30]))
     monkeypatch.setattr(short, "_MOST_KEPT", rng.choice([0, 8]))
-    monkeypatch.setattr(cut, "_WORTH_STRIPS", rng.choice([1, 1, 2**30]))
+    set_thresholds(monkeypatch, strip_elements=rng.choice([1, 1, 2**30]))
     monkeypatch.setattr(cut, "_NARROW", rng.choice([1, 1, 32]))
     monkeypatch.setattr(torch, "get_num_threads", lambda threads=rng.choice([1, 2, 64]): threads)  # noqa: B008
     for _ in range(4):
@@ -137,7 +141,7 @@ def test_new_lengths_give_onednn_no_new_shapes(causal, monkeypatch):
 def test_short_sequences(causal, kv_heads, dtype, monkeypatch):
     used, backward = [], short.Short.backward
     monkeypatch.setattr(short.Short, "backward", lambda *given: used.append(given[2].saved) or backward(*given))
-    monkeypatch.setattr(short, "_PART_WORK", 0)
+    set_thresholds(monkeypatch, part_work=0)
     monkeypatch.setattr(short, "_CACHED_BYTES", 1 if causal else 2**30)
     lengths = [33, 0, 1, 200, 33]
     check("cpu", *inputs(CPU, (267,), kv_heads=kv_heads, value_size=24, dtype=dtype), lengths=lengths, causal=causal)
@@ -179,7 +183,7 @@ def test_a_learned_bias_that_takes_a_short_row_out_of_range(row, value, monkeypa
 @pytest.mark.parametrize("shift", [0, 55, -55, 95, -95])
 def test_short_sequences_with_large_scores(shift, token, monkeypatch):
     """One query's scores all move by `shift`. Beyond float32's range of exp, another path serves."""
-    monkeypatch.setattr(short, "_PART_WORK", 0)
+    set_thresholds(monkeypatch, part_work=0)
     q, k, v = inputs(CPU, (100,), dtype=torch.float32)
     q[..., 0], k[..., 0], q[token, :, 0] = 0, 8, shift
     call = aa.core.describe.describe(q, k, v, packing=aa.Packing.from_lengths([60, 40]), causal=True)

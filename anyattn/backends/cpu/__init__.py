@@ -10,6 +10,7 @@ from anyattn.backends.base import FEATURES, LAYOUTS, Backend
 from anyattn.backends.common.fused import FusedBackend
 from anyattn.backends.common.pieces import SHORT, TRIANGLE, shown_share, uncut
 from anyattn.backends.cpu import cut, products, short, tiles, whole
+from anyattn.backends.cpu.thresholds import thresholds
 from anyattn.backends.reference import backend as reference
 from anyattn.core.call import Attended, Call, Gradients
 from anyattn.core.offsets import differences
@@ -18,8 +19,7 @@ from anyattn.core.packing import Packing
 _SIZEABLE = 2**15  # scores in a batch row, below which our own host time outweighs any gain
 _SPARSE = 0.75  # the share of scores below which skipping the rest repays cutting a call into pieces
 _CAUSAL_LENGTHS = range(384, 1024)  # where strips beat the operator's own causal blocks of 512 keys
-_WORTH_FOLDING, _PIECE_WORK = 2**20, 2**17  # in `cut.work`; the second is a piece's host time, for one query
-_WORTH_CUTTING = 2**23  # `cut.work` in an average causal sequence
+_PIECE_WORK = 2**17  # a piece's host time in `cut.work`, for one query
 _MOST_JOINED = 2**25  # bytes of q or k; joining whole sequences' results holds them twice
 _MOST_ALIKE = 12  # sequences for each length; with more, pieces that gather them take fewer calls
 
@@ -99,7 +99,7 @@ def _gains_from_folding(call: Call, rows: int, keys: int) -> bool:
     """Whether grouped heads run faster as rows of their key head."""
     if keys <= SHORT or call.q.shape[-2] == call.k.shape[-2] or cut.is_narrow(call):
         return False
-    return cut.work(call, rows * keys) >= _WORTH_FOLDING
+    return cut.work(call, rows * keys) >= thresholds().folding_work
 
 
 def _packed(call: Call, packing: Packing, kv_packing: Packing) -> Backend | None:
@@ -126,7 +126,8 @@ def _gains_from_pieces(call: Call, pairs: list[tuple[int, int]]) -> bool:
         onednn = call.q.dtype != torch.float64 and tiles.onednn_pays(group * rows, keys, call.q.shape[2], False)
         return onednn or (rows < keys and _gains_from_folding(call, rows, keys))
     scores = sum(rows * min(rows, keys) for rows, keys in pairs if rows > SHORT)
-    return cut.work(call, scores) >= cut.shared(_WORTH_CUTTING) * len(pairs) and cut.repays_strips(call, rows)
+    least = cut.shared(thresholds().cutting_work) * len(pairs)
+    return cut.work(call, scores) >= least and cut.repays_strips(call, rows)
 
 
 backend = Cpu()

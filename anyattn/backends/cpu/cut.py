@@ -9,12 +9,10 @@ from anyattn.backends.common.pieces import SHORT
 from anyattn.backends.common.piecewise import Operands, PiecewiseBackend
 from anyattn.backends.cpu import flash, products, sparse, tiles
 from anyattn.backends.cpu.large_logits import CheckedOperator
+from anyattn.backends.cpu.thresholds import thresholds
 from anyattn.compat import operators
 from anyattn.core.call import Attended, Call, Gradients
 
-_BFLOAT16_KEYS = 512  # from here the processor's bfloat16 products beat widening to float32
-_LONG = 1536  # from this length the operator's own causal blocks waste less than strips do
-_WORTH_STRIPS = 20_000  # elements of q in a causal sequence
 _NARROW = 32  # below this head size, copies and masks cost more than folding grouped heads gains
 
 
@@ -25,7 +23,9 @@ class Cut(CheckedOperator, PiecewiseBackend):
         group, size = call.q.shape[-2] // call.k.shape[-2], call.q.shape[-1]
         if self.working_dtype(call) == torch.float32 and tiles.onednn_pays(group * length, length, size, True):
             return True
-        long = _LONG if torch.get_num_threads() == 1 else _LONG * 2 // 3  # threads share strips less well
+        long = thresholds().long_causal * (
+            1 if torch.get_num_threads() == 1 else 2 / 3
+        )  # threads share strips less well
         return call.softcap is None and (not SHORT < length < long or not repays_strips(call, length))
 
     def fewest_heads(self, call: Call) -> int:
@@ -35,7 +35,9 @@ class Cut(CheckedOperator, PiecewiseBackend):
     def working_dtype(self, call: Call) -> torch.dtype:
         if call.q.dtype != torch.bfloat16 or call.kv_packing or call.neighborhood or call.softcap or call.bias_grad:
             return call.lse_dtype
-        native = call.k.shape[1] >= _BFLOAT16_KEYS and operators.onednn_has_bfloat16() and not suits_onednn(call)
+        native = (
+            call.k.shape[1] >= thresholds().bfloat16_keys and operators.onednn_has_bfloat16() and not suits_onednn(call)
+        )
         return torch.bfloat16 if native else call.lse_dtype
 
     def mask_dtype(self, call: Call) -> torch.dtype:
@@ -79,10 +81,12 @@ def is_narrow(call: Call) -> bool:
 
 
 def repays_strips(call: Call, length: int) -> bool:
-    return call.q.shape[:-3].numel() * length * call.q.shape[-2] * call.q.shape[-1] >= shared(_WORTH_STRIPS)
+    return call.q.shape[:-3].numel() * length * call.q.shape[-2] * call.q.shape[-1] >= shared(
+        thresholds().strip_elements
+    )
 
 
-def shared(least: int) -> int:
+def shared(least: float) -> float:
     """A threshold for torch's threads. They shorten the arithmetic, and add to the cost of each call."""
     return least * (2 * torch.get_num_threads() - 1)
 

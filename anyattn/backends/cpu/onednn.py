@@ -9,15 +9,17 @@ import functools
 import torch
 from torch import Tensor
 
+from anyattn.backends.cpu.thresholds import thresholds
 from anyattn.compat import operators
 
 
 def is_faster() -> bool:
-    return _mkl_is_slow() and bool(torch.backends.mkldnn.enabled)
+    measured = thresholds().onednn
+    return bool(suits_processor() if measured is None else measured) and bool(torch.backends.mkldnn.enabled)
 
 
 @functools.cache
-def _mkl_is_slow() -> bool:
+def suits_processor() -> bool:
     """Torch multiplies with MKL, which leaves AVX-512 unused on AMD processors. From Zen 5 that is half their speed."""
     has: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # older torch does not tell
     zen5 = has.get("sse4a") and has.get("avx512_vp2intersect")

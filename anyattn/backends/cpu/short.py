@@ -13,11 +13,11 @@ from anyattn.backends.base import Backend
 from anyattn.backends.common import pages
 from anyattn.backends.common.pieces import TRIANGLE, triangle
 from anyattn.backends.cpu.cut import shared, work
+from anyattn.backends.cpu.thresholds import thresholds
 from anyattn.compat import operators
 from anyattn.core.call import Attended, Call, Gradients
 
-# In `work`: what the fused operator spends on a query of one head, and what a part's several calls cost here.
-_QUERY_WORK, _PART_WORK = 2**13, 3 * 2**18
+_QUERY_WORK = 2**13  # in `work`: what the fused operator spends on a query of one head
 _MOST_KEYS, _MOST_PLAIN_KEYS = 192, 256  # for an average query; beyond, strips and tiles win
 _MOST_KEPT = 4  # for the backward, as a multiple of the size of q
 _PART_ELEMENTS = 2**16  # of a dense call's q or scores, for each thread
@@ -38,7 +38,7 @@ def takes(call: Call, longest: int, keys: float) -> bool:
 def beats_operator(call: Call, lengths: list[int]) -> bool:
     saved = work(call, sum(length * length for length in lengths)) + _QUERY_WORK * call.q.shape[:2].numel()
     extras = (call.right is not None) + (call.q.shape[1] > call.k.shape[1])  # masking and folding add calls
-    return saved >= shared(_PART_WORK) * (len(lengths) * (1 + extras) + 3)
+    return saved >= shared(thresholds().part_work) * (len(lengths) * (1 + extras) + 3)
 
 
 def batch_parts(call: Call) -> list[int]:

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from anyattn.backends.common.piecewise import Operands
 from anyattn.backends.cpu import onednn
+from anyattn.backends.cpu.thresholds import thresholds
 
 TILE_ROWS = 512  # queries, times the heads that share their keys
 _TILE_KEYS = 1024
 _STEP = 64  # the sides of oneDNN's tiles are multiples of this
-_WORTH_ONEDNN = 2**24  # multiplications in a piece's largest tile, for each thread
-_MOST_THREADS = 2  # oneDNN takes one head at a time, which threads share badly: a second one halves its lead
 
 Product = Callable[[Tensor, Tensor], Tensor]
 
@@ -32,10 +31,12 @@ class Strip(NamedTuple):
 
 
 def onednn_pays(rows: int, keys: int, size: int, causal: bool) -> bool:
-    threads = torch.get_num_threads()
+    threads, limits = torch.get_num_threads(), thresholds()
+    if min(rows, keys) < 4 * _STEP or threads > limits.onednn_threads:
+        return False
     work = min(rows // 2 if causal else rows, TILE_ROWS) * min(keys, _TILE_KEYS) * size
-    worth = _WORTH_ONEDNN * (threads**2 if causal else threads)  # causal strips are lower, and leave a thread less
-    return work >= worth and min(rows, keys) >= 4 * _STEP and threads <= _MOST_THREADS and onednn.is_faster()
+    shares = threads**2 if causal else threads  # causal strips are lower, and leave a thread less
+    return work >= limits.onednn_work * shares and onednn.is_faster()
 
 
 def uses_onednn(operands: Operands) -> bool:

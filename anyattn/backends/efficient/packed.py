@@ -47,7 +47,7 @@ def differentiate(call: Call, attended: Attended, grad_out: Tensor) -> Gradients
         operator.backward(call, launch, Attended(out, lse, states[2 * n : 2 * n + 2]), grad)
         for n, ((launch, out, lse), grad) in enumerate(zip(parts, layout.split_gradient(grad_out)))
     ]
-    dq, dk, dv = (layout.joined([x[at] for x in gradients], call[at]) for at in range(3))
+    dq, dk, dv = (layout.joined([*parts], x) for parts, x in zip(zip(*gradients), (call.q, call.k, call.v)))
     if call.k.shape[1] < call.q.shape[1]:
         dk, dv = (x.unflatten(1, (call.k.shape[1], -1)).sum(2) for x in (dk, dv))
     return Gradients(dq, dk, dv)

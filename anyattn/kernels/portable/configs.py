@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from anyattn.core import profile
 from anyattn.core.call import Call
 from anyattn.kernels.launch import TRITON_VERSION, target
 from anyattn.kernels.portable import tables
@@ -63,6 +64,7 @@ def passes(call: Call) -> Passes:
         given = mask, bias if scans_bias(call) else None, None if blocks is None else blocks.grid
         scanned = [x for x in given if x is not None]
     return _passes(
+        profile.active(q.device),
         q.device,
         q.dtype,
         q.shape[-2],
@@ -85,12 +87,15 @@ def passes(call: Call) -> Passes:
 
 
 @functools.cache
-def _passes(*fields: Any) -> Passes:
+def _passes(measured: profile.Profile, *fields: Any) -> Passes:
     kind = Kind(*fields)
     family, wide = tables.family(target(kind.device)), tables.head_bytes(kind.size, kind.dtype)
     classes = {"blocks": kind.large_blocks, "listed": kind.listed, "bias": kind.bias, "dense": kind.dense}
     name = next((name for name, fits in classes.items() if fits and (family, wide, name) in tables.CLASSES), "")
-    tiling = tables.CLASSES.get((family, wide, name), tables.TABLES[family][wide])
+    own = next((name for name, fits in classes.items() if fits), "other")
+    if kind.dtype == torch.float32 or tables.row_name(wide, own) not in measured.tiles:
+        own, measured = name, profile.BUILT_IN  # a measured row serves only the class and precision that it ran on
+    tiling = tables.tiling(target(kind.device), wide, own, measured)
     mask_block = _LARGE_MASK_BLOCK if name == "blocks" else _MASK_BLOCK
     fused = not (kind.listed or kind.bias or kind.prompts or kind.dtype == torch.float32)
     pad = max(

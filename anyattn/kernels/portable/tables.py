@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from anyattn.core.profile import Profile
 from anyattn.kernels.launch import TRITON_VERSION, Target, target
 
 
@@ -158,6 +159,28 @@ def family(found: Target) -> str:
 
 def table(found: Target) -> dict[int, Tiling]:
     return TABLES[family(found)]
+
+
+def tiling(found: Target, head_bytes: int, call_class: str, measured: Profile) -> Tiling:
+    """The row that `anyattn tune` measured for a class of call, or else the built-in one."""
+    if (saved := measured.tiles.get(row_name(head_bytes, call_class))) is not None:
+        return Tiling(**{part: _from_json(tiles) for part, tiles in saved.items()})
+    return CLASSES.get((family(found), head_bytes, call_class), table(found)[head_bytes])
+
+
+def row_name(head_bytes: int, call_class: str) -> str:
+    return f"{head_bytes} bytes, {call_class}"
+
+
+def to_json(part: Any) -> Any:
+    """A Tiling, or one of its fields."""
+    if isinstance(part, (Tile, Tiling)):
+        return {name: to_json(value) for name, value in part._asdict().items()}
+    return [*map(to_json, part)] if isinstance(part, tuple) else part
+
+
+def _from_json(part: Any) -> Any:
+    return tuple(map(_from_json, part)) if isinstance(part, list) else part and Tile(**part)
 
 
 def head_bytes(size: int, dtype: torch.dtype) -> int:
