@@ -5,7 +5,7 @@ import importlib
 import sys
 import warnings
 from importlib.machinery import PathFinder
-from typing import Any
+from typing import Any, cast
 
 from anyattn.core import settings
 from anyattn.ops.sdpa.patch import install
@@ -21,7 +21,8 @@ def patch_torch(options: list[str]) -> None:
 
 
 def patch_varlen(options: list[str]) -> None:
-    importlib.import_module("anyattn.shims.varlen").patch()
+    if "varlen_attn" in vars(sys.modules["torch.nn.attention.varlen"]):  # or it is our stand-in, still being filled
+        importlib.import_module("anyattn.shims.varlen").patch()
 
 
 def patch_transformers(options: list[str]) -> None:
@@ -45,7 +46,7 @@ def _unpad_new_models(shim: Any) -> None:
         frame: Any = sys._getframe(2)
         while frame := frame.f_back:
             owner = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
-            if frame.f_code is from_pretrained.__code__ or (isinstance(owner, base) and owner is not model):
+            if frame.f_code is loading or (isinstance(owner, base) and owner is not model):
                 return True
         return False
 
@@ -69,4 +70,5 @@ def _unpad_new_models(shim: Any) -> None:
         finish(model)
         unpad(model)
 
+    loading = cast(Any, from_pretrained).__code__
     base.from_pretrained, base.post_init = classmethod(from_pretrained), post_init

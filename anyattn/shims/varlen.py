@@ -45,13 +45,12 @@ def varlen_attn(
     deterministic, so that a sequence's result does not depend on its batch.
     """
     key, value, packings = sequences_of(key, value, cu_seq_q, cu_seq_k, seqused_k, block_table)
-    keywords = keywords_of(packings, 0.0, scale, is_causal, window_size, None, None, num_splits == 1)
+    with_lse = return_aux is not None and return_aux.lse
+    keywords = keywords_of(packings, 0.0, scale, is_causal, window_size, None, None, num_splits == 1, with_lse)
     if keywords["window"] is not None and keywords["window"][1] == 0:
         keywords["causal"] = True
-    if return_aux is None or not return_aux.lse:
-        return attention(query, key, value, **keywords)
-    out, lse = attention(query, key, value, **keywords | {"return_lse": True})
-    return out, to_flash_lse(lse)
+    results = attention(query, key, value, **keywords)
+    return (results[0], to_flash_lse(results[1])) if with_lse else results
 
 
 def patch() -> Undo:

@@ -67,7 +67,8 @@ class _Watcher:
     def _patch_what_is_ready(self) -> None:
         for trigger, (function, packages) in _TRIGGERS.items():
             ready = trigger in sys.modules and not any(one in self.importing for one in packages)
-            if ready and self.waiting.pop(trigger, None):
+            if ready and trigger in self.waiting:
+                del self.waiting[trigger]
                 self._patch(function)
 
     def _patch(self, function: str) -> None:

@@ -38,9 +38,9 @@ class Training:
         """Two narrow layers, on a batch that is as much padding and has at most `tokens` slots."""
         rows = min(self.rows, 8)
         longest = min(self.longest, tokens // rows)
-        quartered = {name: getattr(self, name) // 4 for name in ("width", "mlp_width", "heads", "kv_heads")}
-        sizes = {"rows": rows, "longest": longest, "median": max(4, self.median * longest // self.longest)}
-        return dataclasses.replace(self, layers=2, vocabulary=self.vocabulary // 32, steps=3, **quartered, **sizes)
+        sizes = {name: getattr(self, name) // 4 for name in ("width", "mlp_width", "heads", "kv_heads")}
+        sizes |= {"rows": rows, "longest": longest, "median": max(4, self.median * longest // self.longest)}
+        return dataclasses.replace(self, layers=2, vocabulary=self.vocabulary // 32, steps=3, **sizes)
 
     def model(self, device: torch.device, dtype: torch.dtype) -> Any:
         """On `sdpa`, in training mode, with the same weights every time."""
