@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from anyattn.core import settings
 from anyattn.ops.sdpa.patch import install
-from anyattn.platforms.selection import init_when_device_starts
+from anyattn.platforms.selection import current_platform, init_when_device_starts
 from anyattn.shims import flash_registry
 
 
@@ -55,6 +55,8 @@ def _unpad_new_models(shim: Any) -> None:
             return
         try:
             outcome = shim.unpad_model(model)
+            if model.device.type != current_platform().device_type:  # printing the handle would run it on the host
+                outcome = "it will be examined at its first call"
         except ValueError as error:
             outcome = f"runs padded: {error}"
         print(f"anyattn run: {type(model).__name__}: {outcome}", file=sys.stderr)

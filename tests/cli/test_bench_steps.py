@@ -1,14 +1,26 @@
 """`anyattn bench --suite steps`."""
 
+import json
+
 import pytest
 import torch
 
+from anyattn.cli import main
 from anyattn.cli.bench import report, steps
 from anyattn.cli.bench.check import WrongResultError
 
 pytest.importorskip("transformers")
 CPU = torch.device("cpu")
 ROWS = {row.name: row for row in steps.rows(0, 256, 2, list(steps.PEERS))}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, the benchmark itself is the test")
+def test_every_contender_is_right_and_timed(tmp_path):
+    arguments = f"bench --suite steps --tokens 256 --steps 2 --only qwen* bert-base --json {tmp_path / 'run.json'}"
+    assert main(arguments.split()) == 0
+    rows = json.loads((tmp_path / "run.json").read_text())["rows"]
+    timed = [[name for name, figures in row["results"].items() if figures.get("step", 0) > 0] for row in rows]
+    assert timed == [["anyattn", "anyattn-no-logits", "sdpa", "flattened"]] * 2
 
 
 @pytest.mark.parametrize("name", ["qwen3-0.6b", "bert-base"])

@@ -13,6 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
 import anyattn as aa
 from anyattn.cli import run
@@ -205,6 +206,7 @@ def test_bad_launches(arguments, platform, words, monkeypatch, capsys):
 
 TRANSFORMERS = """
     import copy, sys, torch, transformers
+    from unittest import mock
     from transformers import modeling_flash_attention_utils as utilities
     from transformers.utils import import_utils
 
@@ -223,10 +225,9 @@ TRANSFORMERS = """
         made.config._attn_implementation = name
         return made.to(device)
 
-    if device == "cpu":  # transformers offers flash attention only beside a GPU
-        import_utils.is_torch_cuda_available, real = (lambda: True), import_utils.is_torch_cuda_available
-        assert import_utils.is_flash_attn_2_available()
-        import_utils.is_torch_cuda_available = real
+    with mock.patch.object(import_utils, "is_torch_cuda_available"), mock.patch("torch.cuda.is_available"):
+        with mock.patch("torch.version.cuda", "12"):  # transformers offers flash attention only beside a GPU
+            assert import_utils.is_flash_attn_2_available()
     models = build("flash_attention_2"), build("eager").float(), build("eager")
     ids = torch.randint(99, (2, 24), device=device)
     mask = torch.arange(24, device=device) >= torch.tensor([[0], [7]], device=device)
@@ -263,6 +264,40 @@ def test_transformers_knows_anyattn_by_name(first):
         print(torch.nn.functional.scaled_dot_product_attention.__module__)
     """
     assert succeeds("-c", textwrap.dedent(program)) == "anyattn.ops.sdpa.patch\n"
+
+
+def test_unpad_reaches_each_whole_model_in_a_child_once(tmp_path):
+    pytest.importorskip("transformers")
+    child = """
+        import sys, torch, transformers as hf
+        sizes = dict(vocab_size=9, hidden_size=32, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
+        built = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes))
+        built.save_pretrained(sys.argv[1])
+        loaded, _ = hf.AutoModelForCausalLM.from_pretrained(sys.argv[1], output_loading_info=True)
+        mask = (torch.arange(400) < torch.tensor([[400], [10], [20], [30]])).long()
+        for model in (built, loaded, hf.AutoModel.from_config(hf.LlamaConfig(**sizes))):
+            tokens = []
+            model.base_model.layers[0].mlp.register_forward_hook(lambda *call: tokens.append(call[2][..., 0].numel()))
+            model.train()(mask, mask, use_cache=False)
+            print(tokens[-1])
+    """
+    write(tmp_path, {"child.py": child})
+    parent = "import subprocess, sys; sys.exit(subprocess.call([sys.executable, *sys.argv[1:]]))"
+    done = launch("--unpad", "-c", parent, tmp_path / "child.py", tmp_path / "saved", CUDA_VISIBLE_DEVICES="")
+    assert done.stdout.split() == ["460"] * 3, done.stderr
+    reported = [line.split(": ")[1:] for line in done.stderr.splitlines() if line.startswith("anyattn run: ")]
+    assert reported == [[f"Llama{kind}", "1 of 1 layers skip the padding"] for kind in [*["ForCausalLM"] * 2, "Model"]]
+    assert "anyattn" not in (tmp_path / "saved" / "config.json").read_text()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older versions may refuse it without anyattn too")
+def test_compiled_code_may_still_ask_what_is_installed():
+    program = """
+        import importlib.util, torch
+        scaled = lambda x: x * (2 if importlib.util.find_spec("einops") else 1)
+        print(torch.compile(scaled, fullgraph=True, backend="eager")(torch.ones(())).item())
+    """
+    assert succeeds("-c", textwrap.dedent(program)) == "2.0\n"
 
 
 def test_diffusers_takes_the_shim_for_xformers():

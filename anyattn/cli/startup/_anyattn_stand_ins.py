@@ -29,13 +29,15 @@ def install(options: list[str]) -> None:
     sys.meta_path.insert(0, finder)
     find_spec = importlib.util.find_spec
 
-    @functools.wraps(find_spec)  # it answers from sys.modules without asking any finder
     def find_spec_truthfully(name: str, package: str | None = None) -> ModuleSpec | None:
+        """The original answers from `sys.modules` without asking any finder."""
         if name == "flash_attn" and _caller_wants_extension():
             return find_after(finder, name, None)
         return find_spec(name, package)
 
-    importlib.util.find_spec = find_spec_truthfully
+    # Dynamo goes by the file's name. It cannot trace importlib, and so takes this function's answers for constants.
+    find_spec_truthfully.__code__ = find_spec_truthfully.__code__.replace(co_filename=find_spec.__code__.co_filename)
+    importlib.util.find_spec = functools.update_wrapper(find_spec_truthfully, find_spec)
 
 
 class _Finder:

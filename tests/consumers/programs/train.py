@@ -1,6 +1,6 @@
 """Four trainers take a few steps on small pretrained models. Nothing here knows of anyattn.
 
-For each, it prints the losses, the gradients' norms, and how many tokens reached the first layer's MLP.
+For each, it prints the losses, the gradients' norms, and how many tokens the first layer's MLP trained on.
 """
 
 import json
@@ -94,7 +94,7 @@ def train(build):
     with tempfile.TemporaryDirectory() as folder:
         trainer, tokens = build(folder), []
         mlp = next(one for name, one in trainer.model.named_modules() if name.endswith(("c_fc", "intermediate.dense")))
-        mlp.register_forward_hook(lambda module, inputs, out: tokens.append(out.shape[:-1].numel()))
+        mlp.register_forward_hook(lambda module, inputs, out: tokens.append(out.shape[:-1].numel() * out.requires_grad))
         trainer.train()
     logs = [log for log in trainer.state.log_history if "loss" in log]
     return {name: [float(log[name]) for log in logs] for name in ("loss", "grad_norm")} | {"tokens": sum(tokens)}
