@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from anyattn.compat.modes import dispatch_modes
+from anyattn.compat.scopes import without_dispatch_modes
 from anyattn.compat.tensors import current_gpu, empty_on_gpu, reinterpret
 from anyattn.core.signature import CONSTANTS
 from anyattn.kernels import launch
@@ -19,6 +20,20 @@ from anyattn.kernels.buffer import Buffer, contiguous_strides
 from anyattn.kernels.launch import Grid, Variant
 
 Step = Callable[[list[Any], list[int], Any], object]  # given each slot's tensor and address, and the stream
+
+
+class _Thread(threading.local):
+    has_context = False
+
+
+_thread = _Thread()
+
+
+def _bind_context(device: torch.device) -> None:
+    """The driver encodes a TMA descriptor only on a thread that has used the GPU, as autograd's may not have."""
+    with without_dispatch_modes():
+        torch.zeros(1, device=device)
+    _thread.has_context = True
 
 
 def plan_of(x: Tensor) -> "Plan":
@@ -110,6 +125,8 @@ class Plan:
             if gpu != current_gpu():
                 with torch.cuda.device(gpu):
                     return self.run(arguments, packings)
+            if not _thread.has_context:
+                _bind_context(self.device)
             stream = self._stream(gpu)  # type: ignore[misc]
         tensors = [*arguments, *self._vacant]
         for slot, fetch in self._shared:
