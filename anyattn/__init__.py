@@ -4,6 +4,7 @@ from anyattn.core import autoload  # noqa: F401 (first: it imports torch past a 
 from anyattn.core.block_mask import BlockMask
 from anyattn.core.errors import BackendError, PlatformError
 from anyattn.core.packing import Packing
+from anyattn.core.range_mask import RangeMask
 from anyattn.core.version import __version__ as __version__
 from anyattn.dispatch.routing import use_backends
 from anyattn.ops.attention import attention, explain, list_backends
@@ -24,6 +25,7 @@ __all__ = [
     "BlockMask",
     "Packing",
     "PlatformError",
+    "RangeMask",
     "attention",
     "current_platform",
     "explain",

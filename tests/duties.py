@@ -2,10 +2,12 @@
 
 import torch
 
+import anyattn as aa
+
 _OPTIONS = ("window", "mask", "bias", "block_mask", "alibi_slopes", "softcap", "sinks", "dropout")
 _CACHES = {"cache", "paged"}
 _SCORES = {"mask", "bias", "block_mask", "alibi_slopes"}
-_FUSED = {"float64", "scale <= 0", "groups", *_CACHES}
+_FUSED = {"float64", "scale <= 0", "ranges", *_CACHES}
 _FLASH = {
     *(*_FUSED, *_SCORES, "float32", "head > 256", "top-left and not square"),
     *("deterministic", "a huge batch"),
@@ -39,7 +41,8 @@ def must_serve(backend, q, k, v, **options):
 
 
 def _properties(q, k, v, options):
-    given = {name for name in _OPTIONS if options.get(name) is not None}
+    is_ranges = isinstance(options.get("mask"), aa.RangeMask)
+    given = {name for name in _OPTIONS if options.get(name) is not None and not (name == "mask" and is_ranges)}
     packing, keys = options.get("packing"), options.get("kv_packing") or options.get("packing")
     square = q.shape[1] == k.shape[1] if keys is None else keys is packing
     head, causal, rocm = max(q.shape[-1], v.shape[-1]), options.get("causal"), torch.version.hip is not None
@@ -47,7 +50,7 @@ def _properties(q, k, v, options):
     holds = {
         "packed": packing is not None,
         "packed diagonal": packing is not None and _is_diagonal(options.get("window"), causal),
-        "groups": keys is not None and keys.groups is not None,
+        "ranges": is_ranges or (keys is not None and keys.groups is not None),
         "cache": keys is not None and keys.starts is not None,
         "paged": keys is not None and keys.block_table is not None,
         "a huge batch": (len(q) if keys is None else keys.count) > 2**15,

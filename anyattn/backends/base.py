@@ -20,6 +20,7 @@ FEATURES = (
     "causal",
     "window",
     "mask",
+    "ranges",
     "bias",
     "bias_grad",
     "block_mask",
@@ -29,7 +30,7 @@ FEATURES = (
     "dropout",
     "lse_grad",
 )
-LAYOUTS = ("dense", "packed", "groups", "cache", "paged")
+LAYOUTS = ("dense", "packed", "cache", "paged")
 
 
 class Backend:

@@ -21,7 +21,7 @@ class TorchSdpa(PiecewiseBackend):
 
     name = "torch_sdpa"
     priority = 10
-    capabilities = (*LAYOUTS, "training", "causal", "window", "mask", "block_mask")
+    capabilities = (*LAYOUTS, "training", "causal", "window", "mask", "ranges", "block_mask")
     dtypes = (torch.float16, torch.bfloat16, torch.float32)
 
     def constraints(self, traits: Traits) -> Iterator[str]:

@@ -44,15 +44,21 @@ class Call(NamedTuple):
     bias_grad: bool = False  # the bias needs its gradient
     return_lse: bool = False  # the caller sees the LSE, so with `training` its gradient may arrive
     stateless: bool = False  # the backward will not get this forward's `Attended.saved`
+    # A `RangeMask`, or a tree once it is placed: contiguous int32 [B or 1, Sk or Tk, 1 or 2, 2]. A key is seen by the
+    # queries from a start to its end, along the token axis.
+    ranges: Tensor | None = None
+    positions: Tensor | None = None  # int32 [Tk], of a placed tree: `left` and ALiBi follow these
 
     @property
     def lse_dtype(self) -> torch.dtype:
         return torch.float64 if self.q.dtype == torch.float64 else torch.float32
 
     @property
-    def has_prompts(self) -> bool:
-        """Whether its sequences share prompts, as `Packing.from_groups` makes them."""
-        return self.packing is not None and self.packing.layout == "groups"
+    def is_tree(self) -> bool:
+        """Backends see a tree as a sequence for each root, with `ranges` and `positions`."""
+        return self.positions is not None or (self.packing is not None and self.packing.layout == "groups")
+
+    has_prompts = property(lambda self: False)
 
     def traits(self) -> "Traits":
         q, k, v, packing, kv_packing = self.q, self.k, self.v, self.packing, self.kv_packing
@@ -61,10 +67,11 @@ class Call(NamedTuple):
             layout, square, sequences = "dense", q_shape[1] == k_shape[1], q_shape[0]
         else:
             layout, square, sequences = kv_packing.layout, packing is kv_packing, kv_packing.count
+        is_tree = self.is_tree
         return Traits(
             q.device,
             q.dtype,
-            layout,
+            "packed" if is_tree else layout,
             q_shape[-2],
             k_shape[-2],
             q_shape[-1],
@@ -92,6 +99,8 @@ class Call(NamedTuple):
             self.bias_grad,
             self.training and self.return_lse,
             self.stateless,
+            is_tree or self.ranges is not None,
+            is_tree,
         )
 
 
@@ -107,7 +116,7 @@ class Traits(NamedTuple):
 
     device: torch.device
     dtype: torch.dtype
-    layout: str  # dense, packed, groups, cache or paged
+    layout: str  # dense, packed, cache or paged
     heads: int
     kv_heads: int
     head_size: int
@@ -135,6 +144,8 @@ class Traits(NamedTuple):
     bias_grad: bool
     lse_grad: bool
     stateless: bool
+    ranges: bool
+    tree: bool
 
     def without_sizes(self) -> "Traits":
         """What stays the same from batch to batch."""

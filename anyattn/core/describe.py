@@ -12,6 +12,7 @@ from anyattn.core.call import Call
 from anyattn.core.integers import MAX_TOKENS, as_int
 from anyattn.core.memory import with_memory
 from anyattn.core.packing import Packing
+from anyattn.core.range_mask import RangeMask
 from anyattn.core.settings import normalize
 
 Window = tuple[int | None, int | None]
@@ -29,7 +30,7 @@ def describe(
     causal: bool | str = False,
     window: Window | None = None,
     scale: float | None = None,
-    mask: Tensor | None = None,
+    mask: Tensor | RangeMask | None = None,
     block_mask: BlockMask | None = None,
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
@@ -54,12 +55,17 @@ def describe(
         kv_packing = packing
     sequences = _check_tensors(q, k, v, packing, kv_packing)
     left, right, top_left = _band(causal, window)
+    ranges = None
+    if isinstance(mask, RangeMask):
+        mask, ranges = None, _checked_ranges(mask, q, k, kv_packing)
     if kv_packing is not None:
         if mask is not None or bias is not None or block_mask is not None:
-            raise ValueError("mask, bias and block_mask need a dense call, got a packing as well")
+            raise ValueError(
+                "mask, bias and block_mask need a dense call, got a packing as well (a RangeMask would do)"
+            )
         if kv_packing.layout == "groups" or (packing is not None and packing.layout == "groups"):
             if packing is not kv_packing or right != 0:
-                raise ValueError("a packing from from_groups needs causal=True and no other kv_packing")
+                raise ValueError("a tree, as from from_groups, needs causal=True and no other kv_packing")
             top_left = True
     if mask is not None:
         mask = _score_shaped("mask", mask, q, k)
@@ -72,7 +78,7 @@ def describe(
     if alibi_slopes is not None:
         alibi_slopes = _per_head("alibi_slopes", alibi_slopes, q, sequences)
         if packing is not None and packing.layout == "groups" and alibi_slopes.shape[0] > 1:
-            raise ValueError("alibi_slopes must be [H] with a packing from from_groups, whose sequences share keys")
+            raise ValueError("alibi_slopes must be [H] with a tree, as from from_groups, whose sequences share keys")
     if sinks is not None:
         sinks = _per_head("sinks", sinks, q, None)
     if softcap is not None and (softcap := _number("softcap", softcap)) <= 0:
@@ -106,6 +112,9 @@ def describe(
         training,
         bias_grad,
         bool(return_lse),
+        False,
+        ranges,
+        None,
     )
 
 
@@ -231,6 +240,15 @@ def broadcastable(name: str, value: Tensor, shape: tuple[int, ...], label: str) 
     if value.dim() > 4 or any(got != 1 and got != need for got, need in zip(value.shape[::-1], shape[::-1])):
         raise ValueError(f"{name} must broadcast to {label} {shape}, got shape {tuple(value.shape)}")
     return value if value.dim() == 4 else value[(None,) * (4 - value.dim())]
+
+
+def _checked_ranges(mask: RangeMask, q: Tensor, k: Tensor, keys: Packing | None) -> Tensor:
+    if keys is not None and keys.layout != "packed":
+        raise ValueError(f"a RangeMask cannot be combined with a {'tree' if keys.layout == 'groups' else 'cache'}")
+    ranges, batch = mask.ranges_for(q), q.shape[0] if keys is None else 1
+    if (ranges.shape[0] != 1 and ranges.shape[0] != batch) or ranges.shape[1] != k.shape[-3]:
+        raise ValueError(f"a RangeMask needs a batch of 1 or {batch}, and {k.shape[-3]} keys, got {mask}")
+    return ranges
 
 
 def _checked_blocks(block_mask: Any, q: Tensor, k: Tensor, band: tuple[int | None, int | None, bool]) -> BlockMask:

@@ -11,19 +11,20 @@ from anyattn.core.packing import Packing
 
 Packings = tuple[Packing | None, Packing | None]  # of the queries and of the keys
 
-EXTRAS = "mask", "bias", "block_mask", "alibi_slopes", "sinks"  # in a Call's order
+EXTRAS = "mask", "bias", "block_mask", "alibi_slopes", "sinks"  # the tensors that `attention` takes beside q, k and v
+TENSORS = "ranges", "positions", *EXTRAS
 _FIRST_OPTION = Call._fields.index("left")
 
 
 class Form:
-    """A call's options. Its `tensors` are q, k and v, then those of `EXTRAS` that it has, then dropout's noise.
+    """A call's options. Its `tensors` are q, k and v, then those of `TENSORS` that it has, then dropout's noise.
 
     With `heads_first`, q, k, v, the output and their gradients are `[B, H, S, D]`, as `sdpa` has them.
     """
 
     def __init__(self, call: Call, heads_first: bool = False) -> None:
         self.heads_first, self.scale, self.options = heads_first, call.scale, list(call[_FIRST_OPTION:])
-        self.names = [name for name in EXTRAS if getattr(call, name) is not None] + ["noise"] * (call.dropout > 0)
+        self.names = [name for name in TENSORS if getattr(call, name) is not None] + ["noise"] * (call.dropout > 0)
         self.places = [Call._fields.index(name) for name in self.names]
         self.block_size: Any = call.block_mask and call.block_mask.block_size
         for at in self.places:

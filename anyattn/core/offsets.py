@@ -26,6 +26,13 @@ def narrowed(values: Tensor) -> Tensor:
     return values.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
 
 
+def moved(x: Tensor, device: torch.device) -> Tensor:
+    """From the host it goes through a copy that nobody can pin or edit while the device reads it."""
+    if device.type == "cpu":
+        return x.cpu()
+    return (x.clone() if x.is_cpu else x).to(device, non_blocking=True)
+
+
 def ranks_of(flags: Tensor) -> Tensor:
     """How many true flags come before each true one, and -1 for the others."""
     return flags.cumsum(0).mul_(flags).sub_(1)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from anyattn.compat.modes import eager_stream, is_capturing, is_eager, is_transformed
 from anyattn.compat.tensors import as_list, check_size, version
+from anyattn.core import trees
 from anyattn.core.edits import RequireSame, Watch, require_same
 from anyattn.core.integers import MAX_TOKENS, Integers, as_int, as_integers, on_host, require
 from anyattn.core.offsets import (
@@ -21,6 +22,7 @@ from anyattn.core.offsets import (
     check_offsets,
     differences,
     mask_maps,
+    moved,
     narrowed,
     per_row,
     places_of,
@@ -56,6 +58,7 @@ class Packing:
     _host_offsets: list[int] | None
     _total: int | None  # these two are kept apart, where a compiled graph can read them
     _longest: int | None
+    _root_offsets: list[int] | None  # of a copy of a tree that was on the host
     is_lasting = True  # a batch's calls share it, so a sync to read it would be paid once
     knows_lengths = False  # a plan may depend on them: true only of a snapshot
 
@@ -69,7 +72,7 @@ class Packing:
         """Shares these int32 tensors with the caller."""
         self.parts: _Parts = cu_seqlens, groups, starts, block_table  # for our own code, which only reads them
         self._mask_maps: tuple[Tensor, Tensor] | None = None
-        self._responses: Tensor | None = None  # on groups, the sequences that are not prompts
+        self._responses: Tensor | None = None  # of a tree, the leaves
         self._shown = True  # someone else can reach the parts, so each use looks for edits
         self._watch: Watch | None = None
         self._forget()
@@ -164,16 +167,41 @@ class Packing:
             raise ValueError(f"response_lengths has {len(responses)} groups; prompt_lengths has {len(prompts)}")
         if not all(responses):
             raise ValueError("response_lengths must give each prompt at least one response (of any length, even 0)")
-        lengths, groups, start = [], [], 0
+        lengths: list[int] = []
+        parents: list[int] = []
         for prompt, group in zip(prompts, responses):
+            parents += [-1, *[len(lengths)] * len(group)]
             lengths += [prompt, *group]
-            groups += [(-1, 0, prompt + sum(group)), *((start, prompt, length) for length in group)]
-            start += prompt + sum(group)
-        table = torch.tensor(groups, dtype=torch.int32, device="cpu").view(-1, 3)
-        packing = cls._owning(cls.from_lengths(lengths).parts[0], table)
-        packing._responses = (table[:, 0] >= 0).nonzero()[:, 0]
-        packing._learn_sizes()
+        packing = cls.from_tree(lengths, parents)
         return packing.to(prompt_lengths.device) if isinstance(prompt_lengths, Tensor) else packing
+
+    @classmethod
+    def from_tree(cls, lengths: Integers, parents: Integers) -> "Packing":
+        """Segments in depth-first order; a root's parent is -1. A token sees its ancestors and, causally, its segment.
+
+        Position ids, `previous`, windows and ALiBi follow each path, and `pad` gives a row for each leaf.
+        """
+        listed = as_integers("lengths", lengths).tolist()
+        offsets = cls.from_lengths(listed).parts[0]
+        rows, leaves = trees.segment_table(listed, as_integers("parents", parents).tolist())
+        packing = cls._owning(offsets, torch.tensor(rows, dtype=torch.int32, device="cpu").view(-1, 3))
+        packing._responses = torch.tensor(leaves, dtype=torch.int64, device="cpu")
+        packing._learn_sizes()
+        return packing.to(lengths.device) if isinstance(lengths, Tensor) else packing
+
+    @classmethod
+    def from_shared_prefixes(
+        cls, input_ids: Integers, attention_mask: Tensor | None = None, position_ids: Integers | None = None
+    ) -> "Packing":
+        """The tree in which rows that begin alike hold that beginning once. `pad` and `unpad` map it to the rows.
+
+        input_ids: `[B, S]`, or `[B, S, n]` where more than the id decides a token's state. attention_mask: `[B, S]`.
+        position_ids: `[B or 1, S]` or `[n, B, S]`; they too must be equal. Device input costs one sync.
+        """
+        found = trees.find_shared_prefixes(input_ids, attention_mask, position_ids)
+        packing = cls.from_tree(found.lengths, found.parents)
+        packing._mask_maps = found.indices, found.slots
+        return packing.to(input_ids.device) if isinstance(input_ids, Tensor) else packing
 
     @classmethod
     def from_cache(
@@ -188,7 +216,7 @@ class Packing:
         offsets = packing.parts[0]
         if block_table is not None:
             block_table = as_integers("block_table", block_table, (2,))
-            offsets = offsets if block_table.is_cpu else _moved(offsets, block_table.device)
+            offsets = offsets if block_table.is_cpu else moved(offsets, block_table.device)
             block_table = per_row("block_table", block_table, 2, offsets)
         starts = offsets.new_zeros(packing.count) if starts is None else per_row("starts", starts, 1, offsets)
         cache = cls._owning(offsets, None, starts, block_table)
@@ -216,10 +244,10 @@ class Packing:
 
     @property
     def groups(self) -> Tensor | None:
-        """For shared prefixes, int32 `[sequences, 3]`.
+        """For a tree, whose sequences are its segments, int32 `[sequences, 3]`.
 
-        A row has the start and length of the prompt before its sequence (-1 and 0 for a prompt), and how many tokens,
-        from the sequence's start, read it.
+        A row has the start and length of the prefix before its segment (-1 and 0 for a root), and how many tokens, from
+        the segment's start, see it. A prefix in several pieces counts as lying in one, which ends where it does.
         """
         return self._show(1)
 
@@ -271,9 +299,15 @@ class Packing:
         """`lengths` in rising order, if a plan may depend on them."""
         return self.cached("sorted", lambda: sorted(differences(self.host_offsets))) if self.knows_lengths else None
 
-    def known_prompts(self) -> int | None:
-        """On groups, the number of prompts, if that needs no sync."""
-        return None if self._responses is None else self.count - self._responses.shape[0]
+    def as_ranges(self, total: int) -> tuple["Packing", Tensor, Tensor]:
+        """A tree as backends see it: a sequence for each root, `Call.ranges` and `Call.positions`. It needs no sync."""
+
+        def build() -> tuple[Packing, Tensor, Tensor]:
+            offsets, groups, _, _ = self.parts
+            assert groups is not None
+            return self._roots(trees.root_offsets(offsets, groups)), *trees.ranges_and_positions(offsets, groups, total)
+
+        return self.cached(("ranges", total), build)
 
     @property
     def total(self) -> int:
@@ -287,7 +321,7 @@ class Packing:
 
     @property
     def max_length(self) -> int:
-        """The longest sequence; on groups, the longest prompt plus response. It may cost one sync, once."""
+        """The longest sequence; in a tree, the longest path. It may cost one sync, once."""
         if torch.compiler.is_compiling():
             return _traced_size(F.pad(self.lengths, (0, 1)).max()) if self._longest is None else self._longest
         self._follow_edits()
@@ -322,8 +356,8 @@ class Packing:
     def padded_maps(self, width: int | None = None) -> tuple[Tensor, Tensor]:
         """`indices` `[T]`, and the token at each padded position `[rows, width]`; both int64, -1 where there is none.
 
-        A mask fixes the width; otherwise it defaults to `max_length`. On groups a prompt's tokens fill a place in
-        each of its responses' rows, and `indices` names the first.
+        A mask fixes the width; otherwise it defaults to `max_length`. In a tree a token fills a place in the
+        row of each leaf below it, and `indices` names the first.
         """
         if self._mask_maps is not None:
             return self._mask_maps
@@ -419,7 +453,7 @@ class Packing:
 
     def _forget(self) -> None:
         self._edits = 0 if torch.compiler.is_compiling() else version(self.parts[0])
-        self._derived, self._host_offsets, self._total, self._longest = {}, None, None, None
+        self._derived, self._host_offsets, self._root_offsets, self._total, self._longest = {}, None, None, None, None
 
     def _learn_sizes(self) -> "Packing":
         offsets, groups = self.host_offsets, self.parts[1]
@@ -447,17 +481,19 @@ class Packing:
         check_cache(offsets, starts, table, shape)
 
     def _copy(self, kind: type["Packing"], device: torch.device) -> "Packing":
-        def moved(x: Any) -> Any:
-            return None if x is None else _moved(x, device)
+        def there(x: Any) -> Any:
+            return None if x is None else moved(x, device)
 
         if kind is Snapshot and on_host(self.parts[0]):
             self.host_offsets  # noqa: B018 (they cost nothing to read here, and a snapshot knows what its packing did)
         stays = device == self.device
-        copy = kind._owning(*[x if x is None else x.clone() if stays else moved(x) for x in self.parts])  # type: ignore[arg-type]
-        copy._total, copy._longest, copy._responses = self._total, self._longest, moved(self._responses)
-        copy._host_offsets = self._host_offsets
+        copy = kind._owning(*[x if x is None else x.clone() if stays else there(x) for x in self.parts])  # type: ignore[arg-type]
+        copy._total, copy._longest, copy._responses = self._total, self._longest, there(self._responses)
+        copy._host_offsets, copy._root_offsets = self._host_offsets, self._root_offsets
+        if (groups := self.parts[1]) is not None and _is_readable(groups):
+            copy._root_offsets = trees.root_offsets(self.parts[0], groups).unique_consecutive().tolist()
         if self._mask_maps is not None:
-            copy._mask_maps = moved(self._mask_maps[0]), moved(self._mask_maps[1])
+            copy._mask_maps = there(self._mask_maps[0]), there(self._mask_maps[1])
         if isinstance(copy, Snapshot):
             copy.seal(self.parts[0])
         return copy
@@ -501,13 +537,15 @@ class Packing:
         if groups is None:
             require(lengths <= width, "the padded length must be at least the longest sequence", lengths)
             return sequence * width + index, torch.where(column < lengths, starts + column, -1)
-        is_response = groups[:, 0] >= 0
-        prompt_starts, prompts = groups[:, :1], groups[:, 1:2]
-        ends = prompts + lengths
+        leaves, positions = self._responses, self.position_ids
+        assert leaves is not None
+        ends = (groups[:, 1:2] + lengths)[leaves, 0]
         require(ends <= width, "the padded length must be at least the longest prompt plus response", ends)
-        slots = torch.where(column < prompts, prompt_starts + column, starts + column - prompts)
-        row = is_response.cumsum(0) - is_response.long()
-        return row[sequence] * width + self.position_ids, torch.where(column < ends, slots, -1)[self._responses]
+        slots = trees.path_slots(positions, self.parts[0][leaves + 1], ends, width)
+        return torch.searchsorted(leaves, sequence) * width + positions, slots
+
+    def _roots(self, offsets: Tensor) -> "Packing":
+        return Packing._owning(offsets)
 
 
 class Snapshot(Packing):
@@ -535,7 +573,7 @@ class Snapshot(Packing):
         """All but its lengths that a plan may depend on."""
         table = self.parts[3]
         pages = None if table is None else table.shape
-        return self.layout, self.count, self.known_prompts(), pages, self.is_lasting
+        return self.layout, self.count, pages, self.is_lasting
 
     def tables_with(self, queries: Packing | None) -> dict[Hashable, Tensor]:
         """Where to keep what is derived from these keys and those queries, for as long as both last."""
@@ -561,18 +599,20 @@ class Snapshot(Packing):
             self._derived[key] = value
         return value
 
+    def _roots(self, offsets: Tensor) -> Packing:
+        """Where the host knows them, the empty sequences are left out."""
+        if (known := self._root_offsets) is not None:
+            offsets = moved(torch.tensor(known, dtype=torch.int32, device="cpu"), self.device)
+        roots = Snapshot(_own(offsets))
+        roots._host_offsets, roots._source = known, self._source
+        roots.is_lasting, roots.knows_lengths = self.is_lasting, known is not None
+        return roots
+
     def _show(self, part: int) -> Any:
         return self.parts[part]
 
     def _follow_edits(self, require: RequireSame = require_same) -> None:
         pass
-
-
-def _moved(x: Tensor, device: torch.device) -> Tensor:
-    """From the host it goes through a copy that nobody can pin or edit while the device reads it."""
-    if device.type == "cpu":
-        return x.cpu()
-    return (x.clone() if x.is_cpu else x).to(device, non_blocking=True)
 
 
 def _traced_size(value: Tensor) -> int:

@@ -14,6 +14,7 @@ from anyattn.core.dropout import draw_noise
 from anyattn.core.form import EXTRAS
 from anyattn.core.neighborhood import Neighborhood
 from anyattn.core.packing import Packing
+from anyattn.core.range_mask import RangeMask
 from anyattn.core.signature import signature
 from anyattn.dispatch import cache, formula, operator_schema, routing
 from anyattn.dispatch.placement import placed, snapshot_of
@@ -44,16 +45,18 @@ def attend(
             tensors, grad = [q, k, v], torch.is_grad_enabled()
             kinds: Any = grad and (q.requires_grad or k.requires_grad or v.requires_grad)
             if extras:
-                tensors += [x.grid if type(x) is BlockMask else x for x in extras if x is not None]
+                tensors += [x if type(x) is Tensor else _tensor_of(x, q) for x in extras if x is not None]
                 kinds = kinds, *[x if x is None else _kind(x, grad) for x in extras]
             key = signature(tensors), kinds, options, name, neighborhood, is_deterministic(), cache.epoch
             snapshot: Any = None if packing is None else snapshot_of(packing, q.device)
             table = cache.entries if snapshot is None else snapshot.plans
-            routed = table.get(key)
-        except (TypeError, AttributeError):  # a tensor with no memory, an option such as a list, or a bad argument
+            routed, sequences = table.get(key), snapshot
+            if snapshot is not None and snapshot.parts[1] is not None:
+                sequences, *tensors[3:3] = snapshot.as_ranges(len(k))
+        except (TypeError, AttributeError, IndexError):  # a tensor with no memory, a list, or a bad argument
             key = routed = None
         if routed is not None:
-            return routed.run((snapshot, snapshot), tensors)
+            return routed.run((sequences, sequences), tensors)
     call = describe(q, k, v, packing=packing, kv_packing=kv_packing, **dict(zip(OPTIONS + EXTRAS, options + extras)))
     if neighborhood is not None:  # `_replace` would do, but torch 2.7 cannot trace it
         fields: list[Any] = [neighborhood if field == "neighborhood" else x for field, x in zip(Call._fields, call)]
@@ -61,8 +64,9 @@ def attend(
     if key is None or call.q.is_meta or formula.is_needed(call) or not _is_immutable(options):
         return attend_call(platform, call, name)
     call = placed(call, (snapshot, snapshot))
-    routed = Routed(platform, call, name) if snapshot is None or snapshot.knows_lengths else plan(platform, call, name)
-    return cache.keep(key, routed, table).run((snapshot, snapshot), tensors)
+    is_known = sequences is None or sequences.knows_lengths
+    routed = Routed(platform, call, name) if is_known else plan(platform, call, name)
+    return cache.keep(key, routed, table).run((sequences, sequences), tensors)
 
 
 def attend_call(platform: Platform, call: Call, name: str | None = None) -> tuple[Tensor, Tensor]:
@@ -105,7 +109,7 @@ def plan(platform: Platform, call: Call, name: str | None) -> Routed:
     options = call.scale, call.left, call.right, call.top_left, call.softcap, call.dropout, call.neighborhood
     flags = call.deterministic, call.training, call.bias_grad, call.return_lse, call.stateless
     forms = packing and packing.form, keys and keys.form, packing is keys, blocks and blocks.block_size
-    key = signature(tensors), options, flags, forms, name, cache.epoch
+    key = signature((*tensors, call.ranges, call.positions)), options, flags, forms, name, cache.epoch
     table = packing.plans if packing is keys and packing is not None and packing.knows_lengths else cache.entries
     return table.get(key) or cache.keep(key, Routed(platform, call, name), table)
 
@@ -114,7 +118,13 @@ def _with_noise(call: Call) -> Call:
     return call._replace(noise=draw_noise(call.q, call.k)) if call.dropout > 0 and call.noise is None else call
 
 
+def _tensor_of(extra: Any, q: Tensor) -> Any:
+    return extra.grid if type(extra) is BlockMask else extra.ranges_for(q) if type(extra) is RangeMask else extra
+
+
 def _kind(extra: Any, grad: bool) -> Any:
+    if type(extra) is RangeMask:
+        return RangeMask
     return extra.block_size if type(extra) is BlockMask else grad and extra.requires_grad
 
 

@@ -15,7 +15,7 @@ from anyattn.core.neighborhood import Neighborhood
 from anyattn.core.packing import Snapshot
 from anyattn.dispatch import flops
 
-_TENSORS = "bias sinks mask grid alibi_slopes noise cu_q cu_k groups starts block_table"
+_TENSORS = "bias sinks mask ranges grid alibi_slopes noise cu_q cu_k groups starts block_table"
 ARGUMENTS = (
     f"Tensor q, Tensor k, Tensor v, {', '.join(f'Tensor? {name}' for name in _TENSORS.split())}, "
     "float scale, SymInt? left, SymInt? right, bool top_left, int[]? block_size, SymInt[]? neighborhood, "
@@ -40,6 +40,7 @@ def flatten(call: Call, backend: str | None) -> tuple[Any, ...]:
         call.bias,
         call.sinks,
         call.mask,
+        call.ranges,
         None if blocks is None else blocks.grid,
         call.alibi_slopes,
         draw_noise(call.q, call.k) if call.dropout > 0 and call.noise is None else call.noise,
@@ -64,7 +65,8 @@ def flatten(call: Call, backend: str | None) -> tuple[Any, ...]:
 
 def unflatten(*arguments: Any) -> tuple[Call, str | None]:
     """A graph may reuse a buffer of offsets without a trace, so the packings are new and know nothing."""
-    q, k, v, bias, sinks, mask, grid, alibi_slopes, noise, cu_q, cu_k, groups, starts, table = arguments[:TENSOR_COUNT]
+    q, k, v, bias, sinks, mask, ranges, grid, alibi_slopes, noise, *of_packings = arguments[:TENSOR_COUNT]
+    cu_q, cu_k, groups, starts, table = of_packings
     scale, left, right, top_left, block_size, neighborhood, softcap, dropout, *flags, name = arguments[TENSOR_COUNT:]
     packing = None if cu_q is None else Snapshot(cu_q, groups)
     deterministic, training, bias_grad, return_lse = flags
@@ -79,6 +81,7 @@ def unflatten(*arguments: Any) -> tuple[Call, str | None]:
         right=right,
         top_left=top_left,
         mask=mask,
+        ranges=None if ranges is None else ranges.contiguous(),
         bias=bias,
         block_mask=None if grid is None else BlockMask(grid, block_size),
         neighborhood=None if neighborhood is None else Neighborhood.unflatten(neighborhood),

@@ -14,7 +14,7 @@ from anyattn.core.packing import Packing
 
 
 def placed(call: Call, snapshots: Packings | None = None) -> Call:
-    """The call with checked snapshots for its packings."""
+    """The call with checked snapshots for its packings, and a tree turned into ranges."""
     packing, keys, device = call.packing, call.kv_packing, call.q.device
     if keys is None:
         return call
@@ -28,6 +28,9 @@ def placed(call: Call, snapshots: Packings | None = None) -> Call:
     for given, snapshot, x in zip((packing, keys), snapshots, (call.q, call.k)):
         if given is not None and snapshot is not None:  # the host can check what it holds, and say what is wrong
             check_fits(given if given.device.type == "cpu" else snapshot, x.shape[:-2])
+    if snapshots[1] is not None and snapshots[1].layout == "groups":
+        roots, ranges, positions = snapshots[1].as_ranges(call.k.shape[0])
+        return call._replace(packing=roots, kv_packing=roots, ranges=ranges, positions=positions)
     return call._replace(packing=snapshots[0], kv_packing=snapshots[1])
 
 

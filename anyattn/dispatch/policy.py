@@ -43,6 +43,7 @@ def _has_settled_shape(traits: Traits) -> bool:
 def _is_vendors_own(traits: Traits) -> bool:
     """Whether one call of a vendor's operator does it all. Theirs sync to learn a packing's lengths."""
     composed = traits.alibi_slopes or traits.block_mask or traits.neighborhood or traits.bias_grad or traits.lse_grad
+    composed = composed or traits.ranges
     masked_band = (traits.mask or traits.bias) and traits.window
     layout = traits.layout == "dense" or (traits.layout == "packed" and traits.may_sync)
     return layout and not (composed or masked_band or traits.sinks or traits.deterministic)

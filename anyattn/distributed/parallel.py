@@ -98,7 +98,9 @@ def _facts(whole: Call) -> dict[str, Any]:
     for name in ("packing", "kv_packing"):
         facts[name] = _summary(getattr(whole, name))
     facts["block_mask"] = repr(whole.block_mask)
-    tensors = {name: getattr(whole, name) for name in ("q", "k", "v", "mask", "bias", "alibi_slopes", "sinks")}
+    tensors = {
+        name: getattr(whole, name) for name in ("q", "k", "v", "mask", "ranges", "bias", "alibi_slopes", "sinks")
+    }
     facts["tensors given"] = [name for name, x in tensors.items() if x is not None]
     facts["requires_grad"] = [
         name for name, x in tensors.items() if x is not None and x.requires_grad and torch.is_grad_enabled()

@@ -27,8 +27,10 @@ def _refusals(whole: Call) -> Iterator[str]:
         yield "bias"
     if whole.block_mask is not None:
         yield "block_mask"
-    if whole.has_prompts:
-        yield "a packing from from_groups"
+    if whole.is_tree:
+        yield "a tree, as from from_groups"
+    if whole.ranges is not None:
+        yield "a RangeMask"
     if whole.alibi_slopes is not None:
         if whole.alibi_slopes.requires_grad and torch.is_grad_enabled():
             yield "alibi_slopes that need a gradient"

@@ -13,6 +13,7 @@ from anyattn.core.describe import Window, describe
 from anyattn.core.dropout import noise_size
 from anyattn.core.form import Form
 from anyattn.core.packing import Packing
+from anyattn.core.range_mask import RangeMask
 from anyattn.dispatch import routing
 from anyattn.dispatch.attention import attend_call
 from anyattn.dispatch.placement import placed
@@ -30,7 +31,7 @@ def attention(
     causal: bool | str = False,
     window: Window | None = None,
     scale: float | None = None,
-    mask: Tensor | None = None,
+    mask: Tensor | RangeMask | None = None,
     block_mask: BlockMask | None = None,
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
@@ -56,6 +57,7 @@ def attention(
         window: `(left, right)` keys around that diagonal, both inclusive; None is unbounded.
         scale: the factor on `q.k`, by default `D ** -0.5`.
         mask, bias: bool (True takes part) and float; they broadcast to `[B, H, Sq, Sk]`. Dense calls only.
+            `mask` may also be a `RangeMask`, dense or packed.
         block_mask: a `BlockMask`. Dense calls only.
         alibi_slopes: `[H]` or `[sequences, H]`; adds `-slope * abs(distance from the diagonal)`.
         softcap: scores become `softcap * tanh(score / softcap)`, before bias, ALiBi and masks.
@@ -96,7 +98,8 @@ def explain(q: Tensor, k: Tensor, v: Tensor, *, backend: str | None = None, **op
     if not isinstance(chosen, KernelBackend) or not (call.q.numel() and call.k.numel()):
         return Explanation(*route, {})
     noise = call.q.new_empty(noise_size(call.q, call.k), dtype=torch.int32) if call.dropout > 0 else None
-    return Explanation(*route, chosen.plan(Form(call), placed(call._replace(noise=noise))).kernels())
+    call = placed(call._replace(noise=noise))
+    return Explanation(*route, chosen.plan(Form(call), call).kernels())
 
 
 class BackendInfo(NamedTuple):

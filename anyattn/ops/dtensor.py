@@ -7,6 +7,7 @@ from torch import Tensor
 
 from anyattn.core.block_mask import BlockMask
 from anyattn.core.form import EXTRAS
+from anyattn.core.range_mask import RangeMask
 from anyattn.platforms.selection import platform_for
 
 # Each argument's batch and head axes, counted from the end.
@@ -42,6 +43,10 @@ def attend(
         local["block_mask"] = BlockMask(_shard("block_mask", blocks.grid, q, axes), blocks.block_size)
     elif blocks is not None:
         raise TypeError("with a DTensor as q, block_mask must be an anyattn.BlockMask")
+    if isinstance(mask := given.get("mask"), RangeMask) and 0 in axes:
+        # As `[B, 1, Sk, n]`, they are cut as a mask is.
+        starts, ends = (_shard("mask", x[:, None].to(q.device), q, axes)[:, 0] for x in (mask.starts, mask.ends))
+        local["mask"] = RangeMask(starts, ends)
     out, lse = attention(**local)
     return _assembled(out, q, (*q.shape[:-1], out.shape[-1])), _assembled(lse, q, q.shape[:-1])
 

@@ -169,9 +169,3 @@ def test_bad_lengths_that_only_a_device_could_read_never_wrap(build, lengths, mo
 def test_a_negative_length_is_refused():
     with pytest.raises(ValueError, match="lengths must be from 0"):
         Packing.from_lengths(torch.tensor([3, -1]))
-
-
-def test_groups_know_their_prompts():
-    packing = aa.Packing.from_groups([4, 0, 2], [[3, 5], [0], [1]])
-    assert packing.known_prompts() == packing.to(DEVICE).known_prompts() == 3
-    assert aa.Packing.from_lengths([4, 2]).known_prompts() is None

@@ -48,14 +48,14 @@ def pieces(call: Call, operator: Operator) -> Iterable[Piece]:
     packing, kv_packing, dtype = call.packing, call.kv_packing, operator.mask_dtype
     if piece := uncut(call, operator):
         return [piece]
-    if any(option is not None for option in (call.mask, call.block_mask, call.alibi_slopes, call.neighborhood)):
+    if any(x is not None for x in (call.mask, call.ranges, call.block_mask, call.alibi_slopes, call.neighborhood)):
         return _from_blocks(call, dtype)
     if call.bias is not None:
         whole = _is_read_in_place(call, call.bias, dtype)
         return [Piece(EVERYTHING, EVERYTHING, mask=call.bias, own_keys=True)] if whole else _from_blocks(call, dtype)
     if kv_packing is None:
         return _sequence(call, (ALL, slice(0, call.q.shape[1])), (ALL, slice(0, call.k.shape[1])), operator)
-    if packing is not None and kv_packing.groups is None and kv_packing.starts is None:
+    if packing is not None and kv_packing.starts is None:
         return _packed(call, packing.host_offsets, kv_packing.host_offsets, operator)
     if packing is None and kv_packing.starts is not None and kv_packing.block_table is None:
         starts = kv_packing.cached("host_starts", kv_packing.starts.tolist)
@@ -65,7 +65,8 @@ def pieces(call: Call, operator: Operator) -> Iterable[Piece]:
 
 def uncut(call: Call, operator: Operator) -> Piece | None:
     """A dense call's only piece, if it has one that does not depend on any tensor's values."""
-    if any(x is not None for x in (call.kv_packing, call.mask, call.bias, call.block_mask, call.alibi_slopes)):
+    others = call.kv_packing, call.mask, call.ranges, call.bias, call.block_mask, call.alibi_slopes
+    if any(x is not None for x in others):
         return None
     if (near := call.neighborhood) is not None:
         fits = call.q.is_cpu and math.prod(near.grids[0]) == call.q.shape[1] <= SHORT
@@ -197,11 +198,15 @@ def _from_blocks(call: Call, dtype: torch.dtype) -> Iterator[Piece]:
         mask = given_mask(call, block)
         if mask is None:
             yield Piece(block.queries, block.keys, mask=_additive(call, block, block.visible, dtype))
-        elif _is_worth_cropping(call, mask, *(span.stop - span.start for span in (block.queries[1], block.keys[1]))):
+        elif call.ranges is None and _is_worth_cropping(call, mask, *map(_length, (block.queries, block.keys))):
             yield from _cropped(call, block, mask, dtype)
         else:
             additive = _additive(call, block, mask if block.visible is None else mask & block.visible, dtype)
             yield Piece(block.queries, block.keys, mask=additive, seen=_unless_all(_seen(mask)))
+
+
+def _length(span: Span) -> int:
+    return span[1].stop - span[1].start
 
 
 def _is_worth_cropping(call: Call, mask: Tensor, rows: int, keys: int) -> bool:

@@ -51,10 +51,12 @@ class Cpu(FusedBackend):
     def specialized(self, call: Call) -> Backend:
         if (call.softcap or 0) > products.LARGEST_CAP:
             return reference
+        if call.ranges is not None:
+            return cut.backend
         if (keys := call.kv_packing) is None:
             return _dense(call) or cut.backend
         # Which path serves a deterministic sequence must not depend on its neighbours.
-        if call.deterministic or call.left is not None or call.alibi_slopes is not None or keys.groups is not None:
+        if call.deterministic or call.left is not None or call.alibi_slopes is not None:
             return cut.backend
         return (_cached(call, keys) if call.packing is None else _packed(call, call.packing, keys)) or cut.backend
 

@@ -93,7 +93,8 @@ def shared(least: float) -> float:
 
 def suits_onednn(call: Call) -> bool:
     """Whether a dense call runs whole on oneDNN's float32 products, which beat the operator's bfloat16 too."""
-    if call.right or any(x is not None for x in (call.left, call.mask, call.bias, call.block_mask, call.alibi_slopes)):
+    others = call.left, call.mask, call.ranges, call.bias, call.block_mask, call.alibi_slopes
+    if call.right or any(x is not None for x in others):
         return False
     (_, rows, heads, size), (_, keys, kv_heads, _) = call.q.shape, call.k.shape
     return call.q.dtype != torch.float64 and tiles.onednn_pays(heads // kv_heads * rows, keys, size, call.right == 0)

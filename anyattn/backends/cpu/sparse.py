@@ -16,7 +16,7 @@ _FEWEST_SCORES = 2**17  # in a row of blocks; fewer do not repay a call of its o
 
 def serves(call: Call) -> bool:
     if call.block_mask is None or any(
-        option is not None for option in (call.left, call.right, call.mask, call.bias, call.alibi_slopes)
+        option is not None for option in (call.left, call.right, call.mask, call.ranges, call.bias, call.alibi_slopes)
     ):
         return False
     rows = call.block_mask.block_size[0]

@@ -27,7 +27,7 @@ _FREE_PADDING = 4096  # tokens, which cost less than one more launch
 def serves(call: Call) -> bool:
     """A deterministic sequence's bits must not depend on the others, so each takes a launch of its own elsewhere."""
     packing = call.packing
-    if packing is None or packing is not call.kv_packing or packing.groups is not None or call.deterministic:
+    if packing is None or packing is not call.kv_packing or call.ranges is not None or call.deterministic:
         return False
     return call.left is None and not call.right and call.alibi_slopes is None and packing.host_offsets[-1] > 0
 

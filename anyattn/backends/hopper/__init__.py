@@ -78,8 +78,8 @@ class Hopper(KernelBackend):
     name = "hopper"
     priority = 90
     capabilities = (
-        *("dense", "packed", "groups", "training", "causal", "window"),
-        *("mask", "bias", "bias_grad", "block_mask", "softcap", "sinks", "dropout", "lse_grad"),
+        *("dense", "packed", "training", "causal", "window"),
+        *("mask", "ranges", "bias", "bias_grad", "block_mask", "softcap", "sinks", "dropout", "lse_grad"),
     )
 
     def unavailable(self) -> str | None:

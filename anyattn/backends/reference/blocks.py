@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from anyattn.compat.modes import is_capturing, is_eager
 from anyattn.compat.scopes import without_transforms
 from anyattn.core.call import Call
 from anyattn.core.neighborhood import Neighborhood
@@ -38,29 +39,73 @@ def _budget(call: Call) -> int:
     return max(1, (2**20 if call.q.is_cpu else 2**25) // call.q.shape[-2])
 
 
-def _strips(call: Call, q_length: int, k_length: int, before: int = 0) -> Iterator[tuple[slice, slice, Any, Any]]:
-    """Rows, keys, distance and visibility within one sequence, whose first query has position `before`."""
-    left, right, device = call.left, call.right, call.q.device
-    shift = before if call.top_left else k_length - q_length
+class _Strip(NamedTuple):
+    """Some of a sequence's queries and the keys that their band reaches, along the call's token axes."""
+
+    rows: slice
+    keys: slice
+    shift: int  # query i has its diagonal at key i + shift
+
+
+def _strips(call: Call, q_start: int, q_length: int, k_start: int, k_length: int) -> Iterator[_Strip]:
+    left, right = call.left if call.positions is None else None, call.right
+    shift = 0 if call.top_left else k_length - q_length
     reach = k_length if left is None or right is None else min(k_length, left + right + _BAND_ROWS)
     rows = max(_FEWEST_ROWS, _budget(call) // max(reach, 1))
-    if left is not None or right is not None:
+    if left is not None or right is not None or call.ranges is not None:
         rows = min(rows, _BAND_ROWS if call.q.is_cpu else 8 * _BAND_ROWS)
     for first in range(0, q_length, rows):
         end = min(first + rows, q_length)
         low = 0 if left is None else max(0, first + shift - left)
         high = k_length if right is None else min(k_length, end + shift + right)
-        if high <= low:
-            continue
-        distance = visible = None
-        if left is not None or right is not None or call.alibi_slopes is not None:
-            diagonal = torch.arange(first + shift, end + shift, device=device, dtype=torch.int32)
-            distance = torch.arange(low, high, device=device, dtype=torch.int32) - diagonal[:, None]
-            if left is not None:
-                visible = distance >= -left
-            if right is not None:
-                visible = distance <= right if visible is None else visible & (distance <= right)
-        yield slice(first, end), slice(low, high), distance, visible
+        if low < high:
+            spans = slice(q_start + first, q_start + end), slice(k_start + low, k_start + high)
+            yield _Strip(*spans, shift + k_start - q_start)
+
+
+def tokens_of(index: slice | Tensor, device: torch.device) -> Tensor:
+    return (
+        index if isinstance(index, Tensor) else torch.arange(index.start, index.stop, device=device, dtype=torch.int32)
+    )
+
+
+def _band(call: Call, strip: _Strip, keys: slice | Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """A block's `distance` and `visible`."""
+    left, right, device = call.left, call.right, call.q.device
+    if left is None and right is None and call.alibi_slopes is None:
+        return None, None
+    distance = tokens_of(keys, device) - (tokens_of(strip.rows, device) + strip.shift)[:, None]
+    visible = None if right is None else distance <= right
+    if call.positions is not None and (left is not None or call.alibi_slopes is not None):
+        distance = call.positions[keys] - call.positions[strip.rows, None]
+    if left is not None:
+        visible = distance >= -left if visible is None else visible & (distance >= -left)
+    return distance, visible
+
+
+class _Cropper:
+    """Leaves out the keys whose ranges miss a strip. It reads them on the host, which costs a device one sync."""
+
+    def __init__(self, call: Call) -> None:
+        self.call, self.ranges, self.positions = call, None, None
+        if call.ranges is not None and is_eager() and not (call.q.is_meta or is_capturing(call.q.device)):
+            self.ranges = call.ranges.cpu()
+            self.positions = None if call.positions is None or call.left is None else call.positions.cpu()
+
+    def keys(self, strip: _Strip, batch: slice) -> slice | Tensor | None:
+        if self.ranges is None:
+            return strip.keys
+        starts, ends = self.ranges[batch if len(self.ranges) > 1 else _ALL, strip.keys].unbind(-1)
+        met = (starts.clamp(min=strip.rows.start) < ends.clamp(max=strip.rows.stop)).any(2).any(0)
+        if self.positions is not None:
+            met &= self.positions[strip.keys] >= self.positions[strip.rows].min() - self.call.left
+        keys = met.nonzero()[:, 0] + strip.keys.start
+        if len(keys) == 0:
+            return None
+        low, high = int(keys[0]), int(keys[-1]) + 1
+        # Gathering pays only where it drops many, and a bias or a block mask is read by slices.
+        gathers = len(keys) < 0.9 * (high - low) and self.call.bias is None and self.call.block_mask is None
+        return keys.to(self.call.q.device) if gathers else slice(low, high)
 
 
 def _batches(call: Call, scores: int) -> Iterator[slice]:
@@ -69,41 +114,34 @@ def _batches(call: Call, scores: int) -> Iterator[slice]:
 
 
 def _dense(call: Call) -> Iterator[Block]:
-    for rows, keys, distance, visible in _strips(call, call.q.shape[1], call.k.shape[1]):
-        for batch in _batches(call, (rows.stop - rows.start) * (keys.stop - keys.start)):
-            yield Block((batch, rows), (batch, keys), batch, distance, visible)
-
-
-def _moved(span: slice, by: int) -> slice:
-    return slice(span.start + by, span.stop + by)
+    cropper = _Cropper(call)
+    for strip in _strips(call, 0, call.q.shape[1], 0, call.k.shape[1]):
+        rows, span, _ = strip
+        shared = _band(call, strip, span) if cropper.ranges is None else None
+        for batch in _batches(call, (rows.stop - rows.start) * (span.stop - span.start)):
+            if (keys := cropper.keys(strip, batch)) is not None:
+                yield Block((batch, rows), (batch, keys), batch, *(shared or _band(call, strip, keys)))
 
 
 def _packed(call: Call) -> Iterator[Block]:
-    packing, kv_packing = call.packing, call.kv_packing
+    packing, kv_packing, cropper = call.packing, call.kv_packing, _Cropper(call)
     assert kv_packing is not None
-    k_offsets = kv_packing.host_offsets
+    k_offsets, table = kv_packing.host_offsets, kv_packing.block_table
     q_offsets = None if packing is None else packing.host_offsets
-    groups, starts = (
-        None if values is None else kv_packing.cached(name, values.tolist)
-        for name, values in (("host_groups", kv_packing.groups), ("host_starts", kv_packing.starts))
-    )
+    starts = None if kv_packing.starts is None else kv_packing.cached("host_starts", kv_packing.starts.tolist)
     for index in range(kv_packing.count):
         own = slice(index, index + 1)
         q_row = own if q_offsets is None else _ALL
         q_start, q_end = (0, call.q.shape[1]) if q_offsets is None else q_offsets[index : index + 2]
-        prompt_start, prompt, _ = (0, 0, 0) if groups is None else groups[index]
         k_start = k_offsets[index] if starts is None else starts[index]
-        k_length = prompt + k_offsets[index + 1] - k_offsets[index]
-        for rows, span, distance, visible in _strips(call, q_end - q_start, k_length, prompt):
-            keys: tuple[Any, Any] = (_ALL if starts is None else own, _moved(span, k_start))
-            if prompt or kv_packing.block_table is not None:
-                at = torch.arange(span.start, span.stop, device=call.q.device)
-                if kv_packing.block_table is None:
-                    keys = _ALL, torch.where(at < prompt, at + prompt_start, at + (k_start - prompt))
-                else:
-                    at, page_size = at[None] + k_start, call.k.shape[1]
-                    keys = kv_packing.block_table[index][at // page_size].long(), at % page_size
-            yield Block((q_row, _moved(rows, q_start)), keys, own, distance, visible)
+        for strip in _strips(call, q_start, q_end - q_start, k_start, k_offsets[index + 1] - k_offsets[index]):
+            if (span := cropper.keys(strip, _ALL)) is None:
+                continue
+            keys: tuple[Any, Any] = _ALL if starts is None else own, span
+            if table is not None:
+                at, page_size = tokens_of(span, call.q.device)[None].long(), call.k.shape[1]
+                keys = table[index][at // page_size].long(), at % page_size
+            yield Block((q_row, strip.rows), keys, own, *_band(call, strip, span))
 
 
 def _neighborhood(call: Call) -> Iterator[Block]:

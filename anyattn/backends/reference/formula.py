@@ -1,5 +1,6 @@
 """The definition of attention on one block, in plain torch."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from anyattn.backends.common.exponential import exp_
-from anyattn.backends.reference.blocks import Block
+from anyattn.backends.reference.blocks import Block, tokens_of
 from anyattn.compat.modes import is_transformed
 from anyattn.core import dropout
 from anyattn.core.call import Call
@@ -60,6 +61,15 @@ def given_mask(call: Call, block: Block) -> Tensor | None:
         grid = grid[:, :, top : -(-rows.stop // height)][..., _blocks_of(keys, width, 0, grid.device)]
         grid = grid.index_select(2, _blocks_of(rows, height, top, grid.device))
         mask = grid if mask is None else mask & grid
+    if call.ranges is not None:
+        ranges = (call.ranges if len(call.ranges) == 1 else call.ranges[block.sequences])[:, block.keys[1]]
+        rows = tokens_of(block.queries[1], ranges.device)[:, None]
+        each = (
+            (rows >= starts) & (rows < ends)
+            for starts, ends in ranges.permute(2, 3, 0, 1)[..., None, None, :].contiguous()
+        )
+        shown = functools.reduce(torch.logical_or, each)
+        mask = shown if mask is None else mask & shown
     return mask
 
 

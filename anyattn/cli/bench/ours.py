@@ -19,9 +19,18 @@ from anyattn.dispatch import cache
 def build_packing(problem: Problem) -> aa.Packing:
     if problem.workload.layout == "grouped":
         packing = aa.Packing.from_groups([problem.workload.seqlen] * len(problem.responses), problem.responses)
+    elif problem.workload.layout == "tree":
+        packing = aa.Packing.from_tree(problem.lengths, problem.workload.parents())
     else:
         packing = aa.Packing.from_lengths(problem.lengths)
     return packing.to(problem.device)
+
+
+def range_mask(problem: Problem) -> aa.RangeMask | None:
+    workload = problem.workload
+    if workload.layout == "diffusion":
+        return aa.RangeMask.block_diffusion(problem.q_length // 2, workload.span).to(problem.device)
+    return aa.RangeMask.from_blocks(problem.image_ids) if workload.layout == "spans" else None
 
 
 def attention(
@@ -49,13 +58,17 @@ def contender(problem: Problem) -> Contender:
     workload = problem.workload
     if workload.ragged:
         packing = build_packing(problem)
-        return Contender(functools.partial(attention, problem, packing), lambda x: x[0], lambda x: x[None])
+        return Contender(
+            functools.partial(attention, problem, packing, mask=range_mask(problem)), lambda x: x[0], lambda x: x[None]
+        )
     if workload.layout == "neighborhood":
         return Contender(
             lambda q, k, v: aa.neighborhood_attention(q, k, v, workload.neighbors),
             lambda x: x.unflatten(1, workload.grid),
             lambda x: x.flatten(1, -3),
         )
+    if workload.layout == "diffusion":
+        return Contender(functools.partial(attention, problem, None, mask=range_mask(problem)), unchanged, unchanged)
     if workload.layout == "blocks":
         blocks = aa.BlockMask(problem.block_grid[None, None], BLOCK)
         return Contender(lambda q, k, v: aa.attention(q, k, v, block_mask=blocks), unchanged, unchanged)

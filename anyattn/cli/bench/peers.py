@@ -224,7 +224,8 @@ def _sdpa(problem: Problem) -> Contender:
 
 
 OPTIONS = ("window", "softcap", "sinks", "bias", "alibi", "dropout", "deterministic")
-_BATCHED, _RAGGED, _STRUCTURED = ("dense", "masked", "padded"), ("packed", "grouped"), ("neighborhood", "blocks")
+_BATCHED, _RAGGED = ("dense", "masked", "padded"), ("packed", "grouped")
+_STRUCTURED = "neighborhood", "blocks", "spans", "tree", "diffusion"
 _FLASH = ("cuda",), ("dense", *_RAGGED)
 _FLASH_OPTIONS = ("window", "softcap", "deterministic")
 

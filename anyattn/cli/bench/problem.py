@@ -70,6 +70,12 @@ class Problem:
         return torch.zeros(count, count, dtype=torch.bool).scatter(1, kept, True).to(self.device)
 
     @functools.cached_property
+    def image_ids(self) -> Tensor:
+        """int32 `[T]`: each token's image, or -1 for text. Images start off the tiles' edges, as real ones do."""
+        runs = torch.cat([(torch.arange(length) + 100) // self.workload.span for length in self.lengths])
+        return torch.where(runs % 2 == 1, runs, -1).to(self.device, torch.int32)
+
+    @functools.cached_property
     def rule(self) -> Rule | None:
         """`(row, query, key) -> visible` on index tensors that broadcast, or None if every key is."""
         workload = self.workload
@@ -80,6 +86,8 @@ class Problem:
         if workload.layout == "blocks":
             grid = self.block_grid
             return lambda row, query, key: grid[query // BLOCK, key // BLOCK]
+        if workload.layout == "diffusion":
+            return diffusion_rule(self.q_length // 2, workload.span)
         if workload.layout == "dense":
             band = band_rule(workload)
             return (lambda row, query, key: band(query, key)) if workload.causal or workload.window else None
@@ -106,6 +114,19 @@ class Problem:
             return lambda row, query, key: (
                 (key <= query) & ((sequence[key] == sequence[query]) | (sequence[key] == prompt[query]))
             )
+        if workload.layout == "tree":
+            sees = torch.eye(len(self.lengths), dtype=torch.bool)
+            for segment, parent in enumerate(workload.parents()[1:], 1):
+                sees[segment] |= sees[parent]
+            # In depth-first order, a segment's descendants follow it.
+            last = (torch.arange(len(sees)) + sees.sum(0) - 1).to(self.device, torch.int32)[sequence]
+            return lambda row, query, key: (key <= query) & (sequence[query] <= last[key])
+        if workload.layout == "spans":
+            image = self.image_ids
+            return lambda row, query, key: (
+                (sequence[query] == sequence[key])
+                & ((key <= query) | ((image[key] >= 0) & (image[key] == image[query])))
+            )
         if workload.causal or workload.window:
             return lambda row, query, key: (sequence[query] == sequence[key]) & band(query, key)
         return lambda row, query, key: sequence[query] == sequence[key]
@@ -117,6 +138,15 @@ def band_rule(workload: Workload) -> Callable[[Tensor, Tensor], Tensor]:
         return lambda query, key: key <= query
     left, right = workload.sides
     return lambda query, key: (key >= query - left) & (key <= query + right)
+
+
+def diffusion_rule(length: int, block: int) -> Rule:
+    def rule(row: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        own, other = query % length // block, key % length // block
+        is_clean, same_copy = key >= length, (query >= length) == (key >= length)
+        return (is_clean & (other < own)) | (same_copy & (other == own))
+
+    return rule
 
 
 def alibi_bias(slopes: Tensor, query: Tensor, key: Tensor) -> Tensor:

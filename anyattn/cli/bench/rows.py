@@ -81,7 +81,7 @@ def _packing_ms(problem: Problem, shared: Contender, inputs: list[torch.Tensor])
         return timing.wall_ms(functools.partial(ours.build_packing, problem), problem.device)
 
     def fresh(*inputs: torch.Tensor) -> torch.Tensor:
-        return ours.attention(problem, ours.build_packing(problem), *inputs)
+        return ours.attention(problem, ours.build_packing(problem), *inputs, mask=ours.range_mask(problem))
 
     first, later = (
         timing.wall_ms(functools.partial(_both_passes, attend, inputs), problem.device)

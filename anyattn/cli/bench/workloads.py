@@ -16,7 +16,7 @@ def draw_length(rng: random.Random, median: int, longest: int) -> int:
 @dataclass(frozen=True)
 class Workload:
     name: str
-    layout: str  # dense, packed, masked, padded, grouped, neighborhood or blocks
+    layout: str  # dense, packed, masked, padded, grouped, tree, spans, diffusion, neighborhood or blocks
     heads: int
     kv_heads: int
     head_dim: int
@@ -26,7 +26,9 @@ class Workload:
     kv_seqlen: int = 0  # cross attention, dense or padded
     tokens: int = 0  # packed: total tokens
     median: int = 0  # of the log-normal sequence (grouped: response) lengths
-    group: int = 0  # grouped: responses per prompt
+    group: int = 0  # grouped: responses per prompt; tree: children of each segment
+    depth: int = 0  # tree: segments on a path, of which the first has `seqlen` tokens
+    span: int = 0  # spans: tokens in an image; diffusion: in a block
     value_dim: int = 0  # if not the head size
     window: int = 0  # keys that a query sees on each open side, itself included; 0 is unlimited
     additive: bool = False  # the mask is a float tensor
@@ -44,7 +46,7 @@ class Workload:
     @property
     def ragged(self) -> bool:
         """Whether the sequences share one token axis."""
-        return self.layout in ("packed", "grouped")
+        return self.layout in ("packed", "grouped", "tree", "spans")
 
     @property
     def sides(self) -> tuple[int, int] | None:
@@ -64,19 +66,37 @@ class Workload:
             return [draw() for _ in range(self.batch)]
         if self.layout == "grouped":
             return [draw() for _ in range(self.batch * self.group)]
-        if self.layout != "packed":
+        if self.layout == "tree":
+            drawn = [draw() for _ in self.parents()[1:]]
+            return [self.seqlen, *(max(1, length * (self.tokens - self.seqlen) // sum(drawn)) for length in drawn)]
+        if self.layout not in ("packed", "spans"):
             return [math.prod(self.grid) if self.grid else self.seqlen] * self.batch
         lengths: list[int] = []
         while sum(lengths) < self.tokens:
             lengths.append(min(draw(), self.tokens - sum(lengths)))
         return lengths
 
+    def parents(self) -> list[int]:
+        """Of a tree's segments, in depth-first order."""
+        parents: list[int] = []
+
+        def grow(parent: int, depth: int) -> None:
+            own = len(parents)
+            parents.append(parent)
+            for _ in range(self.group if depth > 1 else 0):
+                grow(own, depth - 1)
+
+        grow(-1, self.depth)
+        return parents
+
     def shrunk(self, tokens: int) -> "Workload":
         """The same kind of batch at about `tokens`; large models also lose three quarters of their heads."""
         large = (self.head_dim >= 128 or self.heads != self.kv_heads) and self.kv_heads % 4 == 0
         small = dataclasses.replace(self, heads=self.heads // 4, kv_heads=self.kv_heads // 4) if large else self
-        if self.layout == "packed":
+        if self.layout in ("packed", "spans"):
             return dataclasses.replace(small, tokens=tokens)
+        if self.layout == "tree":
+            return dataclasses.replace(small, tokens=tokens, seqlen=tokens // 8)
         if self.layout == "grouped":
             return dataclasses.replace(small, batch=1, seqlen=tokens // 2, median=max(4, tokens // 20))
         if self.grid:
@@ -118,6 +138,11 @@ STRUCTURED = [
     Workload("neighborhood-2d", "neighborhood", 16, 16, 64, False, batch=8, grid=(64, 64), neighbors=(13, 13)),
     Workload("neighborhood-3d", "neighborhood", 16, 16, 64, False, batch=2, grid=(16, 32, 32), neighbors=(5, 9, 9)),
     Workload("block-sparse", "blocks", 12, 12, 128, False, batch=1, seqlen=32768, density=0.25),
+    # Gemma 3 27B: causal, but each image's tokens see each other. Every other run of 256 tokens is an image.
+    Workload("image-spans", "spans", 32, 16, 128, False, tokens=32768, median=2000, seqlen=8192, span=256),
+    Workload("rollout-tree", "tree", 28, 4, 128, True, tokens=32768, median=400, seqlen=4096, group=4, depth=4),
+    # A noisy and a clean copy of 4,096 tokens.
+    Workload("block-diffusion", "diffusion", 32, 8, 128, False, batch=4, seqlen=8192, span=32),
 ]
 # fmt: on
 

@@ -20,11 +20,6 @@ def block_table(call: Call) -> Tensor:
     return plan_of(call.q).shared(lambda _, keys: keys.block_table, keys.parts[3].shape, torch.int32, aligned=False)
 
 
-def positions(call: Call) -> Tensor:
-    total = len(call.q)
-    return plan_of(call.q).shared(lambda packing, _: packing.positions(total), (total,), torch.int64)
-
-
 def neighborhood_layout(call: Call, block: int) -> Any:
     """`Neighborhood.layout`. A plan that held its tables would keep them from ever being freed."""
     near: Any = call.neighborhood

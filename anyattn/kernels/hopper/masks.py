@@ -28,6 +28,8 @@ _WORD = tl.constexpr(32)
 
 def can_scan(call: Call) -> bool:
     """One mask for all heads, or a block mask whose blocks are whole tiles."""
+    if call.ranges is not None:
+        return False
     if call.block_mask is None:
         return call.mask is None or not arguments.scores(call.mask).HEADED
     return call.mask is None and not any(side % TILE.value for side in call.block_mask.block_size)

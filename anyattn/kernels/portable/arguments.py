@@ -28,7 +28,6 @@ class Config(NamedTuple):
     LEFT: bool  # the band is bounded on this side
     RIGHT: bool
     TOP_LEFT: bool
-    PROMPTS: bool
     POSITIVE: bool  # the scale's sign
     EXACT_SCALE: bool  # the logits' factor is a power of two, so a product with it needs no rounding
     TWO_LOOPS: bool  # blocks that need no mask get a loop of their own
@@ -129,6 +128,21 @@ class BlockLists(NamedTuple):
     block_stride: int
 
 
+class Ranges(NamedTuple):
+    """`Call.ranges`. The stride counts ranges."""
+
+    data: Tensor
+    batch_stride: int
+    COUNT: int
+
+
+class Positions(NamedTuple):
+    """In a tree, distances follow these and not the tokens' places, so the window is no part of the band."""
+
+    data: Tensor
+    window: int
+
+
 class Neighbors(NamedTuple):
     tokens: Tensor
     code: Tensor
@@ -145,7 +159,8 @@ class Features(NamedTuple):
     slopes: Slopes | None = None
     dropout: Dropout | None = None
     pages: Pages | None = None
-    positions: Tensor | None = None  # of the queries, where shared prompts make them jump
+    ranges: Ranges | None = None
+    positions: Positions | None = None
     neighbors: Neighbors | None = None
 
 
@@ -185,7 +200,7 @@ def operand(x: Tensor, narrowest: int = 16) -> Rows:
 
 def band(call: Call) -> tuple[int, int]:
     """The keys that a query sees on each side of its diagonal."""
-    left, right = call.left, call.right
+    left, right = call.left if call.positions is None else None, call.right
     return UNBOUNDED if left is None else min(left, UNBOUNDED), UNBOUNDED if right is None else min(right, UNBOUNDED)
 
 
@@ -262,9 +277,10 @@ def features(call: Call) -> Features:
         odd = call.noise.new_empty(len(call.noise) + 256)[:-256]
         plan_of(odd).apply(lambda odd, noise: torch.bitwise_or(noise, 1, out=odd), odd, call.noise)
         given["dropout"] = dropping(call, odd)
-    if (packing := call.kv_packing) is not None:
-        if packing.layout == "paged":
-            given["pages"] = Pages(table := batch.block_table(call), table.stride(0), call.k.shape[1])
-        if call.has_prompts and (call.left is not None or slopes is not None):
-            given["positions"] = batch.positions(call)
+    if (ranges := call.ranges) is not None:
+        given["ranges"] = Ranges(ranges, ranges.shape[1:3].numel() if len(ranges) > 1 else 0, ranges.shape[2])
+    if call.positions is not None and (call.left is not None or slopes is not None):
+        given["positions"] = Positions(call.positions, UNBOUNDED if call.left is None else min(call.left, UNBOUNDED))
+    if call.kv_packing is not None and call.kv_packing.layout == "paged":
+        given["pages"] = Pages(table := batch.block_table(call), table.stride(0), call.k.shape[1])
     return Features(**given) if given else NO_FEATURES

@@ -53,7 +53,8 @@ def bias_gradient(
         steps = tl.where(own.first > last_key, 0, steps)
     # A key past the end spoils only its own column, which is not stored.
     BANDED: tl.constexpr = config.LEFT or config.RIGHT
-    MASKED: tl.constexpr = (BANDED or grad.KEYS == 0) or (features.mask is not None or features.grid is not None)
+    GIVEN: tl.constexpr = (features.mask is not None or features.grid is not None) or features.ranges is not None
+    MASKED: tl.constexpr = (BANDED or grad.KEYS == 0) or GIVEN
     total = tl.zeros([config.BLOCK_M, config.BLOCK_N], tl.float32)
     for step in range(steps):
         tile, row, head = _block(step + steps * 0, scalars, grad, config)
@@ -73,7 +74,7 @@ def bias_gradient(
             lse[:, None],
             gain[:, None],
             MASKED,
-            pairs(tile, head, row, features, config, False),
+            pairs(tile, head, row, config, False),
             scalars,
             features,
             config,
@@ -85,5 +86,5 @@ def bias_gradient(
         total = tl.sum(total, 0)[None, :]
     if grad.KEYS == 0:
         total = tl.sum(total, 1)[:, None]
-    at, exists = scores.offsets(grad, pairs(own, own_head, own_row, features, config, False))
+    at, exists = scores.offsets(grad, pairs(own, own_head, own_row, config, False))
     tl.store(grad.data + at, total, exists)

@@ -28,7 +28,6 @@ class Kind(NamedTuple):
     left: bool
     right: bool
     top_left: bool
-    prompts: bool
     positive: bool
     exact_scale: bool
     listed: bool  # mask-block lists choose the blocks
@@ -63,6 +62,7 @@ def passes(call: Call) -> Passes:
     if mask is not None or bias is not None or blocks is not None:
         given = mask, bias if scans_bias(call) else None, None if blocks is None else blocks.grid
         scanned = [x for x in given if x is not None]
+    only_blocks = blocks is not None and len(scanned) == 1 and call.ranges is None
     return _passes(
         profile.active(q.device),
         q.device,
@@ -70,19 +70,18 @@ def passes(call: Call) -> Passes:
         q.shape[-2],
         call.k.shape[-2],
         max(q.shape[-1], call.v.shape[-1]),
-        call.left is not None,
+        call.left is not None and call.positions is None,
         call.right is not None,
         call.top_left,
-        call.has_prompts,
         call.scale > 0,
         bias is not None or call.alibi_slopes is not None or math.frexp(call.softcap or call.scale)[0] == 0.5,
-        bool(scanned) or call.neighborhood is not None,
+        bool(scanned) or call.ranges is not None or call.neighborhood is not None,
         bool(scanned) and any(x.shape[1] > 1 and x.stride(1) > 0 for x in scanned),
         bias is not None,
         call.bias_grad,
         (call.noise is not None) + 2 * (call.alibi_slopes is not None or call.softcap is not None),
         call.kv_packing is None and call.left is None,
-        blocks is not None and len(scanned) == 1 and not any(size % _LARGE_MASK_BLOCK for size in blocks.block_size),
+        only_blocks and not any(size % _LARGE_MASK_BLOCK for size in blocks.block_size),  # type: ignore[union-attr]
     )
 
 
@@ -97,7 +96,7 @@ def _passes(measured: profile.Profile, *fields: Any) -> Passes:
         own, measured = name, profile.BUILT_IN  # a measured row serves only the class and precision that it ran on
     tiling = tables.tiling(target(kind.device), wide, own, measured)
     mask_block = _LARGE_MASK_BLOCK if name == "blocks" else _MASK_BLOCK
-    fused = not (kind.listed or kind.bias or kind.prompts or kind.dtype == torch.float32)
+    fused = not (kind.listed or kind.bias or kind.dtype == torch.float32)
     pad = max(
         mask_block if kind.listed else 0, *(tile.m for tile in (*tiling.keys, tiling.bias))
     )  # the last block's overhang
@@ -140,7 +139,6 @@ def _pass(kind: Kind, tile: Tile, axis: str, pad: int, mask_block: int) -> Pass:
         LEFT=kind.left,
         RIGHT=kind.right,
         TOP_LEFT=kind.top_left,
-        PROMPTS=kind.prompts,
         POSITIVE=kind.positive,
         EXACT_SCALE=kind.exact_scale,
         TWO_LOOPS=tile.two_loops,
@@ -179,6 +177,6 @@ def _adapted(kind: Kind, tile: Tile, axis: str, pack_gqa: int, mask_block: int) 
         )
     if ((kind.bias and wide > 128) or (kind.listed and wide > 256)) and tile.stages > 1:
         tile = tile._replace(stages=tile.stages - 1 if wide > 256 else 2)
-    if kind.extras + kind.listed + kind.bias > 1 or kind.prompts or not half:
+    if kind.extras + kind.listed + kind.bias > 1 or not half:
         tile = tile._replace(registers=None)
     return tile if half and TRITON_VERSION >= (3, 6) else tile._replace(descriptors=False)

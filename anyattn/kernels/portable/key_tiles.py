@@ -15,7 +15,7 @@ from anyattn.kernels.portable.walk import ALL, UNMASKED
 
 
 @triton.jit
-def _key_tile(table: tl.tensor, scalars: Scalars, features: Features, config: Config) -> tl.tuple:
+def _key_tile(table: tl.tensor, scalars: Scalars, config: Config) -> Work:
     q_len, k_len = tl.cast(scalars.q_len, tl.int32), tl.cast(scalars.k_len, tl.int32)
     count, work_id = tl.cdiv(k_len, config.BLOCK_N), tl.program_id(0)
     return work(
@@ -24,15 +24,13 @@ def _key_tile(table: tl.tensor, scalars: Scalars, features: Features, config: Co
 
 
 @triton.jit
-def pairs(
-    tile: Work, head: tl.tensor, row: tl.tensor, features: Features, config: Config, KEY_ROWS: tl.constexpr
-) -> Pairs:
+def pairs(tile: Work, head: tl.tensor, row: tl.tensor, config: Config, KEY_ROWS: tl.constexpr) -> Pairs:
     """A tile of keys with the queries from `row`."""
     if KEY_ROWS:
         rows, keys = tl.arange(0, config.BLOCK_M)[None, :], tl.arange(0, config.BLOCK_N)[:, None]
     else:
         rows, keys = tl.arange(0, config.BLOCK_M)[:, None], tl.arange(0, config.BLOCK_N)[None, :]
-    shift = -tile.prompt_len if features.positions is not None else walk.diagonal_shift(tile, config)
+    shift = walk.diagonal_shift(tile, config)
     return Pairs(
         tile.sequence, head, tile.q_start, tile.q_len, row, rows, tile.k_start, tile.k_len, tile.first, keys, shift
     )
@@ -59,7 +57,7 @@ def key_gradients(
     config: Config,
 ) -> None:
     """Either gradient may be None. The last queries go first, so that neighbouring tiles meet in L2."""
-    tile = _key_tile(table, scalars, features, config)
+    tile = _key_tile(table, scalars, config)
     if tile.k_len == 0:
         return
     tokens = memory.locate(
@@ -90,7 +88,7 @@ def key_gradients(
                     row_lse[None, :],
                     gain[None, :],
                     masked if config.BRANCH else loop != UNMASKED,
-                    pairs(tile, head, row, features, config, True),
+                    pairs(tile, head, row, config, True),
                     scalars,
                     features,
                     config,
@@ -133,7 +131,7 @@ def all_gradients(
 
     If these are all the keys that the LSE covers, `out` is None: it is not needed, and so not read.
     """
-    tile = _key_tile(table, scalars, features, config)
+    tile = _key_tile(table, scalars, config)
     if tile.k_len == 0:
         return
     tokens = memory.locate(
@@ -165,7 +163,7 @@ def all_gradients(
         else:
             products = memory.matmul_nt(queries, keys, config.PRECISION)
             grad_weights = memory.matmul_nt(upstream, values, config.PRECISION)
-        at = pairs(tile, head, row, features, config, KEY_ROWS)
+        at = pairs(tile, head, row, config, KEY_ROWS)
         weights, kept, grad_weights, slope = scores.recompute(
             products,
             grad_weights,

@@ -1,8 +1,9 @@
 """The mask scanner: lists, on the device and without a sync, the blocks of the score matrix that are not hidden.
 
 `classify` reads a mask or a fixed bias and gives each block a state, one byte, which is all that a backward needs to
-keep. A block mask's grid is such states already. `list_blocks` then applies the band, and lists for each block of
-queries its blocks of keys, and the reverse. The portable and the Hopper kernels both walk these lists.
+keep. A block mask's grid is such states already, and ranges give them without reading each pair.
+`list_blocks` then applies the band, and lists for each block of queries its blocks of keys, and the reverse.
+The portable and the Hopper kernels both walk these lists.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from anyattn.core.call import Call
-from anyattn.kernels.common.tiles import Work, work
+from anyattn.kernels.common.tiles import Work, tile_list, work
 from anyattn.kernels.launch import cdiv
 from anyattn.kernels.plan import plan_of
 from anyattn.kernels.portable import arguments, scores
@@ -31,12 +32,13 @@ RANK, INDEX = tl.constexpr(14), tl.constexpr(2**14 - 1)
 IS_LAST, IS_PARTIAL, IS_LOWER = tl.constexpr(2**28), tl.constexpr(2**29), tl.constexpr(2**30)
 _IS_SOFT, _COVERS = tl.constexpr(1), tl.constexpr(2)  # only while a list is made
 _RUN = tl.constexpr(128)  # blocks that a program lists at a time
+_RANGE_RUN = tl.constexpr(32)
 _LARGEST_BLOCK = 128
 
 
 class Scan(NamedTuple):
     states: Scores  # an element covers one or more whole blocks
-    live: Scores | None  # per key head, the keys that some query sees, in rows padded with zeros
+    live: Scores | None  # per key head, the keys that some query sees, in rows padded to whole blocks
     saved: list[Tensor] | None  # for `Attended.saved`, from which `classify` makes the rest again
 
 
@@ -60,15 +62,51 @@ def _shape(call: Call, planes: int) -> _Shape:
     return _Shape(q_len, k_len, *band(call), int(call.top_left), planes, heads // kv_heads)
 
 
+def block_counts(call: Call, axis: int, block: int) -> tuple[int, int]:
+    """Along the queries (0) or the keys (1): the blocks that `list_of` can name in a batch row, and in a sequence."""
+    total, packing = call[axis].shape[-3], (call.packing, call.kv_packing)[axis]  # type: ignore[union-attr]
+    if packing is None:
+        return cdiv(total, block), cdiv(total, block)
+    lengths = packing.sorted_lengths() if call.packing is call.kv_packing else None
+    return total // block + packing.count + 1, cdiv(lengths[-1] if lengths else total, block)
+
+
+def _classify_by_ranges(call: Call, features: Features, block: int) -> Scan:
+    """It reads nothing quadratic, so a backward does it again and nothing is saved."""
+    assert features.ranges is not None
+    batch, tiles = len(features.ranges.data), tile_list(call, "k", block)
+    (rows, _), (_, keys) = block_counts(call, 0, block), block_counts(call, 1, block)
+    states = call.q.new_empty((batch, 1, rows, keys), dtype=torch.int8)
+    strides = keys if call.packing is not None else rows * keys if batch > 1 else 0, 0, keys, 1
+    live = None
+    if call.positions is None:  # in a tree, every key sees itself
+        live = arguments.scores(states.new_empty((batch, 1, 1, call.k.shape[-3] + _LARGEST_BLOCK)))
+    scan = Scan(Scores(states, *strides, block, block, False, False, 1), live, None)
+    plan_of(call.q).launch(
+        _classify_ranges,
+        (batch * keys if tiles.table is None else tiles.most,),
+        states=scan.states,
+        features=features._replace(live=live),
+        table=tiles.table,
+        shape=_shape(call, 1),
+        BLOCK=block,
+    )
+    return scan
+
+
 def classify(call: Call, features: Features, block: int, saved: list[Tensor] | None = None) -> Scan:
     """The states of square blocks of that size. A forward's `saved` spares the reading, if its blocks were alike."""
-    features = Features(features.mask, features.grid, features.bias if scans_bias(call) else None)
-    given = [x for x in (features.mask, features.grid, features.bias) if x is not None]
-    if (grid := features.grid) is not None and len(given) == 1 and grid.ROWS % block == grid.KEYS % block == 0:
+    grid, ranges, bias = features.grid, features.ranges, features.bias if scans_bias(call) else None
+    features = Features(features.mask, grid, bias, ranges=ranges, positions=features.positions)
+    given = [x for x in (features.mask, grid, bias) if x is not None]
+    if not given:
+        return _classify_by_ranges(call, features, block)
+    if grid is not None and len(given) == 1 and ranges is None and grid.ROWS % block == grid.KEYS % block == 0:
         return Scan(grid, None, None)
-    batch = len(call.q) if any(x.batch_stride for x in given) else 1
+    batch = len(call.q) if any(x.batch_stride for x in (*given, ranges) if x is not None) else 1
     shape = _shape(call, call.q.shape[2] if any(x.HEADED for x in given) else 1)
-    by_row, hides = any(x.ROWS for x in given), features.mask is not None or grid is not None
+    by_row = ranges is not None or any(x.ROWS for x in given)
+    hides = any(x is not None for x in (features.mask, grid, ranges))
     blocks = batch, shape.planes, cdiv(shape.q_len, block) if by_row else 1, cdiv(shape.k_len, block)
     known = saved is not None and saved[0].shape == blocks
     if saved is None or not known:
@@ -103,22 +141,24 @@ def list_blocks(
     """
     states = scan.states
     shape = _shape(call, call.q.shape[-2] if states.HEADED else 1)
-    batch = len(call.q) if ascending or states.batch_stride else 1
-    q_blocks, k_blocks = cdiv(shape.q_len, block), cdiv(shape.k_len, block)
+    is_packed = call.packing is not None
+    batch = len(call.q) if (ascending or states.batch_stride) and not is_packed else 1
 
-    def empty(blocks: int, others: int) -> BlockLists:
-        data = call.q.new_empty((batch, shape.planes, blocks, others + 2), dtype=torch.int32)
-        return BlockLists(data, data.stride(0) if batch > 1 else 0, data.stride(1) if states.HEADED else 0, others + 2)
+    def empty(axis: int) -> BlockLists:
+        rows, width = block_counts(call, axis, block)[0], 2 + block_counts(call, 1 - axis, block)[1]
+        data = call.q.new_empty((batch, shape.planes, rows, width), dtype=torch.int32)
+        batch_stride = width if is_packed else data.stride(0) if batch > 1 else 0
+        return BlockLists(data, batch_stride, data.stride(1) if states.HEADED else 0, width)
 
-    def fill(lists: BlockLists, states: Scores | None, flags: BlockLists | None) -> BlockLists:
-        grid = (lists.data.shape[:-1].numel(),)
+    def fill(axis: int, flags: BlockLists | None) -> BlockLists:
+        lists, tiles = empty(axis), tile_list(call, "qk"[axis], block)
         plan_of(call.q).launch(
             _list,
-            grid,
+            (tiles.most if is_packed else lists.data.shape[:-1].numel(),),
             lists=lists,
-            states=states,
+            states=None if axis else states,
             flags=flags,
-            table=None,
+            table=tiles.table,
             shape=shape,
             BLOCK=block,
             ASCENDING=ascending,
@@ -126,13 +166,13 @@ def list_blocks(
         )
         return lists
 
-    flags = empty(q_blocks, k_blocks) if backward else None
-    key_lists = fill(empty(q_blocks, k_blocks), states, flags)
-    return key_lists, fill(empty(k_blocks, q_blocks), None, flags) if backward else None
+    flags = empty(0) if backward else None
+    return fill(0, flags), fill(1, flags) if backward else None
 
 
 @triton.jit
 def list_of(lists: BlockLists, sequence: tl.tensor, head: tl.tensor, block: tl.tensor) -> tl.tensor:
+    """Packed blocks count along the token axis, and each sequence moves them on by one, so that none are shared."""
     plane = lists.data + sequence.to(tl.int64) * lists.batch_stride + head.to(tl.int64) * lists.head_stride
     return plane + block.to(tl.int64) * lists.block_stride
 
@@ -251,6 +291,51 @@ def _classify(
 
 
 @triton.jit
+def _tile(table: tl.tensor, shape: _Shape, length: tl.tensor, BLOCK: tl.constexpr) -> Work:
+    """This program's block, along an axis of that length, and its plane."""
+    index, plane = tl.program_id(0) // shape.planes, tl.program_id(0) % shape.planes
+    found = work(table, shape.q_len, shape.k_len, tl.cdiv(length, BLOCK), index, 1, BLOCK, False, 2**30)
+    return Work(found[0], found[1], found[2], found[3], found[4], found[5], found[6], found[7], plane)
+
+
+@triton.jit
+def _classify_ranges(states: Scores, features: Features, table: tl.tensor, shape: _Shape, BLOCK: tl.constexpr) -> None:
+    """A program for each block of keys, which holds each key's ranges against whole blocks of queries."""
+    shape = _narrowed(shape)
+    tile = _tile(table, shape, shape.k_len, BLOCK)
+    if (tile.q_len == 0) | (tile.k_len == 0):
+        return
+    at, end = strip_of(tile, tile.q_start * 0, 1, BLOCK), tile.q_start + tile.q_len
+    exists, is_live = at.keys < tile.k_len - tile.first, at.keys < 0
+    column = states.data + tile.sequence * states.batch_stride + tile.first // BLOCK
+    for first in range(0, tl.cdiv(tile.q_len, BLOCK), _RANGE_RUN):
+        block = first + tl.arange(0, _RANGE_RUN)
+        low = tile.q_start + block[:, None] * BLOCK
+        high = tl.minimum(low + BLOCK, end)
+        some = tl.zeros([_RANGE_RUN, BLOCK], tl.int32) != 0
+        every, above = some, some
+        for n in tl.static_range(features.ranges.COUNT):
+            start, stop = scores.bounds(scores.load_range(features.ranges, at, n))
+            met = tl.maximum(start, low) < tl.minimum(stop, high)
+            some, every = some | met, every | ((start <= low) & (stop >= high))
+            above |= met & (start < low + BLOCK // 2) & (at.keys >= BLOCK // 2)
+        if features.positions is not None:
+            window, query = tl.cast(features.positions.window, tl.int32), low + at.keys
+            last = tl.load(features.positions.data + tile.k_start + tile.first + at.keys, exists, 0) + window
+            positions = tl.load(features.positions.data + tl.minimum(query, end - 1))
+            some &= tl.min(positions, 1)[:, None] <= last
+            every &= tl.max(positions, 1)[:, None] <= last
+        is_live |= tl.max(some.to(tl.int32), 0)[None, :] != 0
+        shown = tl.max(some.to(tl.int32) + (some & above).to(tl.int32), 1)
+        state = tl.where(shown == 0, EMPTY, tl.where(shown == 1, LOWER, PARTIAL))
+        state = tl.where(tl.min((every | ~exists).to(tl.int32), 1) != 0, FULL, state)
+        tl.store(column + (tile.q_start // BLOCK + block) * states.row_stride, state, block * BLOCK < tile.q_len)
+    if features.live is not None:
+        live = features.live.data + tile.sequence * features.live.batch_stride + tile.k_start + tile.first
+        tl.store(live + at.keys, is_live, exists)
+
+
+@triton.jit
 def _flags(
     states: Scores,
     flags: BlockLists,
@@ -294,11 +379,9 @@ def _list(
 ) -> None:
     """A program for each list. The pass by query reads `states`, and leaves `flags` for the pass by key."""
     shape, run = _narrowed(shape), tl.arange(0, _RUN)
-    count = tl.cdiv(shape.k_len if states is None else shape.q_len, BLOCK)
-    found = work(table, shape.q_len, shape.k_len, count, tl.program_id(0) // shape.planes, 1, BLOCK, False, 2**30)
-    tile = Work(
-        found[0], found[1], found[2], found[3], found[4], found[5], found[6], found[7], tl.program_id(0) % shape.planes
-    )
+    tile = _tile(table, shape, shape.k_len if states is None else shape.q_len, BLOCK)
+    if (tile.q_len == 0) | (tile.k_len == 0):  # spare tokens, or no tile at all
+        return
     others = tl.cdiv(tile.q_len if states is None else tile.k_len, BLOCK)
     own = ((tile.k_start if states is None else tile.q_start) + tile.first) // BLOCK
     full, total, soft, covered = others * 0, others * 0, others * 0, others * 0

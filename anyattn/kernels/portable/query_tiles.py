@@ -59,32 +59,30 @@ def forward(
     row_max, row_sum = tl.full([config.BLOCK_M], LOWEST, tl.float32), tl.zeros([config.BLOCK_M], tl.float32)
     factor = scores.logit_factor(scalars, features, config)
     total = memory.zeros(v, config.BLOCK_M)
-    for own in tl.static_range(0 if config.PROMPTS else 1, 2):
-        keys = walk.key_run(tile, config, own == 1)
-        blocks = walk.over_keys(tile, keys, lists, scalars, features, config)
-        for loop in tl.static_range(UNMASKED if config.TWO_LOOPS else ALL, ALL if config.TWO_LOOPS else ALL + 1):
-            first, end = 0, walk.steps(blocks, loop)
-            if partial_out is not None:
-                first, end = walk.split(end)
-            for step in range(first, end):
-                key, masked = walk.visit(blocks, step, config.BLOCK_N, config, loop)
-                seen, at = walk.key_block(tile, keys, key, offset, head, kv_head, features, config, loop)
-                block = walk.load_keys(k, k_descriptor, seen, kv_head, keys, features, loop)
-                products = memory.matmul_nt(queries, block, config.PRECISION)
-                x, _ = scores.logits(
-                    products, at, scalars, features, config, loop != UNMASKED or config.LEARNED_BIAS, False
-                )
-                x = scores.hide(
-                    x, -INFINITY, masked if config.BRANCH else loop != UNMASKED, at, scalars, features, config, False
-                )
-                new_max = tl.maximum(row_max, tl.max(x, 1))
-                weights = tl.exp2((x - new_max[:, None]) * (factor * LOG2E))
-                rescale = tl.exp2((row_max - new_max) * (factor * LOG2E))
-                row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
-                if features.dropout is not None:
-                    weights = scores.dropped(weights, scores.is_kept(at, features.dropout), features.dropout)
-                values = walk.load_keys(v, v_descriptor, seen, kv_head, keys, features, loop)
-                total = memory.add_matmul(memory.scaled(total, rescale[:, None]), weights, values, config.PRECISION)
+    blocks = walk.over_keys(tile, lists, scalars, features, config)
+    for loop in tl.static_range(UNMASKED if config.TWO_LOOPS else ALL, ALL if config.TWO_LOOPS else ALL + 1):
+        first, end = 0, walk.steps(blocks, loop)
+        if partial_out is not None:
+            first, end = walk.split(end)
+        for step in range(first, end):
+            key, masked = walk.visit(blocks, step, config.BLOCK_N, config, loop)
+            seen, at = walk.key_block(tile, key, offset, head, kv_head, features, config, loop)
+            block = walk.load_keys(k, k_descriptor, seen, kv_head, tile, features, loop)
+            products = memory.matmul_nt(queries, block, config.PRECISION)
+            x, _ = scores.logits(
+                products, at, scalars, features, config, loop != UNMASKED or config.LEARNED_BIAS, False
+            )
+            x = scores.hide(
+                x, -INFINITY, masked if config.BRANCH else loop != UNMASKED, at, scalars, features, config, False
+            )
+            new_max = tl.maximum(row_max, tl.max(x, 1))
+            weights = tl.exp2((x - new_max[:, None]) * (factor * LOG2E))
+            rescale = tl.exp2((row_max - new_max) * (factor * LOG2E))
+            row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
+            if features.dropout is not None:
+                weights = scores.dropped(weights, scores.is_kept(at, features.dropout), features.dropout)
+            values = walk.load_keys(v, v_descriptor, seen, kv_head, tile, features, loop)
+            total = memory.add_matmul(memory.scaled(total, rescale[:, None]), weights, values, config.PRECISION)
     row_max = tl.where(row_sum == 0, LOWEST, scores.rounded(tl.where(row_sum == 0, 0.0, row_max), factor))
     gain = scores.kept_scale(features)
     if sinks is not None:
@@ -129,39 +127,37 @@ def query_gradient(
     queries, upstream = memory.load(q, needed, head, True), memory.load(grad_out, needed, head, True)
     row_lse = scores.weightless_if_empty(tl.load(memory.stats_at(lse, tokens, head), tokens.exists, -INFINITY))
     delta = memory.row_dots(memory.load(out, needed, head, True), upstream)
-    delta = tl.where(tile.k_len + tile.prompt_len > 0, delta, 0.0)  # a token outside every sequence may hold NaN
+    delta = tl.where(tile.k_len > 0, delta, 0.0)  # a token outside every sequence may hold NaN
     if grad_lse is not None:
         delta -= tl.load(memory.stats_at(grad_lse, tokens, head), tokens.exists, 0.0)
     if sinks is not None:
         sink_weight = scores.exp(tl.load(sinks + head).to(tl.float32) - row_lse)
         tl.store(memory.stats_at(grad_sinks, tokens, head), -sink_weight * delta, tokens.exists)
     total, row_sum = memory.zeros(q, config.BLOCK_M), tl.zeros([config.BLOCK_M], tl.float32)
-    for own in tl.static_range(0 if config.PROMPTS else 1, 2):
-        keys = walk.key_run(tile, config, own == 1)
-        blocks = walk.over_keys(tile, keys, lists, scalars, features, config)
-        for loop in tl.static_range(UNMASKED if config.TWO_LOOPS else ALL, ALL if config.TWO_LOOPS else ALL + 1):
-            for step in range(walk.steps(blocks, loop)):
-                key, masked = walk.visit(blocks, step, config.BLOCK_N, config, loop)
-                seen, at = walk.key_block(tile, keys, key, offset, head, kv_head, features, config, loop)
-                block = walk.load_keys(k, k_descriptor, seen, kv_head, keys, features, loop)
-                values = walk.load_keys(v, v_descriptor, seen, kv_head, keys, features, loop)
-                weights, _, grad_weights, slope = scores.recompute(
-                    memory.matmul_nt(queries, block, config.PRECISION),
-                    memory.matmul_nt(upstream, values, config.PRECISION),
-                    row_lse[:, None],
-                    0.0,
-                    masked if config.BRANCH else loop != UNMASKED,
-                    at,
-                    scalars,
-                    features,
-                    config,
-                    loop != UNMASKED or config.LEARNED_BIAS,
-                    False,
-                )
-                if features.bias is not None:
-                    row_sum += tl.sum(weights, 1)
-                grad_scores = weights * slope * (grad_weights - delta[:, None])
-                total = memory.add_matmul(total, grad_scores, block, config.PRECISION)
+    blocks = walk.over_keys(tile, lists, scalars, features, config)
+    for loop in tl.static_range(UNMASKED if config.TWO_LOOPS else ALL, ALL if config.TWO_LOOPS else ALL + 1):
+        for step in range(walk.steps(blocks, loop)):
+            key, masked = walk.visit(blocks, step, config.BLOCK_N, config, loop)
+            seen, at = walk.key_block(tile, key, offset, head, kv_head, features, config, loop)
+            block = walk.load_keys(k, k_descriptor, seen, kv_head, tile, features, loop)
+            values = walk.load_keys(v, v_descriptor, seen, kv_head, tile, features, loop)
+            weights, _, grad_weights, slope = scores.recompute(
+                memory.matmul_nt(queries, block, config.PRECISION),
+                memory.matmul_nt(upstream, values, config.PRECISION),
+                row_lse[:, None],
+                0.0,
+                masked if config.BRANCH else loop != UNMASKED,
+                at,
+                scalars,
+                features,
+                config,
+                loop != UNMASKED or config.LEARNED_BIAS,
+                False,
+            )
+            if features.bias is not None:
+                row_sum += tl.sum(weights, 1)
+            grad_scores = weights * slope * (grad_weights - delta[:, None])
+            total = memory.add_matmul(total, grad_scores, block, config.PRECISION)
     factor, gain = scalars.scale, row_sum
     if features.bias is not None:
         row_sum = tl.where(scores.is_soft_masked(row_lse) & (row_sum > 0), row_sum, 1.0)

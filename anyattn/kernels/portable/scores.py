@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from anyattn.core.call import FAINT_LSE
-from anyattn.kernels.portable.arguments import Config, Dropout, Features, Scalars, Scores
+from anyattn.kernels.portable.arguments import Config, Dropout, Features, Ranges, Scalars, Scores
 from anyattn.kernels.portable.memory import aligned
 
 LOG2E = tl.constexpr(1.4426950408889634)
@@ -92,9 +92,11 @@ def element(x: Scores, at: Pairs) -> tl.tensor:
 @triton.jit
 def _distance(at: Pairs, features: Features, KEY_TILE: tl.constexpr) -> tl.tensor:
     """A key's position less the query's diagonal."""
-    if KEY_TILE and features.positions is not None:
-        position = tl.load(features.positions + at.q_start + at.row + at.rows, at.rows < at.q_len - at.row, 0)
-        distance = at.key + at.keys - at.shift - position.to(tl.int32)
+    if features.positions is not None:
+        queries = tl.load(features.positions.data + at.q_start + at.row + at.rows, at.rows < at.q_len - at.row, 0)
+        distance = (
+            tl.load(features.positions.data + at.k_start + at.key + at.keys, at.keys < at.k_len - at.key, 0) - queries
+        )
     elif KEY_TILE:
         distance = (at.key + at.keys - at.shift - at.row) - at.rows
     else:
@@ -103,13 +105,10 @@ def _distance(at: Pairs, features: Features, KEY_TILE: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def in_band(at: Pairs, scalars: Scalars, features: Features, config: Config, KEY_TILE: tl.constexpr) -> tl.tensor:
+def in_band(at: Pairs, scalars: Scalars, config: Config, KEY_TILE: tl.constexpr) -> tl.tensor:
     """Costs one comparison a pair for each bounded side. In a key tile, keys past the end may pass."""
     left, right = tl.cast(scalars.left, tl.int32), tl.cast(scalars.right, tl.int32)
-    if KEY_TILE and features.positions is not None:
-        distance = _distance(at, features, True)
-        visible = (distance <= 0) & (distance >= -left)
-    elif KEY_TILE:
+    if KEY_TILE:
         diagonal = at.key + at.keys - at.shift - at.row
         visible = tl.zeros([1, 1], tl.int32) == 0
         if config.RIGHT and config.LEFT:
@@ -127,11 +126,32 @@ def in_band(at: Pairs, scalars: Scalars, features: Features, config: Config, KEY
 
 
 @triton.jit
+def load_range(ranges: Ranges, at: Pairs, N: tl.constexpr) -> tl.tensor:
+    """Each key's range `N` as one int64, and an empty one past the end."""
+    first = at.sequence.to(tl.int64) * ranges.batch_stride + (at.k_start + at.key).to(tl.int64) * ranges.COUNT + N
+    words = ranges.data.to(tl.pointer_type(tl.int64))
+    return tl.load(words + first + at.keys * ranges.COUNT, at.keys < at.k_len - at.key, 0)
+
+
+@triton.jit
+def bounds(ranges: tl.tensor) -> tl.tuple:
+    return ranges.to(tl.int32), (ranges >> 32).to(tl.int32)
+
+
+@triton.jit
 def apply_masks(visible: tl.tensor, at: Pairs, features: Features) -> tl.tensor:
     if features.mask is not None:
         visible &= element(features.mask, at) != 0
     if features.grid is not None:
         visible &= element(features.grid, at) != 0
+    if features.ranges is not None:
+        query, in_ranges = at.q_start + at.row + at.rows, tl.zeros([1, 1], tl.int32) != 0
+        for n in tl.static_range(features.ranges.COUNT):
+            start, end = bounds(load_range(features.ranges, at, n))
+            in_ranges |= (query >= start) & (query < end)
+        visible &= in_ranges
+    if features.positions is not None:
+        visible &= _distance(at, features, False) >= -tl.cast(features.positions.window, tl.int32)
     return visible
 
 
@@ -143,7 +163,7 @@ def is_visible(at: Pairs, scalars: Scalars, features: Features, config: Config, 
         fields = (code + tl.load(near.lower + row)) & (tl.load(near.upper + row) - code)
         visible = fields & guard == guard
     else:
-        visible = apply_masks(in_band(at, scalars, features, config, KEY_TILE), at, features)
+        visible = apply_masks(in_band(at, scalars, config, KEY_TILE), at, features)
     return visible
 
 

@@ -1,7 +1,7 @@
 """Each query's LSE and `delta = out . grad_out`, as the key tiles read them in their innermost loop.
 
 The two share one 64-bit record, a sequence starts on an even slot, and filler follows it, so a block of records is a
-few wide loads with no mask. Only shared prompts, whose key tiles run on through their responses, leave no gaps.
+few wide loads with no mask.
 """
 
 import torch
@@ -28,8 +28,6 @@ def _first_slot(scratch: Scratch, tile: Work, head: tl.tensor, config: Config) -
     plane = tl.cast(head, tl.int64)
     if not scratch.PACKED:
         slot = (plane + tile.sequence * config.HEADS) * scratch.slots
-    elif config.PROMPTS:
-        slot = plane * scratch.slots + tile.q_start
     else:
         slot = plane * scratch.slots + (tile.q_start + tile.sequence.to(tl.int64) * (config.PAD + 2) + 1) // 2 * 2
     return slot
@@ -47,32 +45,26 @@ def write(
     config: Config,
 ) -> None:
     """`gain` is the base-2 log of a factor on the weights. A sequence with no keys has no reader, and no slots."""
-    first, has_keys = tile.first // config.PACK_GQA, tile.k_len + tile.prompt_len > 0
+    first, has_keys = tile.first // config.PACK_GQA, tile.k_len > 0
     slot, inside = _first_slot(scratch, tile, head, config) + first + offset, (offset < tile.q_len - first) & has_keys
     low, high = lse.to(tl.uint32, bitcast=True).to(tl.int64), delta.to(tl.uint32, bitcast=True).to(tl.int64)
     tl.store(scratch.records + slot, low | (high << 32), inside)
     if scratch.gains is not None:
         tl.store(scratch.gains + slot, gain, inside)
-    if not config.PROMPTS:  # noqa: SIM102 (the first test is made when compiling)
-        if has_keys & (tile.first + config.BLOCK_M >= tile.q_len * config.PACK_GQA):
-            for folded in range(config.PACK_GQA):
-                gap = _first_slot(scratch, tile, tile.head * config.PACK_GQA + folded, config) + tile.q_len
-                tl.store(scratch.records + gap + tl.arange(0, config.PAD), _WEIGHTLESS)
-                if scratch.gains is not None:
-                    tl.store(scratch.gains + gap + tl.arange(0, config.PAD), 0.0)
+    if has_keys & (tile.first + config.BLOCK_M >= tile.q_len * config.PACK_GQA):
+        for member in range(config.PACK_GQA):
+            gap = _first_slot(scratch, tile, tile.head * config.PACK_GQA + member, config) + tile.q_len
+            tl.store(scratch.records + gap + tl.arange(0, config.PAD), _WEIGHTLESS)
+            if scratch.gains is not None:
+                tl.store(scratch.gains + gap + tl.arange(0, config.PAD), 0.0)
 
 
 @triton.jit
 def read(scratch: Scratch, tile: Work, row: tl.tensor, head: tl.tensor, config: Config) -> tl.tuple:
-    """Level, delta and gain of `config.BLOCK_M` queries from an even `row`. Those past the end get no weight."""
-    slot, offset = _first_slot(scratch, tile, head, config) + row, tl.arange(0, config.BLOCK_M)
-    gain = tl.zeros([config.BLOCK_M], tl.float32)
-    if config.PROMPTS:
-        record = tl.load(scratch.records + slot + offset, offset < tile.q_len - row, _WEIGHTLESS)
-    else:
-        slot = tl.multiple_of(slot, 2)
-        record = tl.load(scratch.records + slot + offset)
-        if scratch.gains is not None:
-            gain = tl.load(scratch.gains + slot + offset)
+    """LSE, delta and gain of `config.BLOCK_M` queries from an even `row`. Those past the end get no weight."""
+    slot, offset = tl.multiple_of(_first_slot(scratch, tile, head, config) + row, 2), tl.arange(0, config.BLOCK_M)
+    record, gain = tl.load(scratch.records + slot + offset), tl.zeros([config.BLOCK_M], tl.float32)
+    if scratch.gains is not None:
+        gain = tl.load(scratch.gains + slot + offset)
     lse, delta = record.to(tl.int32), (record >> 32).to(tl.int32)
     return lse.to(tl.float32, bitcast=True), delta.to(tl.float32, bitcast=True), gain

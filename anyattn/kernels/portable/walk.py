@@ -27,19 +27,20 @@ class Walk(NamedTuple):
     entries: tl.tensor
 
 
-class Keys(NamedTuple):
-    """A run of keys that a query tile visits: its own sequence's, or its shared prompt's."""
-
-    start: tl.tensor
-    length: tl.tensor
-    shift: tl.tensor
+@triton.jit
+def listed(
+    lists: BlockLists, tile: Work, head: tl.tensor, token: tl.tensor, BLOCK: tl.constexpr, config: Config
+) -> Walk:
+    """In blocks of `BLOCK`, for the mask block with that `token` of the call. Spare tokens have no lists."""
+    row, exists = list_of(lists, tile.sequence, head, token // config.MASK_BLOCK), (tile.q_len > 0) & (tile.k_len > 0)
+    BLOCKS: tl.constexpr = config.MASK_BLOCK // BLOCK
+    return Walk(tl.load(row, exists, 0) * BLOCKS, tl.load(row + 1, exists, 0) * BLOCKS, token * 0, token * 0, row + 2)
 
 
 @triton.jit
-def listed(lists: BlockLists, sequence: tl.tensor, head: tl.tensor, block: tl.tensor, BLOCKS: tl.constexpr) -> Walk:
-    """A mask block is `BLOCKS` of the walk's blocks."""
-    row = list_of(lists, sequence, head, block)
-    return Walk(tl.load(row) * BLOCKS, tl.load(row + 1) * BLOCKS, block * 0, block * 0, row + 2)
+def _key_list(lists: BlockLists, tile: Work, config: Config) -> Walk:
+    token = tile.q_start + tile.first // config.PACK_GQA // config.MASK_BLOCK * config.MASK_BLOCK
+    return listed(lists, tile, tile.head, token, config.BLOCK_N, config)
 
 
 @triton.jit
@@ -96,34 +97,20 @@ def query_rows(tile: Work, features: Features, config: Config) -> tl.tuple:
 def if_visiting(tokens: Tokens, tile: Work, lists: BlockLists, config: Config) -> Tokens:
     """A query tile whose list is empty, as in padding, need not read its tokens."""
     if lists is not None:
-        walk = listed(lists, tile.sequence, tile.head, tile.first // config.PACK_GQA // config.MASK_BLOCK, 1)
+        walk = _key_list(lists, tile, config)
         tokens = Tokens(tokens.batch, tokens.start, tokens.offset, tokens.exists & (walk.unmasked + walk.masked > 0))
     return tokens
 
 
 @triton.jit
-def key_run(tile: Work, config: Config, OWN: tl.constexpr) -> Keys:
-    if OWN:
-        keys = Keys(tile.k_start, tile.k_len, diagonal_shift(tile, config))
-    else:
-        keys = Keys(tile.prompt_start, tile.prompt_len, tile.prompt_len)
-    return keys
-
-
-@triton.jit
-def over_keys(tile: Work, keys: Keys, lists: BlockLists, scalars: Scalars, features: Features, config: Config) -> Walk:
+def over_keys(tile: Work, lists: BlockLists, scalars: Scalars, features: Features, config: Config) -> Walk:
     if lists is not None:
-        walk = listed(
-            lists,
-            tile.sequence,
-            tile.head,
-            tile.first // config.PACK_GQA // config.MASK_BLOCK,
-            config.MASK_BLOCK // config.BLOCK_N,
-        )
+        walk = _key_list(lists, tile, config)
     else:
-        top = tile.first // config.PACK_GQA + keys.shift
-        bottom = tl.minimum((tile.first + config.BLOCK_M - 1) // config.PACK_GQA, tile.q_len - 1) + keys.shift
-        first, end, unmasked_end = top * 0, keys.length, keys.length
+        shift = diagonal_shift(tile, config)
+        top = tile.first // config.PACK_GQA + shift
+        bottom = tl.minimum((tile.first + config.BLOCK_M - 1) // config.PACK_GQA, tile.q_len - 1) + shift
+        first, end, unmasked_end = top * 0, tile.k_len, tile.k_len
         lead = first
         if config.LEFT:
             first = tl.maximum(top - tl.cast(scalars.left, tl.int32), 0)
@@ -145,7 +132,14 @@ def over_queries(
     tile: Work, head: tl.tensor, lists: BlockLists, scalars: Scalars, features: Features, config: Config
 ) -> Walk:
     if lists is not None:
-        walk = listed(lists, tile.sequence, head, tile.first // config.MASK_BLOCK, config.MASK_BLOCK // config.BLOCK_M)
+        walk = listed(
+            lists,
+            tile,
+            head,
+            tile.k_start + tile.first // config.MASK_BLOCK * config.MASK_BLOCK,
+            config.BLOCK_M,
+            config,
+        )
     else:
         diagonal = tile.first - diagonal_shift(tile, config)
         first, end, unmasked_end = diagonal * 0, tile.q_len, tile.q_len + config.BLOCK_M - 1
@@ -155,9 +149,7 @@ def over_queries(
             lead = tl.cdiv(
                 tl.maximum(diagonal + config.BLOCK_N - 1 - tl.cast(scalars.right, tl.int32) - first, 0), config.BLOCK_M
             )
-        if config.LEFT and config.PROMPTS:  # the positions jump, so any block may hold the window's edge
-            unmasked_end = first
-        elif config.LEFT:
+        if config.LEFT:
             end = tl.minimum(diagonal + config.BLOCK_N + tl.cast(scalars.left, tl.int32), end)
             unmasked_end = tl.minimum(diagonal + 1 + tl.cast(scalars.left, tl.int32), end)
         blocks = tl.cdiv(tl.maximum(end - first, 0), config.BLOCK_M)
@@ -173,14 +165,13 @@ def live_only(tokens: Tokens, kv_head: tl.tensor, features: Features) -> Tokens:
         live = features.live
         row = live.data + tokens.batch.to(tl.int64) * live.batch_stride + kv_head.to(tl.int64) * live.head_stride
         seen = tl.load(row + tokens.start + tokens.offset) != 0
-        tokens = Tokens(tokens.batch, tokens.start, tokens.offset, seen)
+        tokens = Tokens(tokens.batch, tokens.start, tokens.offset, tokens.exists & seen)
     return tokens
 
 
 @triton.jit
 def key_block(
     tile: Work,
-    keys: Keys,
     key: tl.tensor,
     offset: tl.tensor,
     head: tl.tensor,
@@ -191,7 +182,7 @@ def key_block(
 ) -> tl.tuple:
     """A query tile's block of keys from position `key`, and the pairs that they make."""
     column = tl.arange(0, config.BLOCK_N)
-    tokens = locate(features, tile.sequence, keys.start, keys.length, key, column, True)
+    tokens = locate(features, tile.sequence, tile.k_start, tile.k_len, key, column, True)
     if LOOP != UNMASKED:
         tokens = live_only(tokens, kv_head, features)
     if config.PACK_GQA > 1:
@@ -204,20 +195,20 @@ def key_block(
         tile.q_len,
         row,
         offset[:, None],
-        keys.start,
-        keys.length,
+        tile.k_start,
+        tile.k_len,
         key,
         column[None, :],
-        keys.shift,
+        diagonal_shift(tile, config),
     )
 
 
 @triton.jit
 def load_keys(
-    x: Rows, descriptor: tl.tensor, tokens: Tokens, head: tl.tensor, keys: Keys, features: Features, LOOP: tl.constexpr
+    x: Rows, descriptor: tl.tensor, tokens: Tokens, head: tl.tensor, tile: Work, features: Features, LOOP: tl.constexpr
 ) -> tl.tuple:
     if LOOP != UNMASKED and features.live is not None:
-        block = stream(x, None, tokens, head, keys.start + keys.length, True)
+        block = stream(x, None, tokens, head, tile.k_start + tile.k_len, True)
     else:
-        block = stream(x, descriptor, tokens, head, keys.start + keys.length, LOOP != UNMASKED)
+        block = stream(x, descriptor, tokens, head, tile.k_start + tile.k_len, LOOP != UNMASKED)
     return block

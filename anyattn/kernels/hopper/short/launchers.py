@@ -33,7 +33,7 @@ def _is_padding(mask: Tensor) -> bool:
 
 
 def _serves(call: Call) -> bool:
-    if max(call.q.shape[-1], call.v.shape[-1]) > _ROWS or call.dropout == 1 or call.has_prompts:
+    if max(call.q.shape[-1], call.v.shape[-1]) > _ROWS or call.dropout == 1 or call.ranges is not None:
         return False
     if call.bias is not None and not (biases.fits(call, call.bias) and call.k.shape[1] <= _BACKWARD_KEYS):
         return False
