@@ -20,15 +20,18 @@ def run(launcher: Callable[..., Sequence[Any] | None], *arguments: Any) -> list[
     except UnsignedError:
         arguments = tuple([_plain(x) if isinstance(x, Tensor) else x for x in arguments])
         key = launcher, signature(arguments)
-    if (plan := cache.entries.get(key)) is None:
-        from anyattn.kernels.launch import compile_side_by_side
-        from anyattn.kernels.plan import Plan
+    return (cache.entries.get(key) or cache.keep(key, plan(launcher, arguments))).run(arguments)
 
-        plan = Plan(arguments)
-        results = launcher(*plan.inputs) or ()
-        compile_side_by_side(plan.variants)
-        cache.keep(key, plan.load(results))
-    return plan.run(arguments)
+
+def plan(launcher: Callable[..., Sequence[Any] | None], arguments: Sequence[Any]) -> Any:
+    """A new plan, ready to run on arguments of this signature."""
+    from anyattn.kernels.launch import compile_side_by_side
+    from anyattn.kernels.plan import Plan
+
+    new = Plan(arguments)
+    results = launcher(*new.inputs) or ()
+    compile_side_by_side(new.variants)
+    return new.load(results)
 
 
 def _plain(x: Tensor) -> Tensor:

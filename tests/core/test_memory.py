@@ -58,7 +58,7 @@ def test_every_other_operation_waits_for_a_collective():
     def results(wrap):
         tokens, indices, *_ = aa.unpad_input(x, wrap(mask))
         flat = x.flatten(0, 1)
-        with aa.use_backends("triton"):
+        with aa.use_backends("triton,reference"):
             return (
                 aa.pad_input(tokens, wrap(indices), 2, 4),
                 aa.unpad(wrap(x), aa.Packing.from_mask(wrap(mask))),

@@ -206,7 +206,7 @@ def test_modes_that_begin_after_the_plan(made):
 
 @pytest.mark.parametrize("kind", ["plain", "mask", "bias"])
 def test_sdpa_repeats_a_call_with_other_tensors_and_scales(kind, made, monkeypatch):
-    monkeypatch.setattr("anyattn.dispatch.sdpa.handoff._torch_keeps_up", lambda *given: False)
+    monkeypatch.setattr("anyattn.dispatch.sdpa.handoff.find", lambda *given: None)
 
     def draw():
         tensors = [x.detach().transpose(1, 2).contiguous().requires_grad_() for x in leaves(2, 9, kv_heads=2)]
@@ -230,7 +230,7 @@ def test_sdpa_repeats_a_call_with_other_tensors_and_scales(kind, made, monkeypat
 
 
 def test_a_repeated_sdpa_is_as_ordinary_a_tensor_as_the_first(monkeypatch):
-    monkeypatch.setattr("anyattn.dispatch.sdpa.handoff._torch_keeps_up", lambda *given: False)
+    monkeypatch.setattr("anyattn.dispatch.sdpa.handoff.find", lambda *given: None)
     tensors = [x.detach().transpose(1, 2).contiguous().requires_grad_() for x in leaves(2, 9, kv_heads=2)]
 
     def curvature(attention, *tensors):

@@ -1,20 +1,23 @@
 """Decoding against a cache that is appended to in place."""
 
-from contextlib import suppress
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from anyattn.backends.triton import asserts_by_kernels, kernels
+from anyattn.compat.modes import is_any_autocast_enabled, is_deterministic
+from anyattn.core.describe import Window, autocast, autocast_dtype
 from anyattn.core.errors import KernelError
 from anyattn.core.integers import as_int, as_integers, require
 from anyattn.core.packing import Packing, Snapshot
-from anyattn.dispatch import attention, launchers
+from anyattn.core.signature import UnsignedError, signature
+from anyattn.dispatch import attention, cache, launchers
 from anyattn.dispatch.padding import check_rank
 from anyattn.ops.attention import attend
 from anyattn.platforms.selection import platform_for
-from anyattn.shims.flash_attn._conventions import call_of, to_flash_lse
+from anyattn.shims.flash_attn._conventions import call_of, to_flash_lse, window_of
 from anyattn.shims.flash_attn.ops.triton.rotary import apply_rotary, rotation_of
 
 
@@ -48,98 +51,132 @@ def flash_attn_with_kvcache(
     The rotary tables, `[positions, R / 2]`, turn new key `t` to position `cache_seqlens + t`; likewise query `t` if the
     call is causal or windowed, and otherwise every query to `cache_seqlens`. `num_splits` is a hint, and is not read.
     """
-    check_rank("q", q, 4, "[B, S, H, D]")
-    if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
-        cache_seqlens = _per_row("cache_seqlens", cache_seqlens, q)  # so that one plan serves every step
-    tensors = q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad
-    options = softmax_scale, causal, window_size, softcap, alibi_slopes
-    arguments = *tensors, block_table, options, rotary_interleaved, return_softmax_lse
-    if _suits_kernels(q, k_cache, v_cache, k, v):
-        with suppress(KernelError):
-            return _step(*arguments, True)
-    return _step(*arguments, False)
-
-
-def _suits_kernels(q: Tensor, *others: Any) -> bool:
-    if not asserts_by_kernels(q) or q.dtype == torch.float64 or q.numel() == 0:
-        return False
-    return all([x is None or (type(x) is Tensor and x.numel() > 0) for x in others])
-
-
-@torch.no_grad()
-def _step(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    k: Tensor | None,
-    v: Tensor | None,
-    cos: Tensor | None,
-    sin: Tensor | None,
-    cache_seqlens: Tensor | None,
-    cache_batch_idx: Tensor | None,
-    cache_leftpad: Tensor | None,
-    block_table: Tensor | None,
-    options: tuple[Any, ...],
-    interleaved: bool,
-    return_lse: bool,
-    by_kernels: bool,
-) -> Any:
-    """It keeps nothing that was derived from the lengths, since their edits need not leave a trace."""
-    for name, x in (("k_cache", k_cache), ("v_cache", v_cache)):
+    for name, x in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache)):
         check_rank(name, x, 4, "[B, S, H, D]")
     if (k is None) != (v is None) or (k is not None and cache_seqlens is None):
         raise ValueError("new k and v must come together, and with cache_seqlens to say where they go")
-    if (cos is None) != (sin is None) or (cos is not None and k is None):
+    if (rotary_cos is None) != (rotary_sin is None) or (rotary_cos is not None and k is None):
         raise ValueError("rotary_cos and rotary_sin must come together, and with new k and v")
     batch, table = q.shape[0], _table(block_table, cache_batch_idx, q)
     if table is None and not k_cache.shape[0] == v_cache.shape[0] == batch:
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
-    for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
-        if new is not None and k is not None:
-            _check_new(name, new, (batch, *k.shape[1:2], *cache.shape[2:]), cache)
-
-    capacity, count = k_cache.shape[1] * (1 if table is None else table.shape[1]), 0 if k is None else k.shape[1]
-    filled = _per_row("cache_seqlens", capacity if cache_seqlens is None else cache_seqlens, q)
+    filled = _per_row("cache_seqlens", _capacity(k_cache, table) if cache_seqlens is None else cache_seqlens, q)
     starts = None if cache_leftpad is None else _per_row("cache_leftpad", cache_leftpad, q)
-    if by_kernels:  # until every argument has passed the host's checks, its tensors only give its sizes
-        packing: Packing = Snapshot(filled.new_empty(batch + 1), None, filled, table)
-    else:
-        if k is not None:
-            require(filled >= 0, "cache_seqlens must not be negative", filled)
-        lengths = filled if starts is None else filled - starts
-        packing = Packing.from_cache(lengths + count if count else lengths, starts=starts, block_table=table)
-    call = call_of(q, k_cache, v_cache, (None, packing), 0.0, *options, return_lse=return_lse)
+    step = _Step(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, filled, starts, table)
+    window = window_of(window_size)
+    options = _Options(
+        softmax_scale, causal, window, softcap, alibi_slopes, bool(rotary_interleaved), return_softmax_lse
+    )
+    with torch.no_grad():
+        out, lse = (_suits_kernels(step) and _by_kernels(step, options)) or _by_torch(step, options)
+    return (out, to_flash_lse(lse)) if return_softmax_lse else out
 
-    turned, last_position = [], capacity
-    if k is not None and cos is not None and sin is not None:
-        # As heads of one token, all the queries get the same position.
-        turned = [call.q if call.left is not None or call.right is not None else call.q.flatten(1, 2)[:, None], k]
-        for x in turned:
-            rotation_of(x, cos, sin, 0, interleaved)
-            last_position = min(last_position, cos.shape[0] - x.shape[1])
-    rotates = bool(turned)
-    if by_kernels:
-        given = turned[0] if rotates else q, k_cache, v_cache, k, v, cos, sin, filled, starts, table
-        offsets, firsts, pages, q_turned = launchers.run(
-            kernels("append").prepare_step, *given, last_position, bool(interleaved)
-        )
-        packing = Snapshot(offsets, None, firsts, pages)
-        if k is not None:
-            torch.autograd.graph.increment_version((k_cache, v_cache))
-    elif k is not None and v is not None:
-        packing.check_fits(k_cache.shape[:2])  # before anything is written
-        if cos is not None and sin is not None:
-            q_turned, k = (apply_rotary(x, cos, sin, filled, interleaved=interleaved) for x in turned)
-        places = _places(filled, count, table, k_cache.shape[1])
+
+class _Step(NamedTuple):
+    """Nothing that was derived from its lengths is kept, since their edits need not leave a trace."""
+
+    q: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    k: Any
+    v: Any
+    cos: Any
+    sin: Any
+    filled: Tensor
+    starts: Tensor | None
+    table: Tensor | None
+
+
+class _Options(NamedTuple):
+    scale: float | None
+    causal: bool
+    window: Window | None
+    softcap: float
+    alibi_slopes: Tensor | None
+    interleaved: bool
+    return_lse: bool
+
+    def call(self, q: Tensor, step: _Step, packing: Packing) -> Call:
+        return call_of(q, step.k_cache, step.v_cache, (None, packing), 0.0, *self[:5], return_lse=self.return_lse)
+
+    def to_turn(self, q: Tensor) -> Tensor:
+        """As heads of one token, all the queries get the same position."""
+        return q if self.causal or self.window is not None else q.flatten(1, 2)[:, None]
+
+
+def _check(step: _Step, options: _Options, packing: Packing) -> int:
+    """All that the host can check before anything is written. Returns the last position that a row may be filled to."""
+    q, k_cache, v_cache, k, v, cos, sin = step[:7]
+    for name, new, held in (("k", k, k_cache), ("v", v, v_cache)) if k is not None else ():
+        _check_new(name, new, (q.shape[0], *k.shape[1:2], *held.shape[2:]), held)
+    options.call(q, step, packing)
+    last_position = _capacity(k_cache, step.table)
+    for x in (options.to_turn(q), k) if cos is not None else ():
+        rotation_of(x, cos, sin, 0, options.interleaved)
+        last_position = min(last_position, cos.shape[0] - x.shape[1])
+    return last_position
+
+
+def _by_torch(step: _Step, options: _Options) -> tuple[Tensor, Tensor]:
+    q, k_cache, v_cache, k, v, cos, sin, filled, starts, table = step
+    lengths = filled if starts is None else filled - starts
+    if k is not None:
+        require(filled >= 0, "cache_seqlens must not be negative", filled)
+        check_rank("k", k, 2, "[B, Sn, Hk, D]")
+        lengths = lengths + k.shape[1]
+    packing = Packing.from_cache(lengths, starts=starts, block_table=table)
+    _check(step, options, packing)
+    if k is not None:
+        packing.check_fits(k_cache.shape[:2])
+        if cos is not None:
+            turned, k = (
+                apply_rotary(x, cos, sin, filled, interleaved=options.interleaved) for x in (options.to_turn(q), k)
+            )
+            q = turned.reshape(q.shape)
+        places = _places(filled, k.shape[1], table, k_cache.shape[1])
         k_cache[places], v_cache[places] = k, v
-    if rotates or call.k.dtype != k_cache.dtype or call.v.dtype != v_cache.dtype:  # autocast copied them unwritten
-        q = q_turned.reshape(q.shape) if rotates else q
-        call = call_of(q, k_cache, v_cache, (None, packing), 0.0, *options, return_lse=return_lse)
-    if by_kernels:
-        out, lse, _ = attention.forward(platform_for(q.device), call._replace(kv_packing=packing))
-    else:
-        out, lse = attend(call)
-    return (out, to_flash_lse(lse)) if return_lse else out
+    return attend(options.call(q, step, packing))
+
+
+def _suits_kernels(step: _Step) -> bool:
+    if not asserts_by_kernels(step.q) or step.q.dtype == torch.float64:
+        return False
+    return all([x is None or (type(x) is Tensor and x.numel() > 0) for x in step[:5]])
+
+
+def _by_kernels(step: _Step, options: _Options) -> tuple[Tensor, Tensor] | None:
+    """Two plans: that of the writes, and that of the attention. None if our kernels do not serve after all."""
+    q, slopes = step.q, options.alibi_slopes
+    try:
+        layouts = signature((*step, slopes, options.scale, options.causal, options.softcap))
+        modes = is_any_autocast_enabled() and autocast_dtype(q.device), is_deterministic()
+        key = layouts, options.window, options[-2:], modes
+        writes, routed = cache.entries.get(key) or (None, None)
+        given = step if step.cos is None else (options.to_turn(q), *step[1:])
+        if writes is None:  # the offsets do not exist yet, and only their number is checked
+            last = _check(step, options, Snapshot(step.filled.new_empty(len(q) + 1), None, step.filled, step.table))
+            prepare = functools.partial(
+                kernels("append").prepare_step, last_position=last, interleaved=options.interleaved
+            )
+            writes = launchers.plan(prepare, given)
+    except (UnsignedError, KernelError):
+        return None
+    offsets, firsts, pages, turned = writes.run(given)
+    if step.k is not None:
+        torch.autograd.graph.increment_version(step[1:3])
+    packing, tensors = (
+        Snapshot(offsets, None, firsts, pages),
+        [q if turned is None else turned.view(q.shape), *step[1:3]],
+    )
+    if routed is None:
+        routed = attention.plan(platform_for(q.device), options.call(tensors[0], step, packing), None)
+        cache.keep(key, (writes, routed))
+    tensors = [*map(autocast, tensors)] if modes[0] else tensors
+    return routed.run((None, packing), tensors if slopes is None else [*tensors, slopes])
+
+
+def _capacity(k_cache: Tensor, table: Tensor | None) -> int:
+    return k_cache.shape[1] * (1 if table is None else table.shape[1])
 
 
 def _table(block_table: Tensor | None, cache_batch_idx: Tensor | None, q: Tensor) -> Tensor | None:
