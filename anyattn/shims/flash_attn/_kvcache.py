@@ -8,6 +8,7 @@ from torch import Tensor
 
 from anyattn.backends.triton import asserts_by_kernels, kernels
 from anyattn.compat.modes import is_any_autocast_enabled, is_deterministic
+from anyattn.core.call import Call
 from anyattn.core.describe import Window, autocast, autocast_dtype
 from anyattn.core.errors import KernelError
 from anyattn.core.integers import as_int, as_integers, require
