@@ -223,8 +223,8 @@ def test_sdpa_repeats_a_call_with_other_tensors_and_scales(kind, made, monkeypat
     with aa.use_backends("triton"):
         for scale in (0.5, 0.5, 0.5, 0.25):
             tensors, mask = draw()
-            got = step(tensors, attention, attn_mask=mask, scale=scale)
             expected = step(tensors, torch_sdpa, attn_mask=mask, scale=scale)
+            got = step(tensors, attention, attn_mask=mask, scale=scale)
             torch.testing.assert_close(got, expected, atol=2e-2, rtol=2e-2)
     assert len(made) == 4
 
