@@ -31,7 +31,7 @@ class Step:
 
     Attributes:
         has_positions: the caller gave position ids. Those that a model makes for itself mark no documents.
-        documents_used: the caller's `packing` or offsets have reached a mask or an attention call.
+        documents_used: what the caller said of documents has reached a mask or an attention call.
         watch: a `Watch`, on a model's first call of this kind.
         unpadding: a `Pass`, under `unpad_model`.
     """

@@ -63,7 +63,6 @@ def decode(mask: Tensor, batch: int, kv_length: int) -> Layout:
             return known[1]
     kind, width = int(mask.shape[1]), int(mask.shape[3])
     form, values = (kind - 1) // 2, mask.flatten()
-    layout = Layout(kind % 2 == 0, None if width == 1 else width - 2)
     if (
         mask.shape[0] != 1
         or form > _NOTHING
@@ -73,14 +72,14 @@ def decode(mask: Tensor, batch: int, kv_length: int) -> Layout:
             f"a layer's attention_mask must be bool or additive, and broadcast to [{batch}, H, Sq, {kv_length}], "
             f"got {mask.dtype} of shape {tuple(mask.shape)}"
         )
-    if form == _KEYS:
-        layout = layout._replace(keys=values[: batch * kv_length].view(batch, 1, 1, kv_length) > 0)
-    elif form == _OFFSETS and readable:
+    keys = values[: batch * kv_length].view(batch, 1, 1, kv_length) > 0 if form == _KEYS else None
+    packing = None
+    if form == _OFFSETS and readable:
         offsets = values.cpu()
-        layout = layout._replace(packing=Packing.from_lengths(offsets[offsets >= 0].diff()).to(mask.device))
+        packing = Packing.from_lengths(offsets[offsets >= 0].diff()).to(mask.device)
     elif form == _OFFSETS:
-        layout = layout._replace(packing=Packing.from_cu_seqlens(torch.where(values < 0, values.amax(), values)))
-    return layout
+        packing = Packing.from_cu_seqlens(torch.where(values < 0, values.amax(), values))
+    return Layout(kind % 2 == 0, None if width == 1 else width - 2, keys, packing)
 
 
 def _rows(count: int, kind: int, width: int) -> int:

@@ -13,6 +13,7 @@ from anyattn.core.packing import Packing
 from anyattn.shims.transformers import stated
 from anyattn.shims.transformers.calls import NAME, Call, Step, cache_of, running
 from anyattn.shims.transformers.compact import is_compact
+from anyattn.shims.transformers.documents import fitting_ids, restarts, within_rows
 from anyattn.shims.transformers.host import must_not_sync
 from anyattn.shims.transformers.watch import Watch
 
@@ -67,12 +68,27 @@ def _run_outermost(model: Any, arguments: dict[str, Any], run: Callable[[dict[st
         if is_eager:
             step.unpadding = running.probe or (unpadding and unpadding.begin(call))
         result = _run(call, None, run)
-        unused = isinstance(arguments.get("packing"), Packing) and not step.documents_used
-        if unused and not torch.compiler.is_compiling() and not any(map(is_compiled, walk(model))):
-            raise ValueError(f"{type(model).__name__} does not hand packing on to its attention, so it had no effect")
+        if is_eager and not step.documents_used and _has_documents(call) and not any(map(is_compiled, walk(model))):
+            raise ValueError(
+                f"{type(model).__name__} does not hand packing on to its attention, nor offsets or position ids, "
+                "so its documents would see each other; give each a row"
+            )
         return result if unpadding is None else unpadding.finish(call, result)
 
     return forward() if watch is None else watch.run(forward, may_repeat=cache_of(arguments) is None)
+
+
+def _has_documents(call: Call) -> bool:
+    """Whether the caller has marked several documents in a row, for a model that was asked to keep them apart."""
+    arguments, tokens, mask = call.arguments, call.tokens, call.arguments.get("attention_mask")
+    if tokens is None or call.model.config._attn_implementation != NAME:
+        return False
+    if arguments.get("packing") is not None or arguments.get("cu_seq_lens_q") is not None:
+        return True
+    ids = fitting_ids(arguments.get("position_ids"), tokens.shape[0], tokens.shape[1])
+    if ids is None or mask is not None or cache_of(arguments) is not None:
+        return False
+    return bool(within_rows(restarts(call.step.host.read(ids)[0], None, tokens.shape[0], decoder=False), None).any())
 
 
 def _run(call: Call, parent: Call | None, run: Callable[[dict[str, Any]], Any]) -> Any:

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anyattn.compat.modules import in_context_parallel
-from anyattn.core.integers import require
 from anyattn.core.memo import TensorMemo
 from anyattn.core.packing import Packing
 from anyattn.ops.attention import attention
@@ -26,7 +25,7 @@ _REFUSED = {
     "head_mask": "a factor on each head's weights",
     "read_index": "continuous batching's paged cache",
 }
-_from_ids: TensorMemo[Packing] = TensorMemo()
+_from_ids: TensorMemo[tuple[int, Packing | None]] = TensorMemo()
 
 
 def attend(
@@ -75,7 +74,8 @@ def _attend(
     if (indices := kwargs.get("indices")) is not None:
         mask = _both(mask, _selected(indices, q, k))
     mask, token_sinks = _both(mask, layout.keys), kwargs.get("sinks")
-    options |= {"causal": layout.causal, "window": window if layout.reach is None else (layout.reach, layout.reach)}
+    window = window if layout.reach is None else (layout.reach, layout.reach)
+    options = {**options, "causal": layout.causal, "window": window}
     if in_context_parallel():
         return _across_ranks(q, k, v, options, mask, bias, token_sinks, layout.packing, stated.packings(kwargs))
 
@@ -90,10 +90,11 @@ def _attend(
             stated.check_end(packing, batch, q_length, self_attention)
             stated.check_end(kv_packing, batch, kv_length, self_attention)
     elif given is None and layout.causal and q_length == kv_length:
-        packing = kv_packing = _documents_of(fitting_ids(kwargs.get("position_ids"), batch, q_length), batch)
+        ids = fitting_ids(kwargs.get("position_ids"), batch, q_length)
+        packing = kv_packing = None if ids is None else _documents_of(ids, batch)
     if packing is not None and kv_packing is not None:
         if mask is None and bias is None and token_sinks is None:
-            options |= {"packing": packing, "kv_packing": None if kv_packing is packing else kv_packing}
+            options = {**options, "packing": packing, "kv_packing": None if kv_packing is packing else kv_packing}
             return attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **options).unflatten(0, q.shape[:2])
         mask = _both(mask, _as_mask(packing, kv_packing, q, k))
     if token_sinks is None:
@@ -141,20 +142,24 @@ def _check_stated(
             "packing and cu_seq_lens describe self attention with no cached tokens, "
             f"got {q_length} queries and {kv_length} keys"
         )
-    call = None if torch.compiler.is_compiling() else running.call
-    if call is not None:
-        call.step.documents_used = True
-    elif packing.groups is not None:  # within a forward, the mask's maker has checked them
+    if not _sign() and packing.groups is not None:  # within a forward, the mask's maker has checked them
         stated.check_shared(packing, None, fitting_ids(kwargs.get("position_ids"), batch, q_length), batch, q_length)
 
 
-def _documents_of(ids: Tensor | None, batch: int) -> Packing | None:
-    if ids is None or ((packing := _from_ids.get(ids)) is not None and ids.shape[-2] == batch):
-        return None if ids is None else packing
-    packing = as_packing(restarts(Host().read(ids)[0], None, batch, decoder=True), None)
-    assert packing is not None
-    _from_ids.put(ids, packing)
-    return packing
+def _sign() -> bool:
+    """Tells the running forward, if there is one, that its documents have been seen."""
+    call = None if torch.compiler.is_compiling() else running.call
+    if call is not None:
+        call.step.documents_used = True
+    return call is not None
+
+
+def _documents_of(ids: Tensor, batch: int) -> Packing | None:
+    _sign()
+    if (known := _from_ids.get(ids)) is None or known[0] != batch:
+        known = batch, as_packing(restarts(Host().read(ids)[0], None, batch, decoder=True), None)
+        _from_ids.put(ids, known)
+    return known[1]
 
 
 def _as_mask(packing: Packing, kv_packing: Packing, q: Tensor, k: Tensor) -> Tensor:
@@ -164,11 +169,8 @@ def _as_mask(packing: Packing, kv_packing: Packing, q: Tensor, k: Tensor) -> Ten
         )
     if q.shape[1] != k.shape[1]:
         raise ValueError("cu_seq_lens cannot be combined with a mask or a bias in cross attention")
-    starts = stated.starts(packing.to(q.device), q.shape[0], q.shape[1])
-    if kv_packing is not packing:
-        same = starts == stated.starts(kv_packing.to(q.device), q.shape[0], q.shape[1])
-        require(same, "cu_seq_lens_q and cu_seq_lens_k must be equal beside a mask or a bias")
-    return same_document(starts)
+    stated.check_same(packing, kv_packing, q.shape[0], q.shape[1])
+    return same_document(stated.starts(packing.to(q.device), q.shape[0], q.shape[1]))
 
 
 def _across_ranks(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], *others: Any) -> Tensor:

@@ -15,10 +15,10 @@ from anyattn.shims.transformers import stated
 from anyattn.shims.transformers.calls import Call, running
 from anyattn.shims.transformers.compact import Layout, encode
 from anyattn.shims.transformers.documents import as_packing, chunked, fitting_ids, restarts, same_document, within_rows
+from anyattn.shims.transformers.host import must_not_sync
 from anyattn.shims.transformers.pattern import Pattern, recognise
 from anyattn.shims.transformers.watch import reads_mask
 
-_TRACES_PATTERNS = torch.__version__ >= "2.11"  # older compilers cannot follow the reading of a mask function
 _LONG_REACH = 2**16  # a shorter window is kept even where it hides nothing, so that no length changes the kernel
 
 
@@ -46,8 +46,7 @@ class Mask:
             keep = padding.bool()
             whole = keep.shape[1] == shape[2] and offset == 0
             self.keep = keep if whole else F.pad(keep[:, offset:], (0, shape[2] + offset - keep.shape[1]))
-        readable = self.usual and not request["use_vmap"] and (_TRACES_PATTERNS or not torch.compiler.is_compiling())
-        self.pattern = recognise(request["mask_function"]) if readable else None
+        self.pattern = recognise(request["mask_function"]) if self.usual and not request["use_vmap"] else None
         if self.pattern is not None and not self._fits(self.pattern, past):
             self.pattern = None
 
@@ -74,8 +73,9 @@ class Mask:
         """bool `[B, 1, Sq, Sk]`."""
         batch, q_length, kv_length = self.shape
         if self.pattern is None:
-            never_none = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-            visible = masking_utils.sdpa_mask(**{**self.request, **never_none})
+            changes = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+            padding = None if self.usual else self.request["attention_mask"]
+            visible = masking_utils.sdpa_mask(**{**self.request, **changes, "attention_mask": padding})
         else:
             rows = torch.arange(kv_length - q_length, kv_length, device=self.device)
             behind = rows[:, None] - torch.arange(kv_length, device=self.device)
@@ -99,30 +99,27 @@ class Mask:
     def find_documents(self, call: Call | None) -> None:
         """From the first that is given: a packing, offsets, or position ids."""
         (batch, length, _), pattern = self.shape, self.pattern or Pattern()
-        arguments = call.arguments if call is not None and call.tokens is not None else {}
-        if call is not None and not self.decoder and not call.reads_only_text():
-            arguments = {}  # this may be cross attention
-        ids = fitting_ids(arguments.get("position_ids"), batch, length) if call and call.step.has_positions else None
-        offsets = [x for x in (arguments.get("cu_seq_lens_q"), arguments.get("cu_seq_lens_k")) if isinstance(x, Tensor)]
-        starts, packing = None, None
-        if call is not None and (offsets or arguments.get("packing") is not None):
-            if offsets:
-                call.step.host.read(self.keep, *offsets)
-            packing = self._stated(call, ids)
-            if packing is None:
-                if pattern.chunk is None:
-                    return
-            elif pattern.chunk is None and (self.keep is None or _all(call.step.host.read(self.keep)[0])):
+        arguments, ids, starts = {}, None, None
+        if call is not None and call.tokens is not None and (self.decoder or call.reads_only_text()):
+            arguments = call.arguments  # a mask that may be for cross attention takes no documents from them
+            ids = fitting_ids(arguments.get("position_ids"), batch, length) if call.step.has_positions else None
+        if call is not None and (packings := stated.packings(arguments, call.step.host, self.keep)) is not None:
+            packing, ids = self._stated(call, *packings, ids), None
+            if packing is not None and pattern.chunk is None and _all(call.step.host.read(self.keep)[0]):
                 self.packing = packing
                 return
-            else:
-                starts = stated.starts(packing, batch, length)
-            ids = None
-        elif pattern.documents:
-            rows, column = torch.arange(batch, device=self.device)[:, None], torch.arange(length, device=self.device)
-            starts, ids = ~self.request["mask_function"](rows, 0, column, (column - 1).clamp(min=0)), None
-        elif not self.decoder and self.keep is not None:
-            ids = None  # a sentence pair may restart too, but has a mask
+            starts = None if packing is None else stated.starts(packing, batch, length)
+        else:
+            if call is not None:
+                call.step.documents_used = True
+            if pattern.documents:
+                rows, columns = (
+                    torch.arange(batch, device=self.device)[:, None],
+                    torch.arange(length, device=self.device),
+                )
+                ids, starts = None, ~self.request["mask_function"](rows, 0, columns, (columns - 1).clamp(min=0))
+            elif not self.decoder and self.keep is not None:
+                ids = None  # a sentence pair may restart too, but has a mask
         if ids is None and starts is None and pattern.chunk is None:
             return
         if call is None or torch.compiler.is_compiling():
@@ -132,11 +129,9 @@ class Mask:
             call.packings[key] = self._from_flags(call, ids, starts, pattern.chunk)
         self.starts, self.packing = call.packings[key]
 
-    def _stated(self, call: Call, ids: Tensor | None) -> Packing | None:
+    def _stated(self, call: Call, packing: Packing, kv_packing: Packing, ids: Tensor | None) -> Packing | None:
         """The caller's packing, if it lies over the flattened batch and a mask can hold it."""
         batch, length, _ = self.shape
-        packing, kv_packing = stated.packings(call.arguments, call.step.host) or (None, None)
-        assert packing is not None and kv_packing is not None
         if packing.groups is not None:  # only `attend` can apply it
             stated.check_shared(packing, self.keep, ids, batch, length)
             self.keep = None
@@ -147,41 +142,37 @@ class Mask:
             self.keep = real if self.keep is None else self.keep & real
             return None
         stated.check_end(packing, batch, length, self.decoder)
-        if kv_packing is not packing:
-            same = stated.starts(packing, batch, length) == stated.starts(kv_packing, batch, length)
-            require(same, "cu_seq_lens_q and cu_seq_lens_k must be equal in self attention")
+        stated.check_same(packing, kv_packing, batch, length)
         return packing
 
     def _from_flags(
         self, call: Call | None, ids: Tensor | None, starts: Tensor | None, chunk: int | None
     ) -> tuple[Tensor | None, Packing | None]:
-        """The flags are read on the host if they can be. If not, nothing branches on them."""
+        """`starts` and `packing`. The flags are read on the host if they can be; if not, nothing branches on them."""
         batch, length, _ = self.shape
         keep = self.keep
+        if starts is None and ids is None:
+            starts = torch.zeros((batch, length), dtype=torch.bool, device=self.device)
+            starts = starts if call is None or must_not_sync(starts) else torch.zeros_like(starts, device="cpu")
         if call is not None:
             if keep is not None and call.batch is not None and call.batch.describes(self):
-                keep = call.batch.keep
+                keep = call.batch.keep  # it is on the host already
             keep, ids, starts = call.step.host.read(keep, ids, starts)
-        if ids is not None:
-            starts = restarts(ids, keep, batch, self.decoder)
-        if starts is not None:
-            starts = within_rows(starts if keep is None else starts.to(keep.device), keep)
-            if call is not None and not is_transformed() and (refusal := stated.mixing_refusal(call)):
-                require(~starts, refusal)
+        found = starts if ids is None else restarts(ids, keep, batch, self.decoder)
+        assert found is not None
+        found = within_rows(found if keep is None else found.to(keep.device), keep)
+        if call is not None and not is_transformed() and (refusal := stated.mixing_refusal(call)):
+            require(~found, refusal)
         if chunk is not None:
-            device = (
-                keep.device if keep is not None else "cpu" if on_host(torch.empty(0, device="cpu")) else self.device
-            )
-            whole = torch.zeros((batch, length), dtype=torch.bool, device=device)
-            starts = chunked(whole if starts is None else starts, keep, chunk)
-        assert starts is not None
-        if keep is not None and chunk is None and _all(~starts):
+            found = chunked(found, keep, chunk)
+        elif keep is not None and _all(~found):
             return None, None
-        return starts, as_packing(starts, keep)
+        return found, as_packing(found, keep)
 
 
-def _all(flags: Tensor) -> bool:
-    return on_host(flags) and not is_transformed() and bool(flags.all())
+def _all(flags: Tensor | None) -> bool:
+    """Whether all are known to be True."""
+    return flags is None or (on_host(flags) and not is_transformed() and bool(flags.all()))
 
 
 def make_mask(
@@ -202,16 +193,16 @@ def make_mask(
     It is never None for a mask that hides nothing, since `attend` would then have to trust the layer's `is_causal`.
     """
     request = {"batch_size": batch_size, "kv_length": kv_length, "kv_offset": kv_offset, "dtype": dtype, **kwargs}
-    request |= {"mask_function": mask_function, "attention_mask": attention_mask, "use_vmap": use_vmap}
+    request.update({"mask_function": mask_function, "attention_mask": attention_mask, "use_vmap": use_vmap})
     if q_length is None:  # older transformers give the queries' places as a tensor, which would cost a sync to read
         q_length, device = kwargs["cache_position"].shape[0], kwargs["cache_position"].device
         past = 0 if q_length == kv_length and kv_offset == 0 else None
     else:
-        request |= {"q_length": q_length, "q_offset": q_offset, "device": device}
+        request.update({"q_length": q_length, "q_offset": q_offset, "device": device})
         past = None if isinstance(q_offset, Tensor) or isinstance(kv_offset, Tensor) else q_offset - kv_offset
     mask, call = Mask(request, (batch_size, q_length, kv_length), past, device), running.call
     if in_context_parallel():  # a rank's position ids jump between the pieces of its shard
-        mask.pattern = mask.pattern and mask.pattern._replace(documents=False)
+        mask.pattern = mask.pattern and Pattern(mask.pattern.causal, mask.pattern.reach, mask.pattern.chunk)
     elif mask.square and mask.usual:
         mask.find_documents(call)
 

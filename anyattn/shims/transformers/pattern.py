@@ -4,6 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
+from transformers import masking_utils
+
+_TRACEABLE = torch.__version__ >= "2.11"  # older compilers cannot follow the reading of a function
 
 
 class Pattern(NamedTuple):
@@ -87,6 +90,10 @@ _SAME_DOCUMENT = "(t[b,q]==t[b,k])"
 
 def recognise(mask_function: Any) -> Pattern | None:
     """The pattern of a function that transformers' mask builders made, or None if any part of it is unknown."""
+    if mask_function is masking_utils.causal_mask_function:
+        return Pattern(causal=True)
+    if not _TRACEABLE and torch.compiler.is_compiling():
+        return None
     try:
         with _Lookups():
             result = mask_function(_Symbol("b"), _Symbol("?"), _Symbol("q"), _Symbol("k"))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from anyattn.core.integers import require
+from anyattn.core.integers import on_host, require
 from anyattn.core.memo import TensorMemo
 from anyattn.core.packing import Packing
 from anyattn.shims.transformers.calls import NAME, Call
@@ -19,8 +19,13 @@ _ATTENTION_LAYERS = "full_attention", "sliding_attention", "chunked_attention", 
 _from_offsets: TensorMemo[Packing] = TensorMemo()
 
 
-def packings(keywords: dict[str, Any], host: Host | None = None) -> tuple[Packing, Packing] | None:
-    """The queries' and the keys' packing, if the keywords state them; one object if they are known to be equal."""
+def packings(
+    keywords: dict[str, Any], host: Host | None = None, keep: Tensor | None = None
+) -> tuple[Packing, Packing] | None:
+    """The queries' and the keys' packing, if the keywords state them; one object if they are known to be equal.
+
+    `keep` comes to the host with the offsets, to save a transfer.
+    """
     packing, cu_q, cu_k = keywords.get("packing"), keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
     if packing is not None:
         if not isinstance(packing, Packing):
@@ -33,17 +38,13 @@ def packings(keywords: dict[str, Any], host: Host | None = None) -> tuple[Packin
     same, cu_q, cu_k = cu_q is cu_k, torch.as_tensor(cu_q), torch.as_tensor(cu_k)
     packing, kv_packing = _from_offsets.get(cu_q), _from_offsets.get(cu_k)
     if packing is None or kv_packing is None:
-        q_offsets, k_offsets = (host or Host()).read(cu_q, cu_k)
-        same = same or ((q_offsets is not cu_q or cu_q.is_cpu) and _are_equal(q_offsets, k_offsets))
+        q_offsets, k_offsets, _ = (host or Host()).read(cu_q, cu_k, keep)
+        same = same or (on_host(q_offsets) and q_offsets.tolist() == k_offsets.tolist())
         packing = Packing.from_cu_seqlens(q_offsets.clone())
         kv_packing = packing if same else Packing.from_cu_seqlens(k_offsets.clone())
         _from_offsets.put(cu_q, packing)
         _from_offsets.put(cu_k, kv_packing)
     return packing, kv_packing
-
-
-def _are_equal(a: Tensor, b: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and a.tolist() == b.tolist()
 
 
 def is_padded(packing: Packing, batch: int, length: int) -> bool:
@@ -69,6 +70,12 @@ def check_end(packing: Packing, batch: int, length: int, causal: bool) -> None:
         require(fits, "packing or cu_seq_lens must end at the last token", end)
 
     packing.cached(("check_end", batch, length, causal), check)
+
+
+def check_same(packing: Packing, kv_packing: Packing, batch: int, length: int) -> None:
+    if kv_packing is not packing:
+        same = starts(packing, batch, length) == starts(kv_packing, batch, length)
+        require(same, "cu_seq_lens_q and cu_seq_lens_k must be equal in self attention, or beside a mask or a bias")
 
 
 def check_shared(packing: Packing, keep: Tensor | None, ids: Tensor | None, batch: int, length: int) -> None:

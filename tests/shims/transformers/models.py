@@ -47,7 +47,7 @@ ENCODERS = ["bert", "modernbert"]
 
 def pair(name, kind=None, first="anyattn", **changes):
     """The same weights on the `first` implementation and on eager."""
-    if OLD and first == "anyattn" and name in ("bert", "roberta", "modernbert", "t5"):
+    if OLD and first == "anyattn" and name in ("bert", "roberta", "modernbert", "t5", "phimoe"):
         pytest.skip("in transformers 4, this model has attention code of its own")
     config = transformers.AutoConfig.for_model(name, **CONFIGS[name] | changes)
     if config.is_encoder_decoder:

@@ -12,6 +12,7 @@ from tests import oracle
 from tests.harness import DEVICE
 from tests.shims.transformers.models import (
     DECODER,
+    OLD,
     VOCAB,
     Largest,
     assert_near,
@@ -29,6 +30,7 @@ from tests.shims.transformers.models import (
 masks = transformers.masking_utils
 attend = transformers.AttentionInterface()["anyattn"]
 make_mask = transformers.AttentionMaskInterface()["anyattn"]
+needs_version_5 = pytest.mark.skipif(OLD, reason="transformers 4 has other mask functions and models")
 LAYER = SimpleNamespace(is_causal=True)
 
 
@@ -74,6 +76,7 @@ def random_function(draw, batch, length, whole):
     return function
 
 
+@needs_version_5
 @pytest.mark.parametrize("seed", range(4))
 def test_random_masks_mean_what_they_mean_to_eager(seed):
     draw = random.Random(seed)
@@ -97,6 +100,7 @@ def test_random_masks_mean_what_they_mean_to_eager(seed):
         torch.testing.assert_close(got[real], expected[real], atol=1e-4, rtol=1e-4)
 
 
+@needs_version_5
 def test_a_models_own_function_is_evaluated():
     config, embeds, tensors = pair("llama")[0].config, torch.empty(2, 6, 0, device=DEVICE), qkv()
     labels = torch.tensor([[0, 1, 0, 1, 0, 1]] * 2, device=DEVICE)  # like documents, but not contiguous
@@ -211,6 +215,7 @@ def test_forward_checks_a_packing_as_a_call_does():
     assert_near(ours.lm_head(states), separately(eager, ids, [2, 4]))
 
 
+@needs_version_5
 def test_a_model_that_drops_keywords_takes_a_packing_unless_it_shares_prefixes():
     (ours, eager), ids = causal_lm("stablelm"), tokens(1, 6)
     assert_near(ours(ids, packing=aa.Packing.from_lengths([2, 4])).logits, separately(eager, ids, [2, 4]))
@@ -248,6 +253,10 @@ def test_a_packing_cannot_continue_a_cache():
 @pytest.mark.parametrize("name", ["persimmon", "doge"], ids=["drops position ids", "edits the mask"])
 def test_documents_stay_apart_in_awkward_models(name):
     (ours, eager), ids = causal_lm(name), tokens(1, 9)
+    if OLD and name == "persimmon":  # it makes its own mask there
+        with pytest.raises(ValueError, match="would see each other"):
+            ours(ids, position_ids=positions(4, 5))
+        return
     assert_same(ours, ours(ids, position_ids=positions(4, 5)).logits, eager, separately(eager, ids, [4, 5]))
 
 

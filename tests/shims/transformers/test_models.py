@@ -78,6 +78,8 @@ def test_padded_encoder_matches_at_the_padding_too(name, padding, calls):
 @pytest.mark.parametrize("marks", ["ids", "ids, no cache", "ids, all ones", "offsets", "offsets, all ones", "packing"])
 @pytest.mark.parametrize("name", DECODERS)
 def test_no_token_sees_another_document(name, marks, calls):
+    if OLD and (name, marks) == ("gpt2", "packing"):
+        pytest.skip("in transformers 4, this model drops keywords, so packing is refused")
     if name == "llama4_text" and marks == "ids, no cache" and transformers.__version__.startswith("5.17"):
         pytest.skip("this version counts chunks from the row's start, under eager too")
     (ours, eager), ids = pair(name), tokens(1, 14)
@@ -136,7 +138,7 @@ def test_packing_from_a_mask(padding):
 
 
 @pytest.mark.parametrize("use_cache", [False, True])
-@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", *["gpt2"] * (not OLD)])
 def test_shared_prefixes(name, use_cache):
     (ours, eager), packing = pair(name), aa.Packing.from_groups([5, 2], [[3, 6], [1]])
     ids = tokens(packing.total)

@@ -189,8 +189,10 @@ def _unhook_heads(model: nn.Module) -> None:
 
 
 def _prepare_layers(undo: ExitStack, module: nn.Module, is_layer: bool) -> None:
-    """Finds the lists of layers. A list within a layer, such as its experts, is part of that layer."""
-    if type(module) is nn.ModuleList and not is_layer:
+    """Finds the lists of layers. A list within a layer, such as its experts, is part of that layer, and a list of
+    single operations is not worth moving tokens for.
+    """
+    if type(module) is nn.ModuleList and not is_layer and any(len(walk(x)) > 1 for x in module.children()):
         module.__class__ = Layers
         undo.callback(setattr, module, "__class__", nn.ModuleList)
     for child in module.children():

@@ -101,13 +101,18 @@ class PaddingCache:
         return keys, values
 
 
+def is_cache(value: Any) -> bool:
+    """Not every model's cache is a `Cache`."""
+    return hasattr(type(value), "get_seq_length")
+
+
 def map_arguments(
     args: tuple[Any, ...], kwargs: dict[str, Any], change: Callable[[Path, Any], Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     """Applies `change` to each tensor and cache."""
 
     def visit(path: Path, value: Any) -> Any:
-        if isinstance(value, (Tensor, Cache)):
+        if isinstance(value, Tensor) or is_cache(value):
             return change(path, value)
         if type(value) in (tuple, list) and value and isinstance(value[0], Tensor):
             return type(value)([visit((*path, place), item) for place, item in enumerate(value)])

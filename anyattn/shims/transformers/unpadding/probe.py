@@ -27,7 +27,7 @@ from anyattn.shims.transformers.unpadding.run import (
     Evidence,
     Pass,
 )
-from anyattn.shims.transformers.unpadding.trial import Trial
+from anyattn.shims.transformers.unpadding.trial import Trial, summary
 from anyattn.shims.transformers.watch import leaves
 
 # The numbers of rows, columns and real tokens are distinct primes, by which the axes of any tensor are known.
@@ -51,7 +51,7 @@ def examine(model: Any, device: torch.device) -> Evidence:
             unseen = "it is not run on padded text, after transformers has made the mask"
         except Exception as error:  # whatever it is, nothing is known to be safe
             evidence.plans, evidence.reasons, evidence.head = {}, {}, False
-            unseen = f"the model could not be examined on text alone ({type(error).__name__}: {str(error)[:200]})"
+            unseen = f"the model could not be examined on text alone ({summary(error)})"
     layers = {id(layer) for module in modules if isinstance(module, Layers) for layer in module}
     for place, module in enumerate(modules):
         if id(module) in layers and place not in evidence.plans:

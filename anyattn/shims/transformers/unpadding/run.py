@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.cache_utils import Cache, DynamicCache
+from transformers.cache_utils import DynamicCache
 
 from anyattn.compat.modules import in_context_parallel, mark_dynamic
 from anyattn.core.packing import Packing
@@ -209,7 +209,7 @@ class Pass:
         states: list[Tensor] = []
 
         def change(path: Path, x: Any) -> Any:
-            if isinstance(x, Cache):
+            if not isinstance(x, Tensor):
                 if not plan.caches or type(x) is not DynamicCache:
                     raise _Unsuited
                 return PaddingCache(x, batch)

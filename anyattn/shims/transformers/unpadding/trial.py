@@ -12,7 +12,7 @@ from transformers.cache_utils import Cache, DynamicCache
 from anyattn.compat.modules import walk
 from anyattn.shims.transformers.layer import UNPADDED
 from anyattn.shims.transformers.unpadding.batch import Batch, token_axis
-from anyattn.shims.transformers.unpadding.layers import LayerPlan, PaddingCache, Path, map_arguments
+from anyattn.shims.transformers.unpadding.layers import LayerPlan, PaddingCache, Path, is_cache, map_arguments
 from anyattn.shims.transformers.unpadding.mixing import Mixing
 from anyattn.shims.transformers.watch import leaves
 
@@ -37,11 +37,12 @@ class Trial:
         self._calls: list[Attended] = []
         self._tensors: dict[Path, Tensor] = {}
         self._caches: list[Cache] = []
+        self._mixing: str | None = None
         map_arguments(args, kwargs, self._collect)
         self._parameters = _parameters(layer)
 
     def _collect(self, path: Path, x: Any) -> None:
-        if isinstance(x, Cache):
+        if is_cache(x):
             self._caches.append(x)
         else:
             self._tensors[path] = x
@@ -67,7 +68,9 @@ class Trial:
         except Unsafe as reason:
             return result, str(reason)
         except Exception as error:  # whatever it is, the layer works only on padded tokens
-            return result, f"it fails on unpadded tokens ({type(error).__name__}: {str(error).splitlines()[:1]})"
+            if any(x.is_floating_point() and x.dim() == 4 for x in self._tensors.values()):
+                return result, "it reads its mask or its bias, or has attention code of its own"
+            return result, f"it fails on unpadded tokens ({summary(error)})"
 
     def _plan(self, result: Any, expected: list[Attended], masks: dict[int, Any]) -> LayerPlan:
         axes = {path: None if id(x) in masks else token_axis(x, *self.batch.shape) for path, x in self._tensors.items()}
@@ -91,11 +94,13 @@ class Trial:
         if not (plan.packs or plan.repads):
             raise Unsafe("its attention needs the padded batch, and it does not hand keywords on")
         self._check_isolation(plan, state)
+        if self._mixing is not None:
+            raise Unsafe(self._mixing)
         return plan
 
     def _run_flat(self, plan: LayerPlan, poisoned: Path | None = None) -> tuple[Any, list[Attended]]:
         def change(path: Path, x: Any) -> Any:
-            if isinstance(x, Cache):
+            if is_cache(x):
                 return PaddingCache(x, self.batch, stores=False) if plan.caches and poisoned is None else None
             if (axis := plan.axes[path]) is None:
                 return x
@@ -108,8 +113,7 @@ class Trial:
         self._calls, mixing = [], Mixing(self.batch.total)
         with mixing:
             result = self.layer(*args, **kwargs)
-        if mixing.found is not None:
-            raise Unsafe(mixing.found)
+        self._mixing = self._mixing or mixing.found
         return result, self._calls
 
     def _check_attention(self, plan: LayerPlan, got: Attended, padded: Attended, masks: dict[int, Any]) -> None:
@@ -124,7 +128,7 @@ class Trial:
         bias = got.keywords.get("position_bias")
         for ours, theirs in ((got.mask, padded.mask), (bias, padded.keywords.get("position_bias"))):
             if ours is not None and all(ours is not x for x in self._tensors.values()):
-                raise Unsafe("it builds a mask or a bias for its attention")
+                raise Unsafe("it builds a mask or a bias from the batch's shape")
             if (ours is None) != (theirs is None):
                 raise Unsafe("its attention's arguments depend on the batch's shape")
         mask = masks.get(id(got.mask))
@@ -141,7 +145,7 @@ class Trial:
             raise Unsafe("it returns something other than a value for each token")
         rows = flat.shape[0] if axis is not None else 1
         got, expected = flat.reshape(rows, -1).float(), padded.reshape(rows, -1).float()
-        close = (got - expected).norm(dim=1) <= tolerance(flat) * expected.norm(dim=1)
+        close = (got - expected).norm(dim=1) <= _tolerance(flat) * expected.norm(dim=1)
         if close.float().mean() < 0.8 and not torch.equal(got, expected):
             raise Unsafe("it mixes tokens outside attention, or depends on the batch's shape")
 
@@ -162,12 +166,16 @@ class Trial:
         return torch.tensor([0, 9, self.batch.total - 1], device="cpu")
 
 
-def tolerance(x: Tensor) -> float:
+def summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:160]
+
+
+def _tolerance(x: Tensor) -> float:
     return 4e-2 if x.dtype.itemsize < 4 or torch.is_autocast_enabled(x.device.type) else 2e-3
 
 
 def _is_value(x: Any) -> bool:
-    return isinstance(x, (Tensor, str, tuple, Cache))
+    return isinstance(x, (Tensor, str, tuple)) or is_cache(x)
 
 
 def _copy_state(path: Path, x: Any, tensors: dict[Path, Tensor]) -> Any:
