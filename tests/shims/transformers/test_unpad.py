@@ -226,7 +226,7 @@ class Before(nn.Module):
             "place in the row",
         ),
         (lambda self, x: x * ((x[..., :1] > 0).cumsum(1) < 64), "cumsum along the tokens"),
-        (lambda self, x: x + 1e-9 * x.mean(), "mean over the tokens"),
+        (lambda self, x: vars(self).update(auxiliary_loss=x.mean()) or x, "mean over the tokens"),
         (lambda self, x: x * x.shape[1] ** 0.5, "batch's shape"),
     ],
 )
