@@ -9,7 +9,7 @@ from torch import Tensor
 from anyattn.backends.base import LAYOUTS
 from anyattn.backends.common.piecewise import Operands, PiecewiseBackend
 from anyattn.backends.reference import backend as reference
-from anyattn.compat.operators import TORCH_SDPA
+from anyattn.compat.sdpa import TORCH_SDPA
 from anyattn.core.call import Attended, Call, Gradients, Traits
 
 # In one call of the function. Where the device has no fused kernel for it, torch holds them all.

@@ -6,8 +6,6 @@ import torch
 
 _aten = torch.ops.aten
 
-TORCH_SDPA = torch._C._nn.scaled_dot_product_attention  # `F` may hold a patch that leads to us
-
 flash_forward = _aten._flash_attention_forward.default
 flash_backward = _aten._flash_attention_backward.default
 efficient_forward = _aten._efficient_attention_forward.default

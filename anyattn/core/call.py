@@ -183,21 +183,30 @@ class Gradients(NamedTuple):
     sinks: Tensor | None = None  # when the call has sinks
 
 
+def output_layout(q: Tensor, head_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape and strides of a result like `q` but for its head size; heads-major if `q` is, as torch's are."""
+    if q.dim() == 3:
+        length, heads, _ = q.shape
+        return (length, heads, head_size), (heads * head_size, head_size, 1)
+    (batch, length, heads, _), strides = q.shape, q.stride()
+    plane = max(length, 1) * head_size
+    inner = (head_size, plane, 1) if strides[2] > strides[1] else (heads * head_size, head_size, 1)
+    return (batch, length, heads, head_size), (heads * plane, *inner)
+
+
+def lse_layout(q: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Likewise for `q.shape[:-1]`, with tokens innermost in memory, which is how kernels read it."""
+    shape = q.shape[:-1]
+    length = shape[-2]
+    return shape, (1, length) if len(shape) == 2 else (length * shape[2], 1, length)
+
+
 def empty_output(q: Tensor, head_size: int) -> Tensor:
-    """An unfilled tensor shaped like `q` but for its head size; heads-major in memory if `q` is, as torch's are."""
-    if q.dim() == 4 and q.stride(2) > q.stride(1):
-        batch, length, heads, _ = q.shape
-        plane = max(length, 1) * head_size
-        return q.new_empty_strided((batch, length, heads, head_size), (heads * plane, head_size, plane, 1))
-    return q.new_empty((*q.shape[:-1], head_size))
+    return q.new_empty_strided(*output_layout(q, head_size))
 
 
 def empty_lse(q: Tensor, dtype: torch.dtype) -> Tensor:
-    """An unfilled `q.shape[:-1]` tensor with tokens innermost in memory, which is how kernels read it."""
-    shape = q.shape[:-1]
-    length = shape[-2]
-    strides = (1, length) if len(shape) == 2 else (length * shape[2], 1, length)
-    return q.new_empty_strided(shape, strides, dtype=dtype)
+    return q.new_empty_strided(*lse_layout(q), dtype=dtype)
 
 
 def output_dots(out: Tensor, grad_out: Tensor, dtype: torch.dtype) -> Tensor:

@@ -26,7 +26,9 @@ class TensorMemo(Generic[_Value]):
         if torch.compiler.is_compiling() or (entry := self._entries.get(id(tensor))) is None:
             return None
         state, value, seen, _ = entry
-        return value if state == _state(tensor) and (seen is None or torch.equal(seen, tensor)) else None
+        if state != (version(tensor), tensor.data_ptr()):
+            return None
+        return value if (not is_capturing(tensor.device) if seen is None else torch.equal(seen, tensor)) else None
 
     def put(self, tensor: Tensor, value: _Value) -> None:
         if not torch.compiler.is_compiling() and (state := _state(tensor)) is not None:

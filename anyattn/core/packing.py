@@ -119,9 +119,12 @@ class Packing:
             offsets = [0, *itertools.accumulate(listed)]
             if min(listed, default=0) >= 0 and offsets[-1] <= MAX_TOKENS:
                 return cls._from_host(offsets, listed)
-        if on_host(lengths):  # on a device, the offsets' check at first use finds them
+        if on_host(lengths):
             require((lengths >= 0) & (lengths <= MAX_TOKENS), f"lengths must be from 0 to {MAX_TOKENS}", lengths)
-        return cls.from_cu_seqlens(running_offsets(lengths))
+            return cls.from_cu_seqlens(running_offsets(lengths))
+        # The offsets are checked at first use. A sum that passes the limit shows there before it can wrap around.
+        bounded = lengths if lengths.dtype == torch.int32 else lengths.clamp(-1, MAX_TOKENS + 1)
+        return cls._owning(running_offsets(bounded, torch.int32))
 
     @classmethod
     def from_cu_seqlens(cls, cu_seqlens: Integers) -> "Packing":
@@ -379,7 +382,8 @@ class Packing:
 
         `require` is how a device asserts that two tensors are equal.
         """
-        self._follow_edits(require)
+        if self._shown or version(self.parts[0]) != self._edits:
+            self._follow_edits(require)
         stream = eager_stream(device)
         if (snapshot := self._derived.get((device, stream))) is not None:
             return snapshot
@@ -508,7 +512,7 @@ class Packing:
                     f"and write new offsets into that"
                 )
             self.parts, self._mask_maps, self._responses = copy.parts, copy._mask_maps, copy._responses
-            self._derived, self._edits = {}, copy._edits
+            self._derived, self._edits = {}, version(copy.parts[0])
         live = Snapshot(*self.parts)
         live._total, live._longest, live._responses = self._total, self._longest, self._responses
         live._mask_maps = self._mask_maps
@@ -556,10 +560,12 @@ class Snapshot(Packing):
 
     is_lasting = False
 
-    def __init__(self, *parts: Any) -> None:
-        super().__init__(*parts)
-        self._shown = False
-        self._source: tuple[Tensor, int | None] | None = None
+    _shown = False
+    _mask_maps = _responses = _watch = _host_offsets = _root_offsets = _total = _longest = None
+    _source: tuple[Tensor, int | None] | None = None
+
+    def __init__(self, cu_seqlens: Tensor, groups: Any = None, starts: Any = None, block_table: Any = None) -> None:
+        self.parts, self._derived = (cu_seqlens, groups, starts, block_table), {}
         self.plans: dict[Hashable, Any] = {}  # of the calls on it
         self._tables: tuple[dict[Hashable, Tensor], ...] = {}, {}
 
@@ -587,7 +593,9 @@ class Snapshot(Packing):
         return self._source is not None and version(self._source[0]) != self._source[1]
 
     def snapshot(self, device: torch.device, require: RequireSame = require_same) -> Packing:
-        return self if device == self.device else super().snapshot(device)
+        if device == self.device:
+            return self
+        return self.cached(("snapshot", device), lambda: self._copy(Snapshot, device), device)
 
     def cached(self, key: Hashable, build: Callable[[], _Value], device: torch.device | None = None) -> _Value:
         if device is not None or torch.compiler.is_compiling():

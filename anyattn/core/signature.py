@@ -21,8 +21,8 @@ def signature(values: Iterable[Any]) -> tuple[Any, ...]:
         return tuple(
             [
                 (x.shape, x.stride(), x.dtype, x.device, (address := x.data_ptr()) and address % 16 + 16)
-                if (type(x) is Tensor or (type(x) not in CONSTANTS and _has_memory(x))) and not x.is_neg()
-                else _constant(x)
+                if (type(x) is Tensor and not x.is_neg()) or (type(x) not in CONSTANTS and _has_memory(x))
+                else x
                 for x in values
             ]
         )
@@ -31,10 +31,6 @@ def signature(values: Iterable[Any]) -> tuple[Any, ...]:
 
 
 def _has_memory(x: Any) -> bool:
-    return isinstance(x, Tensor) and not is_wrapper(x)
-
-
-def _constant(x: Any) -> Any:
-    if type(x) not in CONSTANTS:
+    if not isinstance(x, Tensor) or is_wrapper(x) or x.is_neg():
         raise UnsignedError(f"a kernel takes only numbers, and tensors that hold their values, got {type(x).__name__}")
-    return x
+    return True

@@ -1,7 +1,5 @@
 """Brings a call's packings to its device, and checks them against its tensors."""
 
-from contextlib import suppress
-
 import torch
 from torch import Tensor
 
@@ -27,7 +25,7 @@ def placed(call: Call, snapshots: Packings | None = None) -> Call:
             snapshots = moved if packing is keys else packing and snapshot_of(packing, device), moved
     for given, snapshot, x in zip((packing, keys), snapshots, (call.q, call.k)):
         if given is not None and snapshot is not None:  # the host can check what it holds, and say what is wrong
-            check_fits(given if given.device.type == "cpu" else snapshot, x.shape[:-2])
+            check_fits(given if given.parts[0].is_cpu else snapshot, x.shape[:-2])
     if snapshots[1] is not None and snapshots[1].layout == "groups":
         roots, ranges, positions = snapshots[1].as_ranges(call.k.shape[0])
         return call._replace(packing=roots, kv_packing=roots, ranges=ranges, positions=positions)
@@ -40,20 +38,20 @@ def snapshot_of(packing: Packing, device: torch.device) -> Packing:
 
 def check_fits(packing: Packing, shape: tuple[int, ...]) -> None:
     """As `Packing.check_fits`, with one launch where the device has to check."""
-
-    def check() -> None:
-        offsets = packing.parts[0]
-        if len(shape) == 1 and not (offsets.is_cpu or packing.knows_lengths) and asserts_by_kernels(offsets):
-            with suppress(KernelError):
-                return kernels("checks").require_offsets(offsets, shape[0])
+    offsets = packing.parts[0]
+    if packing.knows_lengths or len(shape) > 1 or offsets.is_cpu or not asserts_by_kernels(offsets):
+        return packing.check_fits(shape)
+    try:
+        packing.cached(shape, lambda: kernels("checks").require_offsets(offsets, shape[0]))
+    except KernelError:
         packing.check_fits(shape)
-
-    packing.cached(("fits", shape), check)
 
 
 def require_same(seen: Tensor, given: Tensor) -> None:
     """As `edits.require_same`, in one launch where that can be."""
-    if seen.dim() == 1 and seen.dtype == torch.int32 and asserts_by_kernels(given):
-        with suppress(KernelError):
+    if seen.dim() == 1 and asserts_by_kernels(given):
+        try:
             return kernels("checks").require_same_offsets(seen, given)
+        except KernelError:
+            pass
     edits.require_same(seen, given)

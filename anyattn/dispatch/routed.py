@@ -74,8 +74,11 @@ class _Attention(torch.autograd.Function):
         out, lse, saved = routed.passes.forward(packings, tensors)
         # Tensors go through autograd alone, so that checkpointing and offloading can free them.
         saved, held = (None, saved) if type(saved) is list else (saved, ())
-        ctx.save_for_backward(out, lse, *tensors[:3], *map(savable, tensors[3:]), *held)
-        ctx.kept = routed, packings, saved, [(tensors[at], version(tensors[at])) for at in routed.watched]
+        watched = routed.watched and [(tensors[at], version(tensors[at])) for at in routed.watched]
+        if len(tensors) > 3:
+            tensors = *tensors[:3], *map(savable, tensors[3:])
+        ctx.save_for_backward(out, lse, *tensors, *held)
+        ctx.kept = routed, packings, saved, watched
         ctx.set_materialize_grads(False)
         return out, lse
 

@@ -190,6 +190,7 @@ class Direct:
     def __init__(self, kernel: Any, device: torch.device, dtypes: Sequence[Any], **constants: Any) -> None:
         self.kernel, self.device, self.dtypes, self.constants = kernel, device, dtypes, constants
         self.gpu, self.aligned = gpu_index(device), self._variant([0] * len(dtypes))
+        self.stream: Any = self.gpu is not None and not self.aligned.interpreted and stream_getter()
 
     def __call__(self, programs: int, tensors: Sequence[Any], *numbers: int) -> None:
         addresses = [0 if x is None else x.data_ptr() for x in tensors]
@@ -200,7 +201,7 @@ class Direct:
             if self.gpu != current_gpu():
                 with torch.cuda.device(self.gpu):
                     return self(programs, tensors, *numbers)
-            arguments, stream = (*addresses, *numbers, *one.rest), stream_getter()(self.gpu)  # type: ignore[arg-type]
+            arguments, stream = (*addresses, *numbers, *one.rest), self.stream(self.gpu)
             launcher.start(programs, 1, 1, stream, *launcher.fixed, *((arguments,) if launcher.nested else arguments))
         elif one.interpreted:
             typed = [None if x is None else x.view(dtype) for x, dtype in zip(tensors, self.dtypes)]

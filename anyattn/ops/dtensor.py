@@ -8,6 +8,7 @@ from torch import Tensor
 from anyattn.core.block_mask import BlockMask
 from anyattn.core.form import EXTRAS
 from anyattn.core.range_mask import RangeMask
+from anyattn.kernels.buffer import contiguous_strides
 from anyattn.platforms.selection import platform_for
 
 # Each argument's batch and head axes, counted from the end.
@@ -113,10 +114,12 @@ def _beside_local(name: str, x: Any, q: Tensor) -> Any:
 def _assembled(x: Tensor, q: Any, shape: tuple[int, ...]) -> Any:
     from torch.distributed.tensor import DTensor, Shard
 
-    strides = [1] * len(shape)
-    for at in range(len(shape) - 2, -1, -1):
-        strides[at] = strides[at + 1] * shape[at + 1]
     placements = [Shard(one.dim % q.dim()) if one.is_shard() else one for one in q.placements]
     return DTensor.from_local(
-        x.contiguous(), q.device_mesh, placements, run_check=False, shape=type(q.shape)(shape), stride=tuple(strides)
+        x.contiguous(),
+        q.device_mesh,
+        placements,
+        run_check=False,
+        shape=type(q.shape)(shape),
+        stride=contiguous_strides(shape),
     )

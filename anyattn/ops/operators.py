@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from anyattn.compat.tensors import is_fake
-from anyattn.core.call import Attended, Call, empty_lse, empty_output
+from anyattn.core.call import Attended, Call, empty_lse, empty_output, lse_layout, output_layout
 from anyattn.core.integers import on_host
 from anyattn.core.packing import Packing
 from anyattn.dispatch import attention, flops, formula
 from anyattn.dispatch.operator_schema import ARGUMENTS, TENSOR_COUNT, unflatten
 from anyattn.dispatch.placement import placed
+from anyattn.kernels.buffer import contiguous_strides
 from anyattn.ops import selective_checkpoint
 from anyattn.platforms.selection import platform_for
 
@@ -29,7 +30,12 @@ _library.define(
 def _placed(arguments: tuple[Any, ...]) -> tuple[Call, str | None]:
     call, name = unflatten(*arguments)
     packing, keys = call.packing, call.kv_packing
-    if packing is None or keys is None or not all([x.starts is None and on_host(x.parts[0]) for x in (packing, keys)]):
+    if (
+        packing is None
+        or keys is None
+        or keys.parts[2] is not None
+        or not (on_host(packing.parts[0]) and on_host(keys.parts[0]))
+    ):
         return placed(call), name
     shared = _shared(packing)
     return placed(call._replace(packing=shared, kv_packing=shared if keys is packing else _shared(keys))), name
@@ -66,25 +72,28 @@ def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     return *(empty_output(x, x.shape[-1]) for x in (q, k, v)), *extras
 
 
-def _as_promised(results: tuple[Any, ...], promise: Any, arguments: tuple[Any, ...]) -> tuple[Tensor, ...]:
+def _as_promised(x: Tensor, layout: tuple[tuple[int, ...], tuple[int, ...]]) -> Tensor:
     """A traced graph relies on the strides of the fake results, whichever backend serves."""
-    return tuple(
-        like if x is None else x if x.stride() == like.stride() and x.storage_offset() == 0 else like.copy_(x)
-        for x, like in zip(results, promise(*arguments))
-    )
+    return x if x.stride() == layout[1] and x.storage_offset() == 0 else x.new_empty_strided(*layout).copy_(x)
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     call, name = _placed(arguments)
     out, lse, _ = attention.forward(platform_for(call.q.device), call, name)
-    return _as_promised((out, lse), _empty_results, arguments)
+    return _as_promised(out, output_layout(call.q, out.shape[-1])), _as_promised(lse, lse_layout(call.q))
 
 
-def _backward(*arguments: Any) -> tuple[Tensor, ...]:
-    grad_out, grad_lse, out, lse = arguments[:4]
-    call, name = _placed(arguments[4:])
+def _backward(
+    grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor, *arguments: Any
+) -> tuple[Tensor, ...]:
+    call, name = _placed(arguments)
     gradients = attention.backward(platform_for(call.q.device), call, Attended(out, lse), grad_out, grad_lse, name)
-    return _as_promised(gradients, _empty_gradients, arguments)
+    own = [_as_promised(grad, output_layout(x, x.shape[-1])) for grad, x in zip(gradients[:3], arguments)]  # type: ignore[arg-type]
+    return *own, *[out.new_empty(0) if x is None else _as_promised(x, _dense_layout(x)) for x in gradients[3:]]
+
+
+def _dense_layout(x: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return x.shape, contiguous_strides(x.shape)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

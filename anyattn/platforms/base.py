@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any
 
 from torch import Tensor
 
@@ -43,9 +42,7 @@ class Platform(Devices):
         everyone = registry.backends().values()
         return tuple(one for one in everyone if one.name in self.backend_names or self.name in one.platforms)
 
-    def attention(self, *arguments: Any) -> tuple[Tensor, Tensor]:
-        """`anyattn.attention`'s output and LSE. The arguments are those of `dispatch.attention.attend`."""
-        return attend(self, *arguments)
+    attention = attend  # `anyattn.attention`'s output and LSE. A method around it would add to every call's host time.
 
     def pad(self, x: Tensor, packing: Packing) -> Tensor:
         """`anyattn.pad`: `[T, ...]` -> `[B, S, ...]`."""
