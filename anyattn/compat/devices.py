@@ -45,3 +45,7 @@ def forget_cached_properties() -> None:
 def static_launcher_setting() -> Any:
     """The entry of Inductor's configuration, if that is imported and has one."""
     return getattr(sys.modules.get("torch._inductor.config"), "_config", {}).get("use_static_cuda_launcher")
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    torch.cuda._sleep(cycles)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anyattn.compat.modes import is_capturing
 from anyattn.core.integers import MAX_TOKENS, Integers, as_integers, require
 
 MASK_RULE = "mask must be 1 at real tokens and 0 at padding, not an additive mask"
@@ -26,10 +27,16 @@ def narrowed(values: Tensor) -> Tensor:
     return values.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
 
 
+def graph_rule(device: torch.device) -> str:
+    return f"a CUDA graph cannot follow a packing on the host: capture packing.to('{device}'), and write into that"
+
+
 def moved(x: Tensor, device: torch.device) -> Tensor:
     """From the host it goes through a copy that nobody can pin or edit while the device reads it."""
     if device.type == "cpu":
         return x.cpu()
+    if x.is_cpu and not torch.compiler.is_compiling() and is_capturing(device):
+        raise RuntimeError(graph_rule(device))
     return (x.clone() if x.is_cpu else x).to(device, non_blocking=True)
 
 
@@ -76,7 +83,7 @@ def check_offsets(offsets: Tensor, limit: int) -> None:
 
 def check_cache(offsets: Tensor, starts: Tensor, table: Tensor | None, shape: tuple[int, ...]) -> None:
     """`shape` is the cache's `(rows, capacity)`, or `(pages, page size)`."""
-    lengths = offsets.diff().long()
+    lengths = offsets.long().diff()
     ends, capacity = starts + lengths, shape[1] * (1 if table is None else table.shape[1])
     fits = (torch.minimum(starts, lengths) >= 0) & (ends <= capacity) & (offsets[1:] <= MAX_TOKENS)
     require(fits, f"starts and lengths must not be negative, and starts + lengths at most the cache's {capacity}", ends)

@@ -21,6 +21,7 @@ from anyattn.core.offsets import (
     check_mask,
     check_offsets,
     differences,
+    graph_rule,
     mask_maps,
     moved,
     narrowed,
@@ -374,6 +375,9 @@ class Packing:
         device = torch.device(device)
         if device.type == self.device.type and device.index in (None, self.device.index):
             return self
+        if not torch.compiler.is_compiling() and self.parts[0].is_cpu and is_capturing(device):
+            self._move_for_graph(device)
+            return self
         copy = self.cached(("to", device), lambda: self._copy(Packing, device), device)
         return self._copy(Packing, device) if not torch.compiler.is_compiling() and copy._shown else copy
 
@@ -505,18 +509,20 @@ class Packing:
     def _for_graph(self, device: torch.device) -> "Packing":
         """A graph reads the very tensors that this packing shows, at each replay. So they must be on its device."""
         if device != self.device:
-            copies = (x for x in self._derived.values() if isinstance(x, Snapshot) and x.device == device)
-            if self._shown or (copy := next(copies, None)) is None:
-                raise RuntimeError(
-                    f"a CUDA graph cannot follow a packing on {self.device}: capture packing.to('{device}'), "
-                    f"and write new offsets into that"
-                )
-            self.parts, self._mask_maps, self._responses = copy.parts, copy._mask_maps, copy._responses
-            self._derived, self._edits = {}, version(copy.parts[0])
+            self._move_for_graph(device)
         live = Snapshot(*self.parts)
         live._total, live._longest, live._responses = self._total, self._longest, self._responses
         live._mask_maps = self._mask_maps
         return live
+
+    def _move_for_graph(self, device: torch.device) -> None:
+        """Takes over the copy that warming up made. Whoever holds a tensor that was shown would write to it in vain."""
+        copies = [x for x in self._derived.values() if isinstance(x, Packing) and x.device.type == device.type]
+        if self._shown or not copies:
+            raise RuntimeError(graph_rule(device))
+        copy = min(copies, key=lambda x: isinstance(x, Snapshot))  # one from `to` may be the caller's too
+        self.parts, self._mask_maps, self._responses = copy.parts, copy._mask_maps, copy._responses
+        self._derived, self._edits, self._shown = {}, version(copy.parts[0]), True
 
     def _locate(self, total: int) -> tuple[Tensor, Tensor]:
         """Each token's sequence (`count` past the last one) and its index there."""

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyattn.compat.modes import is_capturing
 from anyattn.compat.tensors import is_fake
 from anyattn.core.call import Attended, Call, empty_lse, empty_output, lse_layout, output_layout
 from anyattn.core.integers import on_host
+from anyattn.core.offsets import graph_rule
 from anyattn.core.packing import Packing
 from anyattn.dispatch import attention, flops, formula
 from anyattn.dispatch.operator_schema import ARGUMENTS, TENSOR_COUNT, unflatten
@@ -37,6 +39,8 @@ def _placed(arguments: tuple[Any, ...]) -> tuple[Call, str | None]:
         or not (on_host(packing.parts[0]) and on_host(keys.parts[0]))
     ):
         return placed(call), name
+    if is_capturing(call.q.device):
+        raise RuntimeError(graph_rule(call.q.device))
     shared = _shared(packing)
     return placed(call._replace(packing=shared, kv_packing=shared if keys is packing else _shared(keys))), name
 

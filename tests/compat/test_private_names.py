@@ -26,7 +26,9 @@ def test_the_cpu_operators_compute_attention():
     q, k = torch.randn(1, 4, 5, 8), torch.randn(1, 2 if operators.CPU_TAKES_GROUPED_HEADS else 4, 7, 8)
     scores = q @ k.repeat_interleave(4 // k.shape[1], 1).mT * 8**-0.5
     out, lse = operators.cpu_forward(q, k, k)
-    torch.testing.assert_close((out, lse), (operators.TORCH_SDPA(q, k, k, enable_gqa=True), scores.logsumexp(-1)))
+    torch.testing.assert_close(
+        (out, lse), (torch.nn.functional.scaled_dot_product_attention(q, k, k, enable_gqa=True), scores.logsumexp(-1))
+    )
     weights, grad = scores.requires_grad_().softmax(-1), torch.randn_like(scores)
     expected = torch.autograd.grad(weights, scores, grad)[0]
     torch.testing.assert_close(operators.softmax_backward(grad, weights, -1, torch.float32), expected)

@@ -147,5 +147,8 @@ def test_a_graph_follows_a_packing_that_was_built_on_the_host():
     graph.replay()
     torch.testing.assert_close(out, aa.attention(*tensors, packing=Packing.from_cu_seqlens(NEW)))
     assert held.cu_seqlens.is_cpu  # whoever has this tensor could write to it, and no replay would see that
-    with pytest.raises(RuntimeError, match="cannot follow a packing on cpu"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+    with (
+        pytest.raises(RuntimeError, match="cannot follow a packing on the host"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
         aa.attention(*tensors, packing=held)

@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from anyattn.cli.bench.check import formula
 from anyattn.cli.bench.problem import Contender, Layout, Problem, alibi_bias, band_rule, heads_first, unchanged
 from anyattn.cli.bench.workloads import BLOCK, Workload
+from anyattn.compat.operators import flash_forward
 from anyattn.compat.scopes import allow_recompiles
 
 
@@ -81,7 +82,7 @@ def _torch_flash(problem: Problem) -> Contender:
     offsets = problem.offsets(lengths) if workload.ragged else None
     arguments = offsets, offsets, max(lengths), max(lengths), workload.dropout, workload.causal, False
     window = dict(zip(("window_size_left", "window_size_right"), workload.sides or ()))
-    operator = torch.ops.aten._flash_attention_forward
+    operator = flash_forward
     contender = Contender(lambda q, k, v: operator(q, k, v, *arguments, **window)[0], arrange, restore)
     return _with_wide_values(problem, contender)
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyattn.compat.devices import keep_gpu_busy
+
 Step = Callable[[], object]
 Timer = Callable[[Step, torch.device], float]
 REPEATS = 15
@@ -60,7 +62,7 @@ def device_ms(step: Step, device: torch.device) -> float:
     launching = time.perf_counter() - began
     synchronize(device)
     if device.type == "cuda":  # the device idles, at about 2 GHz, while the host fills its queue
-        torch.cuda._sleep(int(2e9 * min(0.1, 0.01 + 1.5 * REPEATS * launching)))
+        keep_gpu_busy(int(2e9 * min(0.1, 0.01 + 1.5 * REPEATS * launching)))
     for start, end in events:
         flush.zero_()
         start.record()

@@ -12,6 +12,7 @@ import anyattn as aa
 from anyattn.cli.bench.interfaces import attention
 from anyattn.cli.bench.interfaces.attention import HEAD_SIZE, HEADS
 from anyattn.cli.bench.interfaces.case import Task, heads_first, padding_mask, random
+from anyattn.compat.operators import flash_forward
 from anyattn.shims import flash_attn
 from anyattn.shims.flash_attn.layers.rotary import apply_rotary_emb
 from anyattn.shims.flash_attn.ops.triton.cross_entropy import cross_entropy_loss
@@ -52,7 +53,7 @@ def _packed(
 
     def peer(*qkv: Tensor) -> Tensor:
         if device.type == "cuda":
-            return torch.ops.aten._flash_attention_forward(*qkv, *arguments, 0.0, True, False)[0]
+            return flash_forward(*qkv, *arguments, 0.0, True, False)[0]
         return torch.cat([one(*parts)[0] for parts in zip(*(x[None].split(sizes, 1) for x in qkv))])
 
     return attention.qkv(device, sum(sizes)), arguments, peer

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anyattn.cli.bench.steps.models import Batch
+from anyattn.compat.operators import flash_forward
 
 _NAME = "torch-packed"
 
@@ -33,7 +34,7 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **options:
     if q.device.type == "cuda":
         q, k, v = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
         arguments = offsets, offsets, longest, longest, dropout, module.is_causal, False
-        return torch.ops.aten._flash_attention_forward(q, k, v, *arguments)[0][None], None
+        return flash_forward(q, k, v, *arguments)[0][None], None
     lengths = offsets.diff().tolist()
     outputs = [
         F.scaled_dot_product_attention(*sequence, None, dropout, module.is_causal, enable_gqa=True).transpose(1, 2)
