@@ -14,6 +14,6 @@ def runs(program):
 def test_the_loss_curve_is_the_same(runs, trainer):
     padded, unpadded = (run[trainer] for run in runs)
     assert len(set(padded["loss"])) == 3
-    assert unpadded["loss"] == pytest.approx(padded["loss"], rel=1e-3)
-    assert unpadded["grad_norm"] == pytest.approx(padded["grad_norm"], rel=1e-3)
+    assert unpadded["loss"] == pytest.approx(padded["loss"], rel=1e-4)
+    assert unpadded["grad_norm"] == pytest.approx(padded["grad_norm"], rel=1e-4)
     assert unpadded["tokens"] < 0.7 * padded["tokens"]

@@ -19,11 +19,14 @@ def synchronize(device: torch.device) -> None:
     torch.get_device_module(device).synchronize()
 
 
+def wall_clock(device: torch.device) -> Callable[[], float]:
+    """On one thread, processor time is the same measure without other programs' interference."""
+    return time.process_time if device.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
+
+
 def wall_ms(step: Step, device: torch.device) -> float:
     """What the caller waits for, syncs included. Slow steps repeat 3 times, and quick ones up to 200."""
-    # On one thread, processor time is the same measure without other programs' interference.
-    clock = time.process_time if device.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
-    module = torch.get_device_module(device)
+    clock, module = wall_clock(device), torch.get_device_module(device)
     times: list[float] = []
     step()
     while len(times) < 3 or (len(times) < REPEATS and sum(times) < 1) or (len(times) < 200 and sum(times) < 0.02):

@@ -6,7 +6,6 @@ import functools
 import gc
 import importlib
 import statistics
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -54,14 +53,15 @@ class StepRow:
         gc.collect()  # the contender before may have left its model in a cycle
         with self._prepared(self.training, contender, device) as (model, batches):
             optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+            clock = timing.wall_clock(device)
 
             def step(batch: Batch) -> float:
-                start = time.perf_counter()
+                start = clock()
                 model(**batch).loss.backward()
                 optimizer.step()
                 optimizer.zero_grad()
                 timing.synchronize(device)
-                return 1e3 * (time.perf_counter() - start)
+                return 1e3 * (clock() - start)
 
             step(batches[0])
             with _compilations() as compiled:
