@@ -71,6 +71,18 @@ def asserting(monkeypatch):
 
 
 @pytest.fixture
+def rehearsals():
+    """Asks for the kernels of other lengths to be compiled too, as they are outside the tests."""
+
+
+@pytest.fixture(autouse=True)
+def _only_its_own_kernels(request, monkeypatch):
+    """Compiling is most of a GPU test's time."""
+    if torch.cuda.is_available() and "rehearsals" not in request.fixturenames:
+        monkeypatch.setattr("anyattn.kernels.plan.Plan.rehearse", lambda *given: None)
+
+
+@pytest.fixture
 def poisoned(monkeypatch):
     """Fresh tensors hold NaN, or -1, so that a read of what nothing wrote shows on every run."""
 

@@ -101,6 +101,7 @@ class Call(NamedTuple):
             self.stateless,
             is_tree or self.ranges is not None,
             is_tree,
+            self.bias is not None and (self.bias.shape[2] == 1 or self.bias.stride(2) == 0),
         )
 
 
@@ -146,6 +147,7 @@ class Traits(NamedTuple):
     stateless: bool
     ranges: bool
     tree: bool
+    key_bias: bool  # the bias is the same for every query
 
     def without_sizes(self) -> "Traits":
         """What stays the same from batch to batch."""

@@ -83,7 +83,12 @@ def _is_narrow_model(traits: Traits) -> bool:
 
 def _has_few_queries(traits: Traits) -> bool:
     queries = traits.q_length * (traits.sequences if traits.layout == "dense" else 1)
-    return not _is_batch_blind(traits) and (queries < 128 * traits.sequences or queries * traits.heads < 2**14)
+    short = queries < 128 * traits.sequences and not traits.bias_grad  # for which the others take a pass more
+    return not _is_batch_blind(traits) and (short or queries * traits.heads < 2**14)
+
+
+def _has_small_alibi(traits: Traits) -> bool:
+    return traits.alibi_slopes and _size(traits) <= 64
 
 
 def _cudnn_beats_triton(traits: Traits) -> bool:
@@ -123,6 +128,7 @@ _HOPPER = Policy(
     (
         Rule("hopper", _is_narrow_model, ("triton",), "narrow models are bound by the host, where it costs more"),
         Rule("hopper", _has_few_queries, ("triton",), "few queries do not fill its tiles"),
+        Rule("hopper", _has_small_alibi, ("triton",), "is slower with ALiBi up to head size 64"),
         Rule("hopper", _cudnn_beats_hopper, ("cudnn",), "cuDNN is faster at this head size and length"),
         Rule("triton", _cudnn_beats_triton, ("cudnn",), "cuDNN is faster at this head size and length"),
         Rule("cudnn", lambda traits: not _has_settled_shape(traits), _TORCH, _PLANNING),

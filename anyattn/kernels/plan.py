@@ -88,6 +88,15 @@ class Plan:
             self.launched.append(variant.name.lstrip("_"))
             self._work.append(lambda: variant.bind(grid, values))
 
+    def rehearse(self, launcher: Callable[..., object], *arguments: Any) -> None:
+        """Compiles the kernels of a launcher that other lengths would take. Nothing of it is allocated or run."""
+        if self.rehearses:
+            lists: tuple[list[Any], ...] = self._allocations, self._shared, self._work, self.launched
+            lengths = [len(listed) for listed in lists]
+            launcher(*arguments)
+            for listed, length in zip(lists, lengths):
+                del listed[length:]
+
     def apply(self, function: Callable[..., object], *buffers: Any) -> None:
         """Adds `function(*tensors)`: torch operations that write their results into the first of them."""
         getters = [self.getter(x) for x in buffers]

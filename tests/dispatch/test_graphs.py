@@ -56,7 +56,7 @@ def test_a_packed_step_makes_no_sync(source, size):
 
 
 @pytest.mark.parametrize("size", [64, 128])
-def test_new_lengths_compile_nothing_and_keep_no_memory(size, monkeypatch):
+def test_new_lengths_compile_nothing_and_keep_no_memory(size, monkeypatch, rehearsals):
     from anyattn.kernels import launch
 
     rng, compiled = random.Random(0), []

@@ -287,7 +287,7 @@ class Machine:
 
         language = types.SimpleNamespace(
             **{name: getattr(np, name) for name in ("int16", "int32", "int64", "uint32", "float32")},
-            **{name: lifted(getattr(np, name)) for name in ("where", "minimum", "exp2")},
+            **{name: lifted(getattr(np, name)) for name in ("where", "minimum", "exp2", "abs")},
             **dict.fromkeys(("BlockedLayout", "SliceLayout", "DotOperandLayout", "num_warps"), nothing),
             join=lambda a, b: value(np.stack((a, b), -1)),
             fma=lambda a, b, c: value(

@@ -9,7 +9,7 @@ import torch
 
 from anyattn.backends.base import Backend, import_failure, triton_failure
 from anyattn.backends.common.kernel_passes import KernelBackend, Launchers
-from anyattn.backends.triton import backend as plain
+from anyattn.backends.triton import backend as portable
 from anyattn.compat.modes import is_capturing
 from anyattn.core import settings
 from anyattn.core.call import Call, Traits
@@ -20,7 +20,7 @@ _MAX_MASKED_HEAD_SIZE = 128
 _MAX_MASKED_PAIRS = 2**34
 _MAX_MASKED_LENGTH = 2**21
 _MAX_DROPOUT_HEAD_SIZE = 64
-_MAX_BIASED_HEAD_SIZE, _MAX_BIASED_KEYS = 64, 512
+_MAX_LEARNED_BIAS_HEAD_SIZE = 64
 
 
 @functools.cache
@@ -30,7 +30,7 @@ def _kernels() -> ModuleType:
 
 @functools.cache
 def _device_failure(device: torch.device) -> str | None:
-    if not plain.serves(device):
+    if not portable.serves(device):
         return f"Triton does not drive {device}"
     if torch.version.hip is not None or torch.cuda.get_device_capability(device) != (9, 0):
         return f"needs compute capability 9.0, got {torch.cuda.get_device_name(device)}"
@@ -46,19 +46,22 @@ def _limits(traits: Traits) -> Iterator[str]:
         yield "the scale must be positive"
     if traits.dropout and size > _MAX_DROPOUT_HEAD_SIZE:
         yield f"with dropout, head size {size} is above {_MAX_DROPOUT_HEAD_SIZE}"
-    if traits.bias and not traits.bias_grad:
-        yield "a bias is served only with its gradient"
-    elif traits.bias and (size > _MAX_BIASED_HEAD_SIZE or traits.k_length > _MAX_BIASED_KEYS):
-        most = f"{_MAX_BIASED_HEAD_SIZE} and {_MAX_BIASED_KEYS}"
-        yield f"with a bias, head size {size} and up to {traits.k_length} keys are not within {most}"
-    if traits.mask or traits.block_mask:
+    if traits.bias and not (traits.bias_grad or traits.key_bias):
+        yield "a bias is served only with its gradient, or if it is the same for every query"
+    elif traits.bias_grad and size > _MAX_LEARNED_BIAS_HEAD_SIZE:
+        yield f"with a learned bias, head size {size} is above {_MAX_LEARNED_BIAS_HEAD_SIZE}"
+    if traits.alibi_slopes and size > _MAX_MASKED_HEAD_SIZE:
+        yield f"with ALiBi, head size {size} is above {_MAX_MASKED_HEAD_SIZE}"
+    if traits.mask or traits.block_mask or traits.key_bias:
         if size > _MAX_MASKED_HEAD_SIZE:
             yield f"with a mask, head size {size} is above {_MAX_MASKED_HEAD_SIZE}"
         lengths = max(traits.q_length, 128), max(traits.k_length, 128)
-        # A cell of a mask has 1,024 words of bits; one of a block mask has an entry for each head.
-        pairs = traits.sequences * lengths[0] * lengths[1] * (1 if traits.mask else traits.heads / 1024)
+        # Each 128 by 128 of a mask has its bits; of a block mask, an entry for each head.
+        pairs = (
+            traits.sequences * lengths[0] * lengths[1] * (1 if traits.mask or traits.key_bias else traits.heads / 1024)
+        )
         if max(lengths) > _MAX_MASKED_LENGTH or pairs > _MAX_MASKED_PAIRS:
-            yield f"the cells of a mask of {lengths[0]} by {lengths[1]} tokens cannot be counted in int32"
+            yield f"the blocks of a mask of {lengths[0]} by {lengths[1]} tokens cannot be counted in int32"
 
 
 def _doubt(backend: Backend, traits: Traits) -> str | None:
@@ -78,8 +81,8 @@ class Hopper(KernelBackend):
     name = "hopper"
     priority = 90
     capabilities = (
-        *("dense", "packed", "training", "causal", "window"),
-        *("mask", "ranges", "bias", "bias_grad", "block_mask", "softcap", "sinks", "dropout", "lse_grad"),
+        *("dense", "packed", "training", "causal", "window", "mask", "ranges", "block_mask"),
+        *("bias", "bias_grad", "softcap", "sinks", "alibi_slopes", "dropout", "lse_grad"),
     )
 
     def unavailable(self) -> str | None:
@@ -93,7 +96,7 @@ class Hopper(KernelBackend):
         if reason := _device_failure(traits.device):
             yield reason
             return
-        reasons = [*plain.constraints(traits), *_limits(traits)]
+        reasons = [*portable.constraints(traits), *_limits(traits)]
         yield from reasons
         if not reasons and (reason := _doubt(self, traits)):
             yield reason

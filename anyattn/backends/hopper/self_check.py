@@ -48,7 +48,10 @@ def _example(traits: Traits, padding: bool) -> tuple[Call, torch.Tensor]:
     q, grad_out = (draw(*tokens, traits.heads, size) for size in (traits.head_size, traits.value_size))
     k, v = (draw(*tokens, traits.kv_heads, size) for size in (traits.head_size, traits.value_size))
     if traits.bias:
-        options["bias"], options["bias_grad"] = draw(1, traits.heads, tokens[-1], tokens[-1]), traits.bias_grad
+        shape = (1, 1) if traits.key_bias else (traits.heads, tokens[-1])
+        options["bias"], options["bias_grad"] = draw(1, *shape, tokens[-1]), traits.bias_grad
+    if traits.alibi_slopes:
+        options["alibi_slopes"] = draw(1, traits.heads).float().abs() / 16
     if traits.dropout:
         with torch.random.fork_rng([traits.device] if traits.device.type == "cuda" else []):
             options["dropout"], options["noise"] = 0.25, draw_noise(q, k)

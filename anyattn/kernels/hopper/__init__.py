@@ -1,5 +1,5 @@
 """Attention in Gluon for NVIDIA Hopper: persistent, warp-specialised kernels on TMA and wgmma."""
 
-from anyattn.kernels.hopper.launchers import backward, forward
+from anyattn.kernels.hopper.choice import backward, forward
 
 __all__ = ["backward", "forward"]

@@ -16,7 +16,10 @@ class Config(NamedTuple):
     SOFTCAP: bool
     BLOCK: int = 64  # keys that the forward streams past a tile at a time, or queries that the backward does
     PACK_GQA: int = 1  # query heads that share a forward tile: a token is this many rows
+    HEAD_WIDTH: int = 64  # columns that are multiplied: see `heads`
+    VALUE_WIDTH: int = 64
     PROMPTS: bool = False
+    ALIBI: bool = False  # what `additive` adds, if a kernel is given terms; or else it is a bias for each key
     EXACT_SCALE: bool = False  # a power of two, so that a logit needs no rounding of its own
     # Only the short-sequence kernels read these.
     LEFT: bool = False  # the band is bounded on this side
@@ -53,7 +56,7 @@ class Strided(NamedTuple):
 
 
 class Scales(NamedTuple):
-    logits: float  # turns `q . k`, or its tanh under a soft cap, into a logit
+    logits: float  # turns `q . k`, or its tanh under a soft cap, into a logit; 1 once a bias has been added
     tanh: float  # turns `q . k` into the soft cap's argument
     gradient: float
 
@@ -75,7 +78,7 @@ class BackwardSplit(NamedTuple):
     """How the backward divides its work, and where it keeps the sums that several programs add to."""
 
     spread: Any  # programs among which a key head's query heads are shared
-    heads: Any  # query heads to each of them
+    longest: Any  # steps; a sequence whose tiles take fewer is shared among fewer. 0 shares all alike
     intact: (
         Any  # work ids from this one on are each a part of a tile: one head, if there are that many, or some queries
     )

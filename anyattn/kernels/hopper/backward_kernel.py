@@ -11,14 +11,25 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
 
-from anyattn.kernels.hopper import backward_producer, pipeline, reduction, scheduler, tma_copy, weights, wgmma
+from anyattn.kernels.hopper import (
+    additive,
+    backward_producer,
+    heads,
+    pipeline,
+    reduction,
+    scheduler,
+    tma_copy,
+    weights,
+    wgmma,
+)
 from anyattn.kernels.hopper.arguments import ROWS, TILE, BackwardSplit, Config, MaskBlocks, Scales, Sizes, Strided
 from anyattn.kernels.hopper.backward_producer import COMMANDS, EDGE, ENDED, ENDINGS, ENDS, IDLE, KEY, Shared
 from anyattn.kernels.hopper.pipeline import Pipeline, paired, release, signal, stage, wait
 from anyattn.kernels.hopper.reduction import Staging
 from anyattn.kernels.hopper.tma_copy import SWIZZLED
+from anyattn.kernels.portable.arguments import Stats
 
 
 class _Counts(NamedTuple):
@@ -46,12 +57,24 @@ def _start_queries(k: gl.shared_memory_descriptor, shared: Shared, n: gl.tensor,
 
 
 @gluon.jit
+def _key_bias(terms: Stats, shared: Shared, c: gl.tensor, HALF: gl.constexpr) -> gl.tuple:
+    row, position = pipeline.read_message(shared.commands, c)[4:6]
+    return additive.load_by_row(terms, row, position + HALF * ROWS, ROWS), additive.load_shift(terms, row)
+
+
+@gluon.jit
+def _alibi(shared: Shared, c: gl.tensor, HALF: gl.constexpr, CHUNK: gl.constexpr) -> gl.tuple:
+    slope, position = pipeline.read_message(shared.commands, c)[4:6]
+    return slope.to(gl.float32, bitcast=True), position + (HALF - CHUNK) * ROWS
+
+
+@gluon.jit
 def _step(
-    acc_dk: gl.tensor,
-    acc_dv: gl.tensor,
+    accs: gl.tuple,
     counts: _Counts,
     behind: gl.tensor,
     mask_blocks: MaskBlocks,
+    key_bias: gl.tuple,
     scales: Scales,
     shared: Shared,
     staging: Staging,
@@ -60,9 +83,13 @@ def _step(
     FIRST: gl.constexpr,
     MASK: gl.constexpr,
 ) -> gl.tuple:
-    """The query gradient trails by a step, whose action is `behind`, so that the warpgroups can drift apart."""
+    """The query gradient trails by a step, whose action is `behind`, so that the warpgroups can drift apart.
+
+    `accs` is the parts of dk, and then those of dv.
+    """
     CHUNKS: gl.constexpr = spec.BLOCK // ROWS  # more queries at a time would spill
-    D: gl.constexpr = acc_dk.shape[1]
+    K_PARTS: gl.constexpr = heads.parts(spec.HEAD_WIDTH)
+    PARTS: gl.constexpr = len(accs)
     t, n, m, c = counts
     k, v = pipeline.resident(shared.k.buffers, t, n), pipeline.resident(shared.v.buffers, t, n)
     wait(shared.q.full, n)
@@ -71,12 +98,13 @@ def _step(
         q, grad_out = paired(shared.q, n, 0).slice(chunk * ROWS, ROWS), paired(shared.q, n, 1).slice(chunk * ROWS, ROWS)
         statistics = stage(shared.statistics, n)
         if CHUNKS == 1:  # behind the matmuls, these would wait for both to have read their operands
-            state, low, high, word = pipeline.read_message(shared.commands, c)
+            state, low, high, word = pipeline.read_message(shared.commands, c)[:4]
             row_lse = statistics.slice(0, ROWS).load(weights.COLUMNS)[None, :]
-        scores = wgmma.start(k.slice(HALF * ROWS, ROWS), q.permute((1, 0)))
-        grad_weights = wgmma.start(v.slice(HALF * ROWS, ROWS), grad_out.permute((1, 0)))
+        terms = _alibi(shared, c, HALF, chunk) if spec.ALIBI else key_bias
+        scores = heads.start_scores(k.slice(HALF * ROWS, ROWS), q, spec.HEAD_WIDTH)
+        grad_weights = heads.start_scores(v.slice(HALF * ROWS, ROWS), grad_out, spec.VALUE_WIDTH)
         if CHUNKS > 1:
-            state, low, high, word = pipeline.read_message(shared.commands, c)
+            state, low, high, word = pipeline.read_message(shared.commands, c)[:4]
             row_lse = statistics.slice(chunk * ROWS, ROWS).load(weights.COLUMNS)[None, :]
         words = (
             None
@@ -84,35 +112,46 @@ def _step(
             else wgmma.load_bits(mask_blocks.bits, word, 2 * chunk, HALF * ROWS, 1, ROWS)
         )
         if chunk == 0:
-            x = warpgroup_mma_wait(1, deps=[scores])
+            x = warpgroup_mma_wait(PARTS - K_PARTS, deps=[scores])
         else:
-            x, acc_dk, acc_dv, _, _ = warpgroup_mma_wait(1, deps=(scores,) + running)  # noqa: RUF005
+            done = warpgroup_mma_wait(PARTS - K_PARTS, deps=(scores,) + running)  # noqa: RUF005
+            x, accs = done[0], done[1 : 1 + PARTS]
         edges = low + (HALF - chunk) * ROWS, high + (HALF - chunk) * ROWS, state // KEY - HALF * ROWS, ROWS
         partial = False if mask_blocks is None else word >= 0
-        kept, sloped = weights.recompute(x, row_lse, edges if MASK else None, words, partial, scales, spec, k.dtype)
+        kept, sloped = weights.recompute(
+            x,
+            row_lse,
+            terms,
+            edges if MASK else None,
+            words,
+            partial,
+            scales,
+            spec,
+            k.dtype,
+        )
         delta = statistics.slice(spec.BLOCK + chunk * ROWS, ROWS).load(weights.COLUMNS)[None, :]
-        kept = wgmma.operand(kept, k.dtype, D)
+        kept = wgmma.operand(kept, k.dtype, heads.main_part(spec.VALUE_WIDTH))
         grad_scores = (sloped * (warpgroup_mma_wait(0, deps=[grad_weights]) - delta)).to(k.dtype)
-        passed = wgmma.operand(grad_scores, k.dtype, D)
+        passed = wgmma.operand(grad_scores, k.dtype, heads.main_part(spec.HEAD_WIDTH))
         if CHUNKS == 1 and not FIRST:
             wait(shared.grad_scores_full, n - 1)
         if chunk == CHUNKS - 1 and not FIRST:
             grad_q = _start_queries(k, shared, n - 1, HALF)
-        values = warpgroup_mma(kept, grad_out, acc_dv, is_async=True)
-        running = warpgroup_mma(passed, q, acc_dk, is_async=True), values, kept, passed
+        values = heads.accumulate(kept, grad_out, accs[K_PARTS:], spec.VALUE_WIDTH)
+        running = heads.accumulate(passed, q, accs[:K_PARTS], spec.HEAD_WIDTH) + values + (kept, passed)
         if chunk < CHUNKS - 1 and not FIRST:
             wait(shared.grad_scores_full, n - 1)
         stage(shared.grad_scores, n).slice(HALF * ROWS, ROWS).slice(chunk * ROWS, ROWS, 1).store(grad_scores)
     if FIRST:
         fence_async_shared()
     else:
-        reduction.fill(staging, m - 1, behind, warpgroup_mma_wait(2, deps=[grad_q]), scales.gradient, k.dtype)
+        reduction.fill(staging, m - 1, behind, warpgroup_mma_wait(PARTS, deps=[grad_q]), scales.gradient, k.dtype)
         reduction.dispatch(staging)
     signal(shared.grad_scores_full, n)
     following = _state(shared, c + 1)
-    acc_dk, acc_dv, _, _ = warpgroup_mma_wait(0, deps=running)
+    accs = warpgroup_mma_wait(0, deps=running)[:PARTS]
     release(shared.q, n)
-    return acc_dk, acc_dv, state & 3, following
+    return accs, state & 3, following
 
 
 @gluon.jit
@@ -144,7 +183,7 @@ def _write_keys(
 ) -> None:
     """Keys' gradient, then values'. The next step's place for score gradients is free to reorder the pieces in."""
     PIECES: gl.constexpr = accs[0].shape[1] // ROWS
-    state, sequence, token, head = pipeline.read_message(shared.commands, counts.c)
+    state, sequence, token, head = pipeline.read_message(shared.commands, counts.c)[:4]
     at, rows = tma_copy.Coords(sequence, token + HALF * ROWS, head), state // KEY - HALF * ROWS
     spare = stage(shared.grad_scores, counts.n).slice(HALF * ROWS, ROWS).slice(0, ROWS, 1)
     for which in gl.static_range(2):
@@ -162,6 +201,7 @@ def _write_keys(
 def _consume(
     grads: gl.tuple,
     mask_blocks: MaskBlocks,
+    terms: Stats,
     scales: Scales,
     shared: Shared,
     staging: Staging,
@@ -169,6 +209,7 @@ def _consume(
     HALF: gl.constexpr,
 ) -> None:
     D: gl.constexpr = shared.k.buffers.shape[2]
+    K_PARTS: gl.constexpr = heads.parts(spec.HEAD_WIDTH)
     # Steps that need no mask get a loop of their own where that has measured faster.
     SPLIT: gl.constexpr = D == ROWS
     IDLES: gl.constexpr = HALF == 1 and not SPLIT
@@ -176,17 +217,18 @@ def _consume(
     t, n, m, c = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     state = _state(shared, c)
     while state != reduction.STOP + ENDS:
-        acc_dk, acc_dv, piece = wgmma.zeros(D), wgmma.zeros(D), wgmma.zeros(ROWS)
+        accs, piece = heads.zeros(spec.HEAD_WIDTH) + heads.zeros(spec.VALUE_WIDTH), wgmma.zeros(ROWS)
         behind, stepping = state, state & ENDS == 0
         if stepping:
+            key_bias = None if terms is None or spec.ALIBI else _key_bias(terms, shared, c, HALF)
             wait(shared.v.full, t)
             wait(shared.k.full, t)
-            acc_dk, acc_dv, behind, state = _step(
-                acc_dk,
-                acc_dv,
+            accs, behind, state = _step(
+                accs,
                 _Counts(t, n, m, c),
                 behind,
                 mask_blocks,
+                key_bias,
                 scales,
                 shared,
                 staging,
@@ -199,12 +241,12 @@ def _consume(
                 for edge in gl.static_range(0 if SPLIT else 1, 2):
                     while state & SORTED_BY == edge * EDGE & SORTED_BY:
                         n, m, c = n + 1, m + 1, c + 1
-                        acc_dk, acc_dv, behind, state = _step(
-                            acc_dk,
-                            acc_dv,
+                        accs, behind, state = _step(
+                            accs,
                             _Counts(t, n, m, c),
                             behind,
                             mask_blocks,
+                            key_bias,
                             scales,
                             shared,
                             staging,
@@ -223,15 +265,16 @@ def _consume(
             piece = warpgroup_mma_wait(0, deps=[grad_q])
             release(shared.k, t)
             t, n, c = t + 1, n + 1, c + 1
+        results = heads.joined(accs[:K_PARTS], D), heads.joined(accs[K_PARTS:], D)
         # The staging buffer is still busy with the piece before the last, so what does not need it goes first.
         if state & 3 == reduction.ALONE:
-            _write_keys(grads, (acc_dk, acc_dv), _Counts(t, n, m, c), scales, shared, staging, HALF, True)
+            _write_keys(grads, results, _Counts(t, n, m, c), scales, shared, staging, HALF, True)
         if stepping:
             reduction.fill(staging, m, behind, piece, scales.gradient, shared.k.buffers.dtype)
             reduction.dispatch(staging)
             m += 1
         if state & 3 != reduction.ALONE:
-            _write_keys(grads, (acc_dk, acc_dv), _Counts(t, n, m, c), scales, shared, staging, HALF, False)
+            _write_keys(grads, results, _Counts(t, n, m, c), scales, shared, staging, HALF, False)
             m += 2 * D // ROWS
         pipeline.hand_back(ENDED, ENDINGS, c - n)
         c += 1
@@ -254,6 +297,7 @@ def attention_backward(
     offsets: gl.tensor,
     counters: gl.tensor,
     mask_blocks: MaskBlocks,
+    terms: Stats,
     sizes: Sizes,
     split: BackwardSplit,
     scales: Scales,
@@ -275,7 +319,7 @@ def attention_backward(
         gl.allocate_shared_memory(gl.float32, [STAGES, 2 * M], tma_copy.FLOATS),
         gl.allocate_shared_memory(q.dtype, [2, TILE, M], SWIZZLED),
         pipeline.barriers(2, 2),
-        pipeline.new_messages(COMMANDS, 4),
+        pipeline.new_messages(COMMANDS, 4 if terms is None else 8),
         pipeline.barriers(COMMANDS, 1),
         None if mask_blocks is None else pipeline.barriers(1, 1),
     )
@@ -290,8 +334,8 @@ def attention_backward(
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_consume, ((grad_k, grad_v), mask_blocks, scales, shared, upper, spec, gl.constexpr(0))),
-            (_consume, ((grad_k, grad_v), mask_blocks, scales, shared, lower, spec, gl.constexpr(1))),
+            (_consume, ((grad_k, grad_v), mask_blocks, terms, scales, shared, upper, spec, gl.constexpr(0))),
+            (_consume, ((grad_k, grad_v), mask_blocks, terms, scales, shared, lower, spec, gl.constexpr(1))),
             (
                 backward_producer.produce,
                 (
@@ -304,6 +348,7 @@ def attention_backward(
                     offsets,
                     counters,
                     mask_blocks,
+                    terms,
                     sizes,
                     split,
                     shared,

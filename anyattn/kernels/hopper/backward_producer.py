@@ -6,7 +6,8 @@ send's action, plus `ENDS` unless it is a step's, plus `EDGE` if the step masks,
 warpgroup's keys, plus `KEY` times the keys in the tile.
 
 A step's command goes on (low, high, word): the tile's first key is seen by the block's queries `low` to `high`, and
-`word` finds the mask's bits, or is negative. The command that ends a tile goes on (sequence, token, head).
+`word` finds the mask's bits, or is negative. With `additive` terms, their row and position follow. The command that
+ends a tile goes on (sequence, token, head).
 """
 
 from typing import Any, NamedTuple
@@ -16,11 +17,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from anyattn.kernels.common.tiles import Work, part_of
-from anyattn.kernels.hopper import masks, pipeline, reduction, scheduler, tma_copy
+from anyattn.kernels.hopper import additive, masks, pipeline, reduction, scheduler, tma_copy
 from anyattn.kernels.hopper.arguments import ROWS, TILE, BackwardSplit, Config, MaskBlocks, Sizes
 from anyattn.kernels.hopper.pipeline import Pipeline, Queue, post, stage
 from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER
 from anyattn.kernels.hopper.tma_copy import Coords, feed_keys
+from anyattn.kernels.portable.arguments import Stats
 
 ENDS, EDGE, IDLE, KEY = gl.constexpr(8), gl.constexpr(16), gl.constexpr(32), gl.constexpr(64)
 # At most four steps' commands and two tiles' last ones are in use, so only the latter are handed back.
@@ -121,6 +123,20 @@ def _visit(
 
 
 @gluon.jit
+def _sharers(
+    mask_blocks: MaskBlocks, sizes: Sizes, split: BackwardSplit, tile: Work, parts: gl.tensor, M: gl.constexpr
+) -> gl.tensor:
+    """How many of a tile's work ids take part. The others end at once, since adding up dk and dv costs a few steps."""
+    sharers = split.spread * parts
+    if split.longest > 0:  # the same for all of a sequence's tiles, so that each waits only for lower work ids
+        steps = gl.cdiv(gl.minimum(tile.q_len, sizes.left + sizes.right + TILE), M) * sizes.group
+        sharers = gl.maximum(gl.minimum(gl.cdiv(steps, split.longest), sharers), 1)
+    if mask_blocks is not None and (parts > 1) & (tile.k_len > 0):
+        sharers = gl.where(gl.load(_entries(mask_blocks, sizes, tile)) > 0, sharers, 1)
+    return sharers
+
+
+@gluon.jit
 def produce(
     q: tma.tensor_descriptor,
     k: tma.tensor_descriptor,
@@ -131,6 +147,7 @@ def produce(
     offsets: gl.tensor,
     counter: gl.tensor,
     mask_blocks: MaskBlocks,
+    terms: Stats,
     sizes: Sizes,
     split: BackwardSplit,
     shared: Shared,
@@ -150,15 +167,17 @@ def produce(
             work_id, part = split.intact + (work_id - split.intact) // parts, (work_id - split.intact) % parts
         tile, index = scheduler.tile_of(table, sizes, work_id, 1, False)
         working = tile.k_len > 0
-        if working:
+        sharers = _sharers(mask_blocks, sizes, split, tile, parts, M)
+        if (tile.head % split.spread + part >= sharers) & working:
+            request = pipeline.request_work_id(counter, True)
+        elif working:
             kv_head, present = tile.head // split.spread, gl.minimum(tile.k_len - tile.first, TILE) * KEY
             # This tile's gradients are shared by its parts, or by the programs that its heads are spread over.
             own_slot = gl.where(split.spread > 1, index * sizes.kv_heads + kv_head, work_id - split.intact)
             own_rank = part + tile.head - kv_head * split.spread
-            own = reduction.role(
-                split.key_slots + own_slot * PIECES, own_rank, own_rank == parts * split.spread - 1, split.ordered
-            )
-            heads, first_head = split.heads, tile.head * split.heads
+            own = reduction.role(split.key_slots + own_slot * PIECES, own_rank, own_rank == sharers - 1, split.ordered)
+            first_head, end_head = part_of(sizes.group, own_rank - part, gl.where(parts > 1, 1, sharers))
+            heads, first_head = end_head - first_head, kv_head * sizes.group + first_head
             if parts == heads:
                 heads, first_head, part, parts = gl.to_tensor(1), first_head + part, part * 0, gl.to_tensor(1)
             first_step, sequence, reading = n, tile.sequence + 1, gl.to_tensor(True)
@@ -189,7 +208,13 @@ def produce(
                         edge = (low + TILE - 1 > 0) | (high < M - 1) | (present < TILE * KEY) | (word >= 0)
                         idle = hidden | (low + ROWS >= M) | (present <= ROWS * KEY)
                         state = role[0] + gl.where(edge, EDGE, 0) + gl.where(idle, IDLE, 0) + present
-                        _command(shared, c, (state, low, high, word))
+                        fields: gl.tuple = (state, low, high, word)
+                        if terms is not None:
+                            term = additive.row_of(terms, readers.sequence, head)
+                            if spec.ALIBI:
+                                term = gl.load(terms.data + term).to(gl.float32).to(gl.int32, bitcast=True)
+                            fields += (term, gap if spec.ALIBI else tile.first)
+                        _command(shared, c, fields)
                         post(sends, m, role + at)
                         run = scheduler.first_run(table, sizes, readers.sequence, readers.start, head)
                         _feed_queries(q, grad_out, statistics, shared, n, at, (run, readers.length, row))

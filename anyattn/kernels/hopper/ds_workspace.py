@@ -62,13 +62,11 @@ def _steps(call: Call, sizes: Sizes) -> tuple[int, int]:
     return sum(walk[0] * count for walk, count in walks), max((walk[1] for walk, _ in walks), default=0)
 
 
-def plan(call: Call, sizes: Sizes, num_sms: int) -> tuple[int, int] | None:
+def room(call: Call, sizes: Sizes, num_sms: int) -> tuple[int, int] | None:
     """How many key heads go at a time, and the entries that they need; None if too few would fit."""
-    if call.deterministic and call.packing is not None:  # a sequence's bits must not depend on the others
-        return None
     steps, longest = _steps(call, sizes)
-    room = call.q.numel() * (_MOST_BYTES if sizes.group == 1 else _MOST_GROUPED_BYTES)
-    fitting = room // max(steps * sizes.group * _AREA.value, 1)
+    elements = call.q.numel() * (_MOST_BYTES if sizes.group == 1 else _MOST_GROUPED_BYTES)
+    fitting = elements // max(steps * sizes.group * _AREA.value, 1)
     if fitting == 0:
         return None
     heads = cdiv(sizes.kv_heads, cdiv(sizes.kv_heads, fitting))

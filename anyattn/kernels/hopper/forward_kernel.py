@@ -9,46 +9,68 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     tma,
-    warpgroup_mma,
     warpgroup_mma_wait,
 )
 
-from anyattn.kernels.hopper import forward_producer, pipeline, softmax, tma_copy, wgmma
+from anyattn.kernels.hopper import additive, forward_producer, heads, pipeline, softmax, tma_copy, wgmma
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Config, MaskBlocks, Scales, Sizes, Strided
 from anyattn.kernels.hopper.forward_producer import Shared
 from anyattn.kernels.hopper.pipeline import Pipeline, paired, release, stage, wait
 from anyattn.kernels.hopper.primitives import settle, sync_warps, tanh
 from anyattn.kernels.hopper.split_kv import SplitKV
 from anyattn.kernels.hopper.tma_copy import FAR, SWIZZLED, Coords
+from anyattn.kernels.portable.arguments import Stats
 from anyattn.kernels.portable.scores import INFINITY
 
+_UPPER, _LOWER = gl.constexpr(0), gl.constexpr(1)
+
 
 @gluon.jit
-def _start_scores(q: gl.shared_memory_descriptor, shared: Shared, n: gl.tensor) -> gl.tensor:
+def _start_scores(q: gl.shared_memory_descriptor, shared: Shared, n: gl.tensor, spec: Config) -> gl.tensor:
     wait(shared.k.full, n)
-    return wgmma.start(q, stage(shared.k.buffers, n).permute((1, 0)))
+    return heads.start_scores(q, stage(shared.k.buffers, n), spec.HEAD_WIDTH)
 
 
 @gluon.jit
-def _start_values(weights: gl.tensor, shared: Shared, n: gl.tensor, acc: gl.tensor) -> gl.tensor:
+def _start_values(weights: gl.tensor, shared: Shared, n: gl.tensor, acc: gl.tuple, spec: Config) -> gl.tuple:
     wait(shared.v.full, n)
-    return warpgroup_mma(weights, stage(shared.v.buffers, n), acc, is_async=True)
+    return heads.accumulate(weights, stage(shared.v.buffers, n), acc, spec.VALUE_WIDTH)
 
 
 @gluon.jit
-def _capped_scores(
-    scores: gl.tensor, scales: Scales, shared: Shared, n: gl.tensor, spec: Config, LATER: gl.constexpr
+def _scores(
+    running: gl.tensor,
+    terms: Stats,
+    scales: Scales,
+    shared: Shared,
+    n: gl.tensor,
+    spec: Config,
+    HALF: gl.constexpr,
+    LATER: gl.constexpr,
 ) -> gl.tensor:
-    """Waits for block `n`'s matmuls, with `LATER` matmuls left running."""
-    x = warpgroup_mma_wait(LATER, deps=[scores])
+    """Waits for block `n`'s `q @ k`, with `LATER` matmuls left running, and applies the soft cap and the terms."""
+    if terms is not None:
+        row, position = pipeline.read_message(shared.block_messages, n)[5:7]
+        if spec.ALIBI:
+            loaded = additive.load_slopes(terms, row, spec, spec.BLOCK)
+        else:
+            loaded = additive.load_by_column(terms, row, position, spec.BLOCK)
+    x = warpgroup_mma_wait(LATER, deps=[running])
     release(shared.k, n)
-    return tanh(x * scales.tanh) if spec.SOFTCAP else x
+    if spec.SOFTCAP:
+        x = tanh(x * scales.tanh)
+    if spec.ALIBI:
+        x = additive.with_alibi(x, loaded, position + HALF * ROWS // spec.PACK_GQA, scales, spec)
+    elif terms is not None:
+        x = gl.fma(x, scales.gradient, loaded)
+    return x
 
 
 @gluon.jit
 def _masked_scores(
     scores: gl.tensor,
     mask_blocks: MaskBlocks,
+    terms: Stats,
     scales: Scales,
     shared: Shared,
     n: gl.tensor,
@@ -64,7 +86,7 @@ def _masked_scores(
     partial = word >= 0 if mask_blocks is not None else False
     if mask_blocks is not None:
         words = wgmma.load_bits(mask_blocks.bits, word, 0, HALF * ROWS, spec.PACK_GQA, N)
-    x = _capped_scores(scores, scales, shared, n, spec, LATER)
+    x = _scores(scores, terms, scales, shared, n, spec, HALF, LATER)
     if edge | left_edge | partial:
         token = (HALF * ROWS + wgmma.row_index(N)) // spec.PACK_GQA
         if edge:
@@ -80,21 +102,21 @@ def _masked_scores(
 def _advance(
     x: gl.tensor,
     weights: gl.tensor,
-    values: gl.tensor,
+    values: gl.tuple,
     row_max: gl.tensor,
     row_sum: gl.tensor,
-    scales: Scales,
+    scale: gl.tensor,
     shared: Shared,
     n: gl.tensor,
     SETTLE: gl.constexpr,
 ) -> gl.tuple:
     """The new weights, accumulator and row statistics, from the next block's scores and block `n`'s running matmul."""
-    x, row_max, row_sum, rescale = softmax.advance(x, row_max, row_sum, scales.logits)
+    x, row_max, row_sum, rescale = softmax.advance(x, row_max, row_sum, scale)
     if SETTLE:
         settle(row_sum)
-    acc, _ = warpgroup_mma_wait(0, deps=[values, weights])
+    acc = heads.finish(values, (weights,))
     release(shared.v, n)
-    return wgmma.operand(x, weights.dtype, acc.shape[1]), softmax.times(acc, rescale), row_max, row_sum
+    return wgmma.operand(x, weights.dtype, acc[0].shape[1]), heads.times(acc, rescale), row_max, row_sum
 
 
 @gluon.jit
@@ -106,15 +128,16 @@ def _store_lse(
     at: Coords,
     row_max: gl.tensor,
     row_sum: gl.tensor,
-    scales: Scales,
+    scale: gl.tensor,
     spec: Config,
     HALF: gl.constexpr,
     PACKED: gl.constexpr,
+    DTYPE: gl.constexpr,
 ) -> gl.tensor:
     """Stores the rows' LSE, and gives what their accumulators are multiplied by."""
     row = wgmma.row_index(spec.BLOCK)
     token, head = at.token + row // spec.PACK_GQA, at.head + row % spec.PACK_GQA
-    factor, row_lse = softmax.finish(row_max, row_sum, sinks, head, scales.logits)
+    factor, row_lse = softmax.finish(row_max, row_sum, sinks, head, scale, DTYPE)
     if PACKED:
         gl.store(lse + head * sizes.q_len + (token - FAR + at.outer), row_lse, token < FAR)
     elif split is not None and at.outer < 0:
@@ -142,6 +165,7 @@ def _consume(
     lse: gl.tensor,
     sinks: gl.tensor,
     mask_blocks: MaskBlocks,
+    terms: Stats,
     split: SplitKV,
     sizes: Sizes,
     scales: Scales,
@@ -155,47 +179,47 @@ def _consume(
     That holds from one tile to the next as well, so the pipeline never drains.
     """
     D: gl.constexpr = shared.v.buffers.shape[2]
-    t, n = gl.to_tensor(0), gl.to_tensor(0)
+    MAIN: gl.constexpr = heads.main_part(spec.VALUE_WIDTH)
+    LATER: gl.constexpr = heads.parts(spec.VALUE_WIDTH)
+    t, n, scale = gl.to_tensor(0), gl.to_tensor(0), scales.logits if terms is None or spec.ALIBI else None
     wait(shared.q.full, t)
     tile, q = pipeline.read_message(shared.tile_messages, t), paired(shared.q, t, HALF)
-    x, clear = _masked_scores(_start_scores(q, shared, n), mask_blocks, scales, shared, n, spec, HALF, 0)
-    x, row_max, row_sum = softmax.weigh(x, softmax.begin(spec.BLOCK)[0], scales.logits)
-    weights = wgmma.operand(x, out.dtype, D)
+    x, clear = _masked_scores(_start_scores(q, shared, n, spec), mask_blocks, terms, scales, shared, n, spec, HALF, 0)
+    x, row_max, row_sum = softmax.weigh(x, softmax.begin(spec.BLOCK)[0], scale)
+    weights = wgmma.operand(x, out.dtype, MAIN)
     while tile[0] > 0:
-        at, acc = Coords(tile[1], tile[2] + HALF * (ROWS // spec.PACK_GQA), tile[3]), wgmma.zeros(D)
+        at, acc = Coords(tile[1], tile[2] + HALF * (ROWS // spec.PACK_GQA), tile[3]), heads.zeros(spec.VALUE_WIDTH)
         last = n + tile[0] - 1
         while n < last:
             if clear == 0:
-                scores, values = _start_scores(q, shared, n + 1), _start_values(weights, shared, n, acc)
-                x, clear = _masked_scores(scores, mask_blocks, scales, shared, n + 1, spec, HALF, 1)
-                weights, acc, row_max, row_sum = _advance(x, weights, values, row_max, row_sum, scales, shared, n, True)
+                scores, values = _start_scores(q, shared, n + 1, spec), _start_values(weights, shared, n, acc, spec)
+                x, clear = _masked_scores(scores, mask_blocks, terms, scales, shared, n + 1, spec, HALF, LATER)
+                weights, acc, row_max, row_sum = _advance(x, weights, values, row_max, row_sum, scale, shared, n, True)
                 n += 1
             # Even a branch that is not taken would cost these steps 5%.
             for _ in range(clear):
-                scores, values = _start_scores(q, shared, n + 1), _start_values(weights, shared, n, acc)
-                x = _capped_scores(scores, scales, shared, n + 1, spec, 1)
-                weights, acc, row_max, row_sum = _advance(
-                    x, weights, values, row_max, row_sum, scales, shared, n, False
-                )
+                scores, values = _start_scores(q, shared, n + 1, spec), _start_values(weights, shared, n, acc, spec)
+                x = _scores(scores, terms, scales, shared, n + 1, spec, HALF, LATER)
+                weights, acc, row_max, row_sum = _advance(x, weights, values, row_max, row_sum, scale, shared, n, False)
                 n += 1
             clear = gl.to_tensor(0)
         release(shared.q, t)
         wait(shared.q.full, t + 1)
         tile, q = pipeline.read_message(shared.tile_messages, t + 1), paired(shared.q, t + 1, HALF)
-        scores, values = _start_scores(q, shared, n + 1), _start_values(weights, shared, n, acc)
+        scores, values = _start_scores(q, shared, n + 1, spec), _start_values(weights, shared, n, acc, spec)
         factor = _store_lse(
-            lse, sinks, split, sizes, at, row_max, row_sum, scales, spec, HALF, len(out.block_shape) == 5
+            lse, sinks, split, sizes, at, row_max, row_sum, scale, spec, HALF, len(out.block_shape) == 5, out.dtype
         )
-        x, clear = _masked_scores(scores, mask_blocks, scales, shared, n + 1, spec, HALF, 1)
-        x, row_max, row_sum = softmax.weigh(x, softmax.begin(spec.BLOCK)[0], scales.logits)
+        x, clear = _masked_scores(scores, mask_blocks, terms, scales, shared, n + 1, spec, HALF, LATER)
+        x, row_max, row_sum = softmax.weigh(x, softmax.begin(spec.BLOCK)[0], scale)
         settle(row_sum)
-        acc, _ = warpgroup_mma_wait(0, deps=[values, weights])
+        acc = heads.finish(values, (weights,))
         release(shared.v, n)
-        weights, acc = wgmma.operand(x, out.dtype, D), softmax.times(acc, factor)
+        weights, result = wgmma.operand(x, out.dtype, MAIN), heads.joined(heads.times(acc, factor), D)
         if split is not None and at.outer < 0:
-            tma_copy.store_floats(split.outs, Coords(~at.outer, HALF * ROWS, 0), ROWS, acc)
+            tma_copy.store_floats(split.outs, Coords(~at.outer, HALF * ROWS, 0), ROWS, result)
         else:
-            pieces = (acc,) if staging.shape[1] == D else wgmma.halves(acc)
+            pieces = (result,) if staging.shape[1] == D else wgmma.halves(result)
             for index in gl.static_range(gl.constexpr(len(pieces))):
                 _store(out, at, index * staging.shape[1], staging, pieces[index])
         t, n = t + 1, n + 1
@@ -213,6 +237,7 @@ def attention_forward(
     table: gl.tensor,
     counter: gl.tensor,
     mask_blocks: MaskBlocks,
+    terms: Stats,
     out_rows: Strided,
     split: SplitKV,
     sizes: Sizes,
@@ -241,9 +266,9 @@ def attention_forward(
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_consume, (out, lse, sinks, mask_blocks, split, sizes, scales, shared, upper, spec, gl.constexpr(0))),
-            (_consume, (out, lse, sinks, mask_blocks, split, sizes, scales, shared, lower, spec, gl.constexpr(1))),
-            (forward_producer.produce, (q, k, v, mask_blocks, sizes, shared, queue, spec)),
+            (_consume, (out, lse, sinks, mask_blocks, terms, split, sizes, scales, shared, upper, spec, _UPPER)),
+            (_consume, (out, lse, sinks, mask_blocks, terms, split, sizes, scales, shared, lower, spec, _LOWER)),
+            (forward_producer.produce, (q, k, v, mask_blocks, terms, sizes, shared, queue, spec)),
             (
                 forward_producer.schedule,
                 ((out_rows, lse, sinks), table, counter, mask_blocks, split, sizes, queue, spec),

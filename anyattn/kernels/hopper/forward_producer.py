@@ -4,7 +4,7 @@ A row is one token of one query head. `t` counts a program's tiles, and `n` its 
 each tile in a message (blocks, outer, token, head), with no blocks once the work has run out, and `~slot` as `outer`
 for a split of a tile. It describes each block in a message (right, left, last, word, clear): the tile's first token
 sees the block's keys `left` to `right`, nobody sees any past `last`, `word` finds the mask's bits or is negative, and
-the next `clear` blocks need no mask.
+the next `clear` blocks need no mask. With `additive` terms, their row and position follow.
 """
 
 from typing import Any, NamedTuple
@@ -14,11 +14,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from anyattn.kernels.common.tiles import Work, part_of
-from anyattn.kernels.hopper import masks, pipeline, scheduler, tma_copy
+from anyattn.kernels.hopper import additive, masks, pipeline, scheduler, tma_copy
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Config, MaskBlocks, Sizes
 from anyattn.kernels.hopper.pipeline import LANES, Pipeline, Queue, paired, reclaim, signal, stage, wait, wait_empty
 from anyattn.kernels.hopper.split_kv import SplitKV
 from anyattn.kernels.hopper.tma_copy import Coords
+from anyattn.kernels.portable.arguments import Stats
 from anyattn.kernels.portable.scores import INFINITY
 
 _NOTICE = gl.constexpr(3)  # blocks before a tile's end at which the next is drawn: late for balance, but in time
@@ -129,6 +130,7 @@ def produce(
     k: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
     mask_blocks: MaskBlocks,
+    terms: Stats,
     sizes: Sizes,
     shared: Shared,
     queue: Queue,
@@ -175,10 +177,12 @@ def produce(
                 seen = token + shift - (later & masks.INDEX) * spec.BLOCK
                 edge = (seen + sizes.right < spec.BLOCK - 1) | (seen - sizes.left + TILE // spec.PACK_GQA - 1 > 0)
                 clear = gl.min(gl.where(edge | (later & masks.IS_PARTIAL != 0), ahead - 1, 32), 0)
+            fields: gl.tuple = (diagonal + sizes.right, left, length - 1 - key, word, clear)
+            if terms is not None:
+                row = additive.row_of(terms, tile.sequence, tile.head * spec.PACK_GQA)
+                fields += (row, diagonal if spec.ALIBI else gl.where(count > 0, key, 0))
             reclaim(shared.k, n)
-            pipeline.write_message(
-                shared.block_messages, n, (diagonal + sizes.right, left, length - 1 - key, word, clear)
-            )
+            pipeline.write_message(shared.block_messages, n, fields)
             tma_copy.fetch(k, at, stage(shared.k.full, n), stage(shared.k.buffers, n))
             if n > 0:
                 tma_copy.feed_keys(v, behind, shared.v, n - 1, mask_blocks, sizes, behind_word >= 0, shared.spare)

@@ -5,7 +5,7 @@ import math
 from anyattn.core.call import Call
 from anyattn.kernels.hopper.arguments import TILE, BackwardSplit, Config, Scales, Sizes
 from anyattn.kernels.launch import cdiv
-from anyattn.kernels.portable.arguments import UNBOUNDED, band
+from anyattn.kernels.portable.arguments import UNBOUNDED, band, head_parts
 
 _TILE = TILE.value
 _SHARED_BYTES = 2**23  # of the streamed tensors, that programs read at one time
@@ -16,6 +16,8 @@ _LONGEST_WALK = 1024  # steps; the heads of a longer tile are spread over progra
 _REUSE_WAVES = 4  # of work ids, after which slots are used again
 _NARROW_BAND = 512  # keys; a tile's queries are then few, and are walked head by head to keep their sums in L2
 _SHORTEST_PART = 4  # steps
+_SHORTEST_WALK = 16  # steps; a tile is shared only if each program gets about as many
+_MASKED_WAVES = 8  # of work ids to aim for under a mask, which may leave only a few of them any work
 
 
 def measure(call: Call) -> Sizes:
@@ -29,12 +31,31 @@ def measure(call: Call) -> Sizes:
 
 def scales(call: Call) -> Scales:
     if call.softcap is None:
-        return Scales(call.scale, 0.0, call.scale)
+        return Scales(call.scale if call.bias is None else 1.0, 0.0, call.scale)
     return Scales(call.softcap, call.scale / call.softcap, call.scale)
 
 
-def backward_config(call: Call) -> Config:
-    return Config(SOFTCAP=call.softcap is not None, EXACT_SCALE=math.frexp(scales(call).logits)[0] == 0.5)
+def padded_sizes(call: Call) -> tuple[int, int]:
+    """Of the buffers for keys and for values; TMA fills the rest with zeros."""
+    size, value_size = call.q.shape[-1], call.v.shape[-1]
+    larger = max(size, value_size)
+    return (64, 64) if larger <= 64 else (128, 128) if larger <= 128 else (256, 128 if value_size <= 128 else 256)
+
+
+def _width(size: int) -> int:
+    """A part starts on a panel of 64 columns, and has at least the 16 of a wgmma."""
+    return max(64, sum(head_parts(size, 16)))
+
+
+def config(call: Call, backward: bool) -> Config:
+    return Config(
+        SOFTCAP=call.softcap is not None,
+        HEAD_WIDTH=_width(call.q.shape[-1]),
+        VALUE_WIDTH=_width(call.v.shape[-1]),
+        PROMPTS=call.has_prompts,
+        ALIBI=call.alibi_slopes is not None,
+        EXACT_SCALE=backward and math.frexp(scales(call).logits)[0] == 0.5,
+    )
 
 
 def is_narrow(sizes: Sizes) -> bool:
@@ -82,22 +103,29 @@ def one_pass(
     blocks, whole = cdiv(min(length, width), block), tiles * sizes.kv_heads
     spread = sizes.group if planes > 1 else 1
     if planes == 1 and (packing is None or not call.deterministic):  # a sequence's bits must not depend on the others
-        longest = _LONGEST_WALK * (2 if call.has_prompts else 1)  # a prompt's tiles cost alike, and so end together
+        most = _LONGEST_WALK * (2 if call.has_prompts else 1)  # a prompt's tiles cost alike, and so end together
         for spread in (factor for factor in range(1, sizes.group + 1) if sizes.group % factor == 0):
             steps = blocks * sizes.group // spread
-            if steps <= longest and (whole * spread >= 4 * num_sms or steps < 4 * _SHORTEST_PART):
+            if steps <= most and (whole * spread >= 4 * num_sms or steps < 4 * _SHORTEST_PART):
                 break
     heads, work_count = sizes.group // spread, whole * spread
     triangular = call.right is not None and call.left is None
     together = int(_NEIGHBOR_STEPS * num_sms * block * (2 if triangular else 1) / heads)
     together *= 1 if call.mask is None else _MASKED_TRAIL
     abreast, per_unit = max(together // max(min(length, width), _TILE), 1), cdiv(sizes.k_len, _TILE)
+    longest = 0
+    if packing is not None and spread > 1 and not call.has_prompts:  # about what one SM has to do in all
+        per_sm = tiles * sizes.heads * blocks // num_sms
+        longest = min(max(per_sm, _SHORTEST_WALK), _LONGEST_WALK)
     unmasked = packing is None and call.mask is None and call.block_mask is None
     # The last tiles are cut into parts, or the SMs that do not get one would idle.
     cut, parts = 0, 1
-    if unmasked and spread == 1 and call.left is None and call.right is None:
+    even = packing is None and spread == 1 and call.left is None and call.right is None
+    if even and unmasked:
         cut = work_count % num_sms
         parts = min(num_sms // max(cut, 1), blocks * heads // _SHORTEST_PART, blocks)
+    elif even and work_count < 4 * num_sms and blocks >= 4 * _SHORTEST_WALK:
+        cut, parts = work_count, min(_MASKED_WAVES * num_sms // work_count, blocks // (2 * _SHORTEST_WALK))
     elif packing is None and spread == 1 and blocks >= 4 * _SHORTEST_PART and per_unit * abreast <= num_sms:
         cut, parts = min(round(num_sms / (per_unit * abreast)) * per_unit * abreast, work_count), heads
     intact, parts = (work_count - cut, parts) if parts > 1 else (work_count, 1)
@@ -110,7 +138,7 @@ def one_pass(
     return (
         Sizes(*sizes[:-3], work_count, sizes.kv_heads * spread, together),
         BackwardSplit(
-            spread, heads, intact, parts, int(is_narrow(sizes)), int(call.deterministic), reuse_after, key_slots
+            spread, longest, intact, parts, int(is_narrow(sizes)), int(call.deterministic), reuse_after, key_slots
         ),
         whole if spread > 1 else work_count - intact,
     )

@@ -1,4 +1,4 @@
-"""Allocates the results of a call and launches its kernels."""
+"""Launches the kernels for long sequences, which have two consumer warpgroups."""
 
 from typing import Any, NamedTuple
 
@@ -7,10 +7,10 @@ from torch import Tensor
 
 from anyattn.core.alignment import with_aligned_rows
 from anyattn.core.call import Attended, Call, Gradients, empty_lse, empty_output
-from anyattn.kernels import portable
 from anyattn.kernels.common import batch
 from anyattn.kernels.common.tiles import tile_list
 from anyattn.kernels.hopper import (
+    additive,
     backward_kernel,
     ds_workspace,
     forward_kernel,
@@ -18,42 +18,34 @@ from anyattn.kernels.hopper import (
     masks,
     preprocess,
     reduction,
+    renormalize,
     split_kv,
     wide_kernel,
 )
-from anyattn.kernels.hopper.arguments import ROWS, RUN, TILE, Config, MaskBlocks, Sizes
+from anyattn.kernels.hopper.arguments import ROWS, RUN, TILE, MaskBlocks, Sizes
 from anyattn.kernels.hopper.ds_workspace import DsWorkspace
-from anyattn.kernels.hopper.short import launchers as short
 from anyattn.kernels.hopper.tma_copy import blocks_of, floats_of, statistics_of, strided
 from anyattn.kernels.launch import target
 from anyattn.kernels.plan import plan_of
-from anyattn.kernels.portable.arguments import rows, stats
+from anyattn.kernels.portable.arguments import Stats, rows, stats
 
 _ROWS, _TILE = ROWS.value, TILE.value
 _MOST_PACKED_HEADS = 16
 
 
-def padded_sizes(size: int, value_size: int) -> tuple[int, int]:
-    """What the kernels work with; TMA fills the rest with zeros."""
-    larger = max(size, value_size)
-    return (64, 64) if larger <= 64 else (128, 128) if larger <= 128 else (256, 128 if value_size <= 128 else 256)
+def serves(call: Call) -> bool:
+    return masks.can_scan(call) and not call.dropout and (call.bias is None or additive.has_key_bias(call))
 
 
-def _needs_portable(call: Call) -> bool:
-    """Whether it has options that the kernels with two warpgroups lack."""
-    return not masks.can_scan(call) or call.dropout > 0 or call.bias is not None
+def serves_backward(call: Call) -> bool:
+    return serves(call) and not (call.has_prompts and heuristics.padded_sizes(call)[0] == 256)
 
 
-def forward(call: Call) -> Attended:
-    sizes = heuristics.measure(call)
-    if short.suits_forward(call, sizes):
-        return short.forward(call, sizes)
-    size, value_size = padded_sizes(call.q.shape[-1], call.v.shape[-1])
-    # Blocks of 128 keys are mostly waste in a narrow window, which at head size 64 outweighs their speed.
-    if _needs_portable(call) or (size == 64 and heuristics.is_narrow(sizes)):
-        return portable.forward(call)
+def forward(call: Call, sizes: Sizes) -> Attended:
+    size, value_size = heuristics.padded_sizes(call)
+    call, terms = additive.prepare(call)
     q, k, v = map(with_aligned_rows, call[:3])
-    block, (mask_blocks, saved) = 128 if size < 256 else 64, masks.scan(call, sizes, backward=False)
+    block, (mask_blocks, saved) = 128 if size < 256 else 64, masks.scan(call._replace(bias=None), sizes, backward=False)
     # A descriptor's box is a power of two.
     pack_gqa = 1 if mask_blocks and mask_blocks.planes > 1 else min(sizes.group & -sizes.group, _MOST_PACKED_HEADS)
     tiles = tile_list(call, "q", _TILE, pack_gqa)
@@ -61,7 +53,7 @@ def forward(call: Call) -> Attended:
     least = heuristics.causal_tokens(call, num_sms, pack_gqa)
     sizes = heuristics.independent(sizes, tiles.size, sizes.heads // pack_gqa, streamed, least)
     out, lse = empty_output(call.q, v.shape[-1]), empty_lse(q, torch.float32)
-    split = split_kv.plan(call, sizes, block, num_sms)
+    split = split_kv.allocate(call, sizes, block, num_sms)
     plan_of(q).launch(
         forward_kernel.attention_forward,
         (min(sizes.work_count * (split.parts if split else 1), num_sms),),
@@ -74,11 +66,12 @@ def forward(call: Call) -> Attended:
         table=tiles.table,
         counter=lse.new_zeros(1, dtype=torch.int32),
         mask_blocks=mask_blocks,
+        terms=terms,
         out_rows=mask_blocks and strided(out),
         split=split,
         sizes=sizes,
         scales=heuristics.scales(call),
-        spec=Config(SOFTCAP=call.softcap is not None, BLOCK=block, PACK_GQA=pack_gqa, PROMPTS=call.has_prompts),
+        spec=heuristics.config(call, backward=False)._replace(BLOCK=block, PACK_GQA=pack_gqa),
     )
     if split:
         split_kv.join(split, out, lse, sizes, pack_gqa)
@@ -91,6 +84,7 @@ class _Backward(NamedTuple):
     grad_out: Tensor
     grad_lse: Tensor | None
     grads: list[Tensor]
+    terms: Stats | None
 
     def preprocess(
         self, sizes: Sizes, block: int, mask_blocks: MaskBlocks | None, counters: int
@@ -110,6 +104,8 @@ class _Backward(NamedTuple):
             grad_q=rows(self.grads[0]),
             lse=stats(self.attended.lse),
             grad_lse=None if self.grad_lse is None else stats(self.grad_lse),
+            terms=None if call.bias is None else self.terms,
+            gains=renormalize.gains(call, sizes, self.attended.lse),
             sinks=sinks,
             sink_parts=sink_parts,
             statistics=statistics,
@@ -137,7 +133,7 @@ class _Backward(NamedTuple):
     def inputs(self, queries: int, keys: int) -> dict[str, Any]:
         """Descriptors of q, k, v and the output's gradient, for blocks of so many tokens."""
         q, k, v = self.call[:3]
-        size, value_size = padded_sizes(q.shape[-1], v.shape[-1])
+        size, value_size = heuristics.padded_sizes(self.call)
         return {
             "q": blocks_of(q, queries, size),
             "k": blocks_of(k, keys, size),
@@ -146,16 +142,12 @@ class _Backward(NamedTuple):
         }
 
 
-def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-    sizes = heuristics.measure(call)
-    if short.suits_backward(call, sizes, grad_lse):
-        return short.backward(call, sizes, attended, grad_out, grad_lse)
-    size = padded_sizes(call.q.shape[-1], call.v.shape[-1])[0]
-    if _needs_portable(call) or (size == 256 and call.has_prompts):
-        return portable.backward(call, attended, grad_out, grad_lse)
+def backward(call: Call, sizes: Sizes, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+    size = heuristics.padded_sizes(call)[0]
+    call, terms = additive.prepare(call)
     grads = [empty_output(x, x.shape[-1]) for x in (call.q, call.k, call.v)]
     q, k, v = map(with_aligned_rows, call[:3])
-    job = _Backward(call._replace(q=q, k=k, v=v), attended, with_aligned_rows(grad_out), grad_lse, grads)
+    job = _Backward(call._replace(q=q, k=k, v=v), attended, with_aligned_rows(grad_out), grad_lse, grads, terms)
     grad_sinks = _three_passes(job, sizes) if size == 256 else _one_pass(job, sizes, size)
     return Gradients(grads[0], grads[1], grads[2], None, grad_sinks)
 
@@ -163,7 +155,8 @@ def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor 
 def _one_pass(job: _Backward, sizes: Sizes, size: int) -> Tensor | None:
     call, block, saved = job.call, 2 * _ROWS * _ROWS // size, job.attended.saved
     sizes, tiles = heuristics.with_slots(call, sizes, block), tile_list(call, "k", _TILE)
-    mask_blocks, num_sms = (masks.scan(call, sizes, backward=True, saved=saved)[0], target(call.q.device).num_sms)
+    mask_blocks = masks.scan(call._replace(bias=None), sizes, backward=True, saved=saved)[0]
+    num_sms = target(call.q.device).num_sms
     sizes, split, shared_tiles = heuristics.one_pass(
         call, sizes, tiles.size, block, mask_blocks.planes if mask_blocks else 1, num_sms
     )
@@ -185,39 +178,56 @@ def _one_pass(job: _Backward, sizes: Sizes, size: int) -> Tensor | None:
         offsets=offsets,
         counters=counters,
         mask_blocks=mask_blocks,
+        terms=job.terms,
         sizes=sizes,
         split=split,
         scales=heuristics.scales(call),
-        spec=heuristics.backward_config(call)._replace(BLOCK=block, PROMPTS=offsets is not None),
+        spec=heuristics.config(call, backward=True)._replace(BLOCK=block),
     )
     return grad_sinks
 
 
 def _three_passes(job: _Backward, sizes: Sizes) -> Tensor | None:
-    call = job.call
-    planned = ds_workspace.plan(call, sizes, target(call.q.device).num_sms)
+    call, plan = job.call, plan_of(job.call.q)
     statistics, zeros, grad_sinks = job.preprocess(sizes, _ROWS, None, 4 * sizes.kv_heads)
-    if planned is None:
-        for gradient in (wide_kernel.QUERIES, wide_kernel.KEYS, wide_kernel.VALUES):
-            _wide_pass(job, sizes, statistics, None, gradient.value)
-        return grad_sinks
-    workspace = ds_workspace.allocate(call, sizes, *planned, zeros)
-    for first in range(0, sizes.kv_heads, planned[0]):
-        count = min(planned[0], sizes.kv_heads - first)
+    if call.deterministic and call.packing is not None:  # a sequence's bits must not depend on the others
+        _recomputing(job, sizes, statistics)
+    elif room := ds_workspace.room(call, sizes, target(call.q.device).num_sms):
+        _through_workspace(job, sizes, statistics, zeros, *room)
+        plan.rehearse(_recomputing, job, sizes, statistics)
+    else:
+        _recomputing(job, sizes, statistics)
+        plan.rehearse(_through_workspace, job, sizes, statistics, zeros, sizes.kv_heads, 1)
+    return grad_sinks
+
+
+def _recomputing(job: _Backward, sizes: Sizes, statistics: Tensor) -> None:
+    for gradient in (wide_kernel.QUERIES, wide_kernel.KEYS, wide_kernel.VALUES):
+        _wide_pass(job, sizes, statistics, None, gradient.value)
+
+
+def _through_workspace(
+    job: _Backward, sizes: Sizes, statistics: Tensor, zeros: Tensor, kv_heads: int, entries: int
+) -> None:
+    """So many key heads at a time."""
+    call = job.call
+    workspace = ds_workspace.allocate(call, sizes, kv_heads, entries, zeros)
+    for first in range(0, sizes.kv_heads, kv_heads):
+        count = min(kv_heads, sizes.kv_heads - first)
         part, part_sizes = job.of_key_heads(first, count), sizes._replace(heads=count * sizes.group, kv_heads=count)
         part_statistics = statistics[first * (len(statistics) // sizes.kv_heads) :]
         workspace = workspace._replace(used=zeros[4 * first :])  # aligned, so that every part runs the same kernels
         for gradient in (wide_kernel.VALUES, wide_kernel.KEYS):
             _wide_pass(part, part_sizes, part_statistics, workspace, gradient.value)
         ds_workspace.multiply_keys(call, part_sizes, workspace, part.call.k, part.grads[0])
-    return grad_sinks
 
 
 def _wide_pass(job: _Backward, sizes: Sizes, statistics: Tensor, workspace: DsWorkspace | None, gradient: int) -> None:
     call, by_query = job.call, gradient == wide_kernel.QUERIES.value
-    size, value_size = padded_sizes(call.q.shape[-1], call.v.shape[-1])
+    size, value_size = heuristics.padded_sizes(call)
     tiles, units = tile_list(call, "q" if by_query else "k", _TILE), sizes.heads if by_query else sizes.kv_heads
     streamed = 2 * (size + value_size) * (1 / sizes.group if by_query else sizes.group)
+    config = heuristics.config(call, backward=True)
     recomputes = workspace is None or gradient == wide_kernel.VALUES.value
     plan_of(call.q).launch(
         wide_kernel.wide_backward,
@@ -231,5 +241,5 @@ def _wide_pass(job: _Backward, sizes: Sizes, statistics: Tensor, workspace: DsWo
         sizes=heuristics.independent(sizes, tiles.size, units, streamed),
         scales=heuristics.scales(call),
         GRADIENT=gradient,
-        spec=heuristics.backward_config(call) if recomputes else Config(SOFTCAP=False),
+        spec=config if recomputes else config._replace(SOFTCAP=False, EXACT_SCALE=False),
     )

@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 
 from anyattn.kernels.common.tiles import work
-from anyattn.kernels.hopper import masks, scheduler
+from anyattn.kernels.hopper import additive, masks, scheduler
 from anyattn.kernels.hopper.arguments import RUN, TILE, MaskBlocks, Sizes
 from anyattn.kernels.portable import memory, scores
 from anyattn.kernels.portable.arguments import Rows, Stats
-from anyattn.kernels.portable.scores import INFINITY
+from anyattn.kernels.portable.scores import INFINITY, LOG2E
 
 
 @triton.jit
@@ -24,6 +24,8 @@ def preprocess(
     grad_q: Rows,
     lse: Stats,
     grad_lse: Stats,
+    terms: Stats,
+    gains: Stats,
     sinks: tl.tensor,
     sink_parts: tl.tensor,
     statistics: tl.tensor,
@@ -57,7 +59,11 @@ def preprocess(
         delta += memory.row_dots(memory.load(out, tokens, head, True), memory.load(grad_out, tokens, head, True))
         at = pointers(statistics, scheduler.first_run(table, sizes, block.sequence, block.q_start, head), row + offset)
         in_run = offset // RUN * RUN < block.q_len - row
-        tl.store(at, row_lse, in_run)
+        shifted = row_lse
+        if gains is not None:  # less the bias's shift, an LSE has room for the gain
+            shifted -= additive.load_shift(terms, additive.row_of(terms, block.sequence, head))
+            shifted -= tl.load(memory.stats_at(gains, tokens, head), tokens.exists, 0.0) * (1.0 / LOG2E)
+        tl.store(at, shifted, in_run)
         tl.store(at + RUN, delta, in_run)
     else:
         memory.store(grad_q, memory.zeros(grad_q, M), 1.0, tokens, head, 0)

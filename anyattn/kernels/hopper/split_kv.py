@@ -31,16 +31,15 @@ class SplitKV(NamedTuple):
     parts: Any
 
 
-def plan(call: Call, sizes: Sizes, block: int, num_sms: int) -> SplitKV | None:
-    """Only tiles that all cost the same end in a wave."""
-    uneven = call.packing, call.left, call.right, call.mask, call.block_mask
+def allocate(call: Call, sizes: Sizes, block: int, num_sms: int) -> SplitKV | None:
+    """Only tiles that all cost the same end in a wave. For those, one kernel serves whether or not any is split."""
+    if any(x is not None for x in (call.packing, call.left, call.right, call.mask, call.block_mask, call.sinks)):
+        return None
     last, size = sizes.work_count % num_sms, call.v.shape[-1]
-    if not last or call.sinks is not None or any(x is not None for x in uneven):
-        return None
-    parts = min(num_sms // last, cdiv(sizes.k_len, block), _MOST_PARTS)
-    if (sizes.k_len - sizes.k_len // parts) * size < _LEAST_SAVED:
-        return None
-    outs = call.q.new_empty((last * parts, TILE.value, 1, size), dtype=torch.float32)
+    parts = min(num_sms // max(last, 1), cdiv(sizes.k_len, block), _MOST_PARTS)
+    if not last or not parts or (sizes.k_len - sizes.k_len // parts) * size < _LEAST_SAVED:
+        last, parts = 0, 1
+    outs = call.q.new_empty((max(last * parts, 1), TILE.value, 1, size), dtype=torch.float32)
     return SplitKV(strided(outs), outs.new_empty(outs.shape[:2]), sizes.work_count - last, parts)
 
 

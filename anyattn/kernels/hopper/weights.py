@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anyattn.kernels.hopper import softmax, wgmma
+from anyattn.kernels.hopper import additive, softmax, wgmma
 from anyattn.kernels.hopper.arguments import ROWS, Config, Scales
 from anyattn.kernels.hopper.primitives import tanh
 
@@ -34,6 +34,7 @@ def _masked(blocks: gl.tuple, edges: gl.tuple, words: gl.tensor, partial: gl.ten
 def recompute(
     x: gl.tensor,
     row_lse: gl.tensor,
+    terms: gl.tuple,
     edges: gl.tuple,
     words: gl.tensor,
     partial: gl.tensor,
@@ -44,10 +45,18 @@ def recompute(
     """From `q . k` and their LSE: the weights, and the weights times the soft cap's slope.
 
     `edges` is (low, high, rows, columns): row 0 sees the columns `low` to `high`, and only so many of each exist.
+    `terms` is None, or ALiBi's (slopes, position), or the keys' (biases, shift).
     """
     if spec.SOFTCAP:
         x = tanh(x * scales.tanh)
-    weights = gl.exp2(softmax.exponent(x, scales.logits, row_lse, spec.EXACT_SCALE))
+    logits = x
+    if spec.ALIBI:
+        logits = additive.with_alibi(x, terms[0], terms[1], scales, spec)
+    elif terms is not None:
+        logits = gl.fma(x, scales.gradient, terms[0]) - terms[1]
+    exponent = softmax.exponent(logits, scales.logits, row_lse, spec.EXACT_SCALE)
+    # Queries past the end have an LSE of 0, so a negative slope could give them weights that overflow.
+    weights = gl.exp2(gl.minimum(exponent, 1.0) if spec.ALIBI else exponent)
     results = (weights.to(DTYPE), weights * (1.0 - x * x)) if spec.SOFTCAP else (weights,)
     if edges is not None:
         results = _masked(results, edges, words, partial)

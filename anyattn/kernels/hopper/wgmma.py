@@ -40,13 +40,16 @@ def halves(x: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def widened(x: gl.tensor) -> gl.tensor:
-    """Half as many columns as rows are repeated to make a block; no data moves."""
-    if x.shape[1] < ROWS:
-        square = gl.convert_layout(gl.join(x, x).permute(0, 2, 1).reshape(ROWS, ROWS), layout(ROWS), True)
-    else:
-        square = x
-    return square
+def beside(left: gl.tensor, right: gl.tensor) -> gl.tensor:
+    """The inverse of `halves`."""
+    COLUMNS: gl.constexpr = 2 * left.shape[1]
+    return gl.convert_layout(gl.join(left, right).permute(0, 2, 1).reshape(ROWS, COLUMNS), layout(COLUMNS), True)
+
+
+@gluon.jit
+def widened(x: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
+    """Repeated until it has so many columns; no data moves."""
+    return x if x.shape[1] == COLUMNS else widened(beside(x, x), COLUMNS)
 
 
 @gluon.jit

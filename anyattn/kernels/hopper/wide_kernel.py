@@ -13,12 +13,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
     tma,
-    warpgroup_mma,
     warpgroup_mma_wait,
 )
 
 from anyattn.kernels.common.tiles import Work
-from anyattn.kernels.hopper import ds_workspace, pipeline, scheduler, tma_copy, weights, wgmma
+from anyattn.kernels.hopper import ds_workspace, heads, pipeline, scheduler, tma_copy, weights, wgmma
 from anyattn.kernels.hopper.arguments import ROWS, RUN, TILE, Config, Scales, Sizes
 from anyattn.kernels.hopper.ds_workspace import DsWorkspace
 from anyattn.kernels.hopper.pipeline import Pipeline, release, stage, wait
@@ -122,29 +121,30 @@ def _consume_workspace(
     scales: Scales,
     walk: _Walk,
     shared: _Shared,
+    spec: Config,
     HALF: gl.constexpr,
 ) -> None:
     """The keys' gradient. The first tensors are the values and the output's gradient, which are needed first."""
     D: gl.constexpr = shared.second.buffers.shape[2]
-    acc, words = wgmma.zeros(D), ds_workspace.read(workspace, walk.entry, HALF, walk.steps > 0)
+    acc, words = heads.zeros(spec.HEAD_WIDTH), ds_workspace.read(workspace, walk.entry, HALF, walk.steps > 0)
     mbarrier.wait(shared.own_full.index(HALF), 0)
     for n in range(walk.steps):
         values = _leading(pipeline.resident(shared.own[0], gl.to_tensor(HALF), walk.entry + n), v)
         wait(shared.first.full, n)
         delta = stage(shared.statistics, n).slice(ROWS, ROWS).load(weights.COLUMNS)[None, :]
-        running = wgmma.start(values, stage(shared.first.buffers, n).permute((1, 0)))
+        running = heads.start_scores(values, stage(shared.first.buffers, n), spec.VALUE_WIDTH)
         following = ds_workspace.read(workspace, walk.entry + n + 1, HALF, n + 1 < walk.steps)
         grad_weights = warpgroup_mma_wait(0, deps=[running])
         release(shared.first, n)
         grad_scores = (ds_workspace.unpacked(words, grad.dtype) * (grad_weights - delta)).to(grad.dtype)
-        left = wgmma.operand(grad_scores, grad.dtype, D)
+        left = wgmma.operand(grad_scores, grad.dtype, acc[0].shape[1])
         wait(shared.second.full, n)
-        running = warpgroup_mma(left, stage(shared.second.buffers, n), acc, is_async=True)
+        adding = heads.accumulate(left, stage(shared.second.buffers, n), acc, spec.HEAD_WIDTH)
         ds_workspace.write(workspace, walk.entry + n, HALF, grad_scores)
-        acc, _ = warpgroup_mma_wait(0, deps=[running, left])
+        acc = heads.finish(adding, (left,))
         release(shared.second, n)
         words = following
-    _write(grad, acc * scales.gradient, walk.tile, shared, False, HALF)
+    _write(grad, heads.joined(acc, D) * scales.gradient, walk.tile, shared, False, HALF)
 
 
 @gluon.jit
@@ -162,7 +162,8 @@ def _consume(
     HALF: gl.constexpr,
 ) -> None:
     D: gl.constexpr = grad.block_shape[len(grad.block_shape) - 1]
-    tile, acc = walk.tile, wgmma.zeros(D)
+    WIDTH: gl.constexpr = spec.VALUE_WIDTH if GRADIENT == VALUES else spec.HEAD_WIDTH
+    tile, acc = walk.tile, heads.zeros(WIDTH)
     own, half = tile.first + HALF * ROWS, gl.to_tensor(HALF)
     if GRADIENT == QUERIES:
         run = scheduler.first_run(table, sizes, tile.sequence, tile.q_start, tile.head)
@@ -179,8 +180,8 @@ def _consume(
             row_lse = stage(shared.statistics, n).slice(0, ROWS).load(weights.COLUMNS)[None, :]
         else:
             wait(shared.second.full, n)
-            grad_weights = wgmma.start(pipeline.resident(shared.own[1], half, token), second.permute((1, 0)))
-        scores = wgmma.start(pipeline.resident(shared.own[0], half, token), first.permute((1, 0)))
+            grad_weights = heads.start_scores(pipeline.resident(shared.own[1], half, token), second, spec.VALUE_WIDTH)
+        scores = heads.start_scores(pipeline.resident(shared.own[0], half, token), first, spec.HEAD_WIDTH)
         sync_warps()  # or the compiler adds one where it costs time
         if GRADIENT == QUERIES:
             gap = own + walk.shift - token
@@ -191,7 +192,7 @@ def _consume(
         if GRADIENT == KEYS:
             row_lse = stage(shared.statistics, n).slice(0, ROWS).load(weights.COLUMNS)[None, :]
         if GRADIENT != VALUES:
-            grad_kept = warpgroup_mma_wait(1, deps=[grad_weights])
+            grad_kept = warpgroup_mma_wait(heads.parts(spec.HEAD_WIDTH), deps=[grad_weights])
             release(shared.second, n)
             if GRADIENT == KEYS:
                 delta = stage(shared.statistics, n).slice(ROWS, ROWS).load(weights.COLUMNS)[None, :]
@@ -199,16 +200,17 @@ def _consume(
         x = warpgroup_mma_wait(0, deps=[scores])
         if GRADIENT == VALUES:
             release(shared.first, n)
-        kept, sloped = weights.recompute(x, row_lse, edges, None, False, scales, spec, grad.dtype)
+        kept, sloped = weights.recompute(x, row_lse, None, edges, None, False, scales, spec, grad.dtype)
         if GRADIENT == VALUES:
             wait(shared.second.full, n)
-        left = wgmma.operand(kept if GRADIENT == VALUES else sloped * grad_kept, grad.dtype, D)
-        running = warpgroup_mma(left, second if GRADIENT == VALUES else first, acc, is_async=True)
+        left = wgmma.operand(kept if GRADIENT == VALUES else sloped * grad_kept, grad.dtype, acc[0].shape[1])
+        running = heads.accumulate(left, second if GRADIENT == VALUES else first, acc, WIDTH)
         if workspace is not None:
             ds_workspace.write(workspace, walk.entry + n, HALF, sloped.to(grad.dtype))
-        acc, _ = warpgroup_mma_wait(0, deps=[running, left])
+        acc = heads.finish(running, (left,))
         release(shared.second if GRADIENT == VALUES else shared.first, n)
-    _write(grad, acc if GRADIENT == VALUES else acc * scales.gradient, tile, shared, GRADIENT == QUERIES, HALF)
+    result = heads.joined(acc, D)
+    _write(grad, result if GRADIENT == VALUES else result * scales.gradient, tile, shared, GRADIENT == QUERIES, HALF)
 
 
 @gluon.jit
@@ -227,7 +229,7 @@ def _run(
     HALF: gl.constexpr,
 ) -> None:
     if workspace is not None and GRADIENT == KEYS:
-        _consume_workspace(grad, v, workspace, scales, walk, shared, HALF)
+        _consume_workspace(grad, v, workspace, scales, walk, shared, spec, HALF)
     else:
         _consume(grad, workspace, statistics_data, table, sizes, scales, walk, shared, GRADIENT, spec, HALF)
 

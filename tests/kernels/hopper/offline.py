@@ -16,6 +16,7 @@ from anyattn.core.describe import describe
 from anyattn.core.dropout import draw_noise
 from anyattn.kernels import launch
 from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER
+from anyattn.kernels.plan import Plan
 from tests.offline import Driver, meta
 from tests.sass import listing_of, stray_descriptors, undefined_reads
 
@@ -33,6 +34,10 @@ CASES = [
     ((1, 2304), 128, 128, torch.bfloat16, {"causal": False}),  # the last wave is cut
     ((2, 512), 128, 128, torch.bfloat16, {"mask": meta(2, 1, 512, 512, dtype=torch.bool), "softcap": 30.0}),
     ((999,), 128, 128, torch.bfloat16, {"packing": aa.Packing(OFFSETS, meta(3, 3, dtype=torch.int32))}),
+    ((999,), 80, 80, torch.bfloat16, {"packing": aa.Packing(OFFSETS), "alibi_slopes": meta(8)}),
+    ((2, 4096), 96, 96, torch.bfloat16, {"causal": False, "bias": meta(2, 1, 1, 4096)}),
+    ((2, 384), 64, 64, torch.bfloat16, {"causal": False, "bias": meta(2, 1, 1, 384), "dropout": 0.1}),
+    ((999,), 192, 128, torch.bfloat16, {"packing": aa.Packing.from_lengths([999])}),
     ((999,), 256, 256, torch.bfloat16, WIDE),
     ((999,), 256, 256, torch.bfloat16, {**WIDE, "deterministic": True}),  # with no workspace
 ]
@@ -40,9 +45,7 @@ CASES = [
 
 def faults(kernel):
     listing = listing_of(kernel)
-    programs = (
-        2**16 // (kernel.metadata.maxnreg * 256) if kernel.metadata.maxnreg else 1
-    )  # short-sequence programs share an SM
+    programs = 2**16 // (kernel.metadata.maxnreg * 256) if kernel.metadata.maxnreg else 1  # that share an SM
     if (kernel.metadata.shared + RESERVED_BYTES) * programs > SHARED_BYTES:
         yield f"needs {kernel.metadata.shared} bytes of shared memory"
     yield from (f"reads an undefined register at {read}" for read in undefined_reads(listing))
@@ -62,7 +65,7 @@ def faults(kernel):
         if (spilled := int(re.search(r"STACK:(\d+)", listing)[1])) > MOST_SPILLED_BYTES:
             yield f"spills {spilled} bytes"
         if listing.count("WARPGROUP.DEPBAR") != kernel.asm["ptx"].count("wgmma.wait_group"):
-            yield "has waits that ptxas added, so its products do not overlap"
+            yield "has waits that ptxas added, so its matmuls do not overlap"
 
 
 def main():
@@ -77,13 +80,13 @@ def main():
             )
             print(f"Triton {triton.__version__} built {compiled.name}", flush=True)
 
-    launch.Variant.compile = inspect
+    launch.Variant.compile, Plan.rehearse = inspect, lambda *given: None  # each case is for the kernels that it runs
     for tokens, size, value_size, dtype, options in CASES:
         q, k, v = (meta(*tokens, *head, dtype=dtype) for head in ((8, size), (2, size), (2, value_size)))
         call = describe(q, k, v, **{"causal": True} | options)
         call = call._replace(noise=draw_noise(q, k)) if call.dropout else call
         attended = backend.forward(call)
-        backend.backward(call, attended, attended.out, None)
+        backend.backward(call, attended, attended.out, None if call.sinks is None else attended.lse)
     raise SystemExit("\n".join(found) or None)
 
 

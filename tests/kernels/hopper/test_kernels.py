@@ -1,6 +1,5 @@
 """The Gluon kernels: on a Hopper GPU as they are, and elsewhere in a stand-in that runs their source."""
 
-import functools
 import itertools
 import random
 from unittest import mock
@@ -12,12 +11,16 @@ import anyattn as aa
 from anyattn.backends.hopper import backend
 from anyattn.core.call import Attended, Gradients
 from anyattn.core.describe import describe
+from anyattn.kernels import portable
+from anyattn.kernels.hopper.short import biases
+from anyattn.kernels.plan import Plan
 from tests import harness
 from tests.harness import DEVICE, check, compare, inputs
-from tests.kernels.hopper.running import run
+from tests.kernels.hopper.running import matches_the_reference, run
 
-from anyattn.kernels.hopper import launchers  # isort: skip
-from anyattn.backends.hopper import self_check  # isort: skip
+# isort: split
+from anyattn.backends.hopper import self_check
+from anyattn.kernels.hopper import launchers
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -63,6 +66,25 @@ def test_heads_spread_over_programs(monkeypatch, size, deterministic):
     check("hopper", *tensors, causal=True, deterministic=deterministic)
 
 
+@pytest.mark.parametrize("size, value_size", [(72, 72), (96, 40), (56, 88), (160, 192), (136, 80)])
+def test_heads_that_are_multiplied_in_two_parts(size, value_size):
+    check("hopper", *inputs(DEVICE, (1, 200), (1, 270), heads=2, kv_heads=1, size=size, value_size=value_size))
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_longer_sequences_spread_their_heads_further(monkeypatch, size):
+    monkeypatch.setattr(launchers.heuristics, "_LONGEST_WALK", 320 // size)
+    monkeypatch.setattr(launchers.heuristics, "_SHORTEST_PART", 0)
+    lengths = [400, 60, 0, 200, 130]
+    check("hopper", *inputs(DEVICE, (sum(lengths),), heads=5, kv_heads=1, size=size), lengths=lengths, causal=True)
+
+
+def test_few_masked_keys_split_their_queries(monkeypatch):
+    monkeypatch.setattr(launchers.heuristics, "_SHORTEST_WALK", 1)
+    mask = torch.arange(400, device=DEVICE) < torch.tensor([200, 30], device=DEVICE).view(2, 1, 1, 1)
+    check("hopper", *inputs(DEVICE, (2, 400), heads=1, kv_heads=1, size=128), mask=mask)
+
+
 def test_spread_tiles_that_no_query_reads(monkeypatch):
     monkeypatch.setattr(launchers.heuristics, "_LONGEST_WALK", 1)
     tensors = inputs(DEVICE, (4300 if DEVICE.type == "cuda" else 300,), heads=4, kv_heads=1)
@@ -102,7 +124,7 @@ def test_the_forwards_last_wave_is_cut(monkeypatch, queries, heads, size, value_
     monkeypatch.setattr(launchers.split_kv, "join", join := mock.Mock(wraps=launchers.split_kv.join))
     tensors = inputs(DEVICE, (1, queries), (1, 530), heads=heads, kv_heads=1, size=size, value_size=value_size)
     check("hopper", *tensors, lse_grad=True)
-    assert join.called
+    assert join.call_args[0][0].parts > 1
 
 
 GROUPS = [400, 0, 3], [[300, 0, 70, 0], [9], [130]]
@@ -151,20 +173,6 @@ def test_hidden_keys_reach_nothing(size):
     assert all(map(torch.equal, run(spoiled, q, deterministic=True, **options), clean))
 
 
-def matches_the_reference(tensors, lse_grad=False, **options):
-    """Both draw the same dropout noise. A fourth tensor is a bias."""
-
-    def seeded(attend):
-        def attend_seeded(q, k, v, bias=None):
-            torch.manual_seed(1)
-            return attend(q, k, v, bias=bias, return_lse=True, **options)
-
-        return attend_seeded
-
-    ours, theirs = functools.partial(harness.attend, "hopper"), functools.partial(aa.attention, backend="reference")
-    compare(seeded(ours), seeded(theirs), tensors, ["dq", "dk", "dv", "bias"], lse_grad)
-
-
 @pytest.mark.parametrize("seed", range(14))
 def test_random_calls_with_few_keys(seed):
     draw = random.Random(seed)
@@ -198,7 +206,9 @@ def test_random_narrow_windows(seed):
     matches_the_reference(inputs(DEVICE, *shapes, heads=2, kv_heads=1 + seed // 4), lse_grad=seed == 1, **options)
 
 
-@pytest.mark.parametrize("tokens, options", [((2, 150), {}), ((450,), {"lengths": [300, 140], "window": (127, 0)})])
+@pytest.mark.parametrize(
+    "tokens, options", [((2, 150), {"lse_grad": True}), ((450,), {"lengths": [300, 140], "window": (127, 0)})]
+)
 def test_sinks_with_few_keys(tokens, options):
     check("hopper", *inputs(DEVICE, tokens), sinks=torch.randn(4, device=DEVICE) + 2, **options)
 
@@ -221,6 +231,19 @@ def test_random_learned_biases(bias_gradients, seed):
         options |= {"sinks": torch.randn(2, device=DEVICE)}
     check("hopper", *tensors, bias=bias.requires_grad_(), lse_grad=seed == 4, deterministic=seed == 5, **options)
     assert bias_gradients.called
+
+
+def test_a_learned_bias_and_dropout_at_any_length(monkeypatch, bias_gradients):
+    monkeypatch.setattr(biases, "_CACHED_BLOCKS", 0)
+    tensors = inputs(DEVICE, (4, 40), (4, 530), heads=2, kv_heads=2)
+    matches_the_reference([*tensors, torch.randn(1, 2, 40, 530).to(tensors[0])], causal=True, dropout=0.2)
+    assert bias_gradients.called
+
+
+def test_long_padding_with_dropout():
+    key = torch.arange(2300, device=DEVICE)
+    mask = (key > 1900) & (key < 2200)
+    matches_the_reference(inputs(DEVICE, (1, 20), (1, 2300), heads=1, kv_heads=1), mask=mask, dropout=0.2)
 
 
 def test_a_learned_bias_with_padding_and_dropout(bias_gradients):
@@ -255,9 +278,9 @@ def test_other_learned_biases_run_on_the_portable_kernels(bias_gradients, shape,
 @pytest.mark.parametrize("most_bytes, heads", [(0, None), (1, 2), (6, 3)])
 @pytest.mark.parametrize("packed", [False, True])
 def test_wide_heads_go_through_a_workspace_as_far_as_it_fits(monkeypatch, most_bytes, heads, packed):
-    plan, plans = launchers.ds_workspace.plan, []
+    plan, plans = launchers.ds_workspace.room, []
     monkeypatch.setattr(launchers.ds_workspace, "_MOST_BYTES", most_bytes)
-    monkeypatch.setattr(launchers.ds_workspace, "plan", lambda *given: plans.append(plan(*given[:2], 1)) or plans[-1])
+    monkeypatch.setattr(launchers.ds_workspace, "room", lambda *given: plans.append(plan(*given[:2], 1)) or plans[-1])
     tensors = inputs(DEVICE, (300,) if packed else (1, 300), heads=3, kv_heads=3, size=184, value_size=128)
     check("hopper", *tensors, lengths=[297, 1] if packed else None, causal=True)
     assert (plans[-1] and plans[-1][0]) == heads
@@ -309,13 +332,18 @@ def test_a_learned_bias_of_one_key_or_one_query(bias_gradients, queries, keys):
 def test_the_backwards_memory_does_not_grow_with_empty_sequences(monkeypatch, size, options):
     q = inputs(DEVICE, (1024,), heads=2, kv_heads=2, size=size)[0]
     call = describe(q, q, q, packing=aa.Packing.from_lengths([0] * 500 + [64] * 16), **options)
-    attended = Attended(q, q[..., 0].float())
-    monkeypatch.setattr("anyattn.kernels.plan.Plan.launch", mock.Mock())
-    monkeypatch.setattr(launchers.portable, "backward", lambda *given: Gradients(*given[4].grads))
-    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
-        backend.backward(call, attended, q, None)
-    sizes = [max(event.self_cpu_memory_usage, event.self_device_memory_usage, 0) for event in profile.events()]
-    assert 3 * q.nbytes <= sum(sizes) < 8 * q.nbytes  # three are the gradients
+    attended, sizes, declare = Attended(q, q[..., 0].float()), [], Plan.empty
+
+    def counted(*given):
+        buffer = declare(*given)
+        sizes.append(buffer.numel() * buffer.element_size())
+        return buffer
+
+    monkeypatch.setattr(Plan, "empty", counted)
+    monkeypatch.setattr(Plan, "launch", mock.Mock())
+    monkeypatch.setattr(portable, "backward", lambda *given: Gradients(*given[4].grads))
+    backend.backward(call, attended, q, None)
+    assert 4 * q.nbytes <= sum(sizes) < 9 * q.nbytes  # four are the output and the gradients
 
 
 def broken(*_):
@@ -405,7 +433,7 @@ def traits(tokens, size=128, **options):
         (128, {"scale": -1.0}, "positive"),
         (256, {"mask": torch.empty(8, 8, dtype=torch.bool, device="meta")}, "with a mask"),
         (64, {"bias": torch.empty(8, 8, device="meta")}, "only with its gradient"),
-        (128, {"bias": torch.empty(8, 8, device="meta", requires_grad=True)}, "with a bias"),
+        (128, {"bias": torch.empty(8, 8, device="meta", requires_grad=True)}, "with a learned bias"),
     ],
 )
 def test_refusals_say_why(monkeypatch, size, options, reason):

@@ -30,20 +30,20 @@ def test_parts_of_dq_may_cancel_beyond_the_range_of_float16(keys, window, size):
     assert run((q, k, v), grad, window=window)[1].isfinite().all()
 
 
-def test_parts_of_the_bias_gradient_may_cancel_beyond_the_range_of_float16(bias_gradients):
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_parts_of_the_bias_gradient_may_cancel_beyond_the_range_of_float16(bias_gradients, deterministic):
     """Each sequence gives the first key 35,840, or takes about that away."""
     q = torch.zeros(8, 8, 1, 64, device=DEVICE, dtype=torch.float16)
     v = q.index_fill(1, torch.tensor(0, device=DEVICE), 128)
     grad = torch.tensor([40, 40, 40, 40, -40, -40, -40, -39]).to(q).view(8, 1, 1, 1).expand_as(q)
-    for deterministic in (False, True):
-        assert errors((q, q, v, q.new_zeros(1, 1, 8, 8)), grad, deterministic)[4] < 2e-3
-    assert bias_gradients.call_count == 2
+    assert errors((q, q, v, q.new_zeros(1, 1, 8, 8)), grad, deterministic)[4] < 2e-3
+    assert bias_gradients.called
 
 
-@pytest.mark.parametrize("scale", [1e3, 2.0**10, 1e7])
+@pytest.mark.parametrize("scale", [1e3, 2.0**14, 1e7])
 @pytest.mark.parametrize("keys, size", [(200, 64), (2100, 48), (200, 128), (200, 192)])
 def test_huge_logits(keys, size, scale):
-    """At logits of 1e6 or 1e10 each query has one key, whose value is its output and takes its gradient whole.
+    """At logits of 1e6 to 1e10 each query has one key, whose value is its output and takes its gradient whole.
 
     The inputs are integers, so that their products do not depend on the order of a sum.
     """

@@ -9,7 +9,6 @@ from anyattn.kernels.hopper.arguments import ROWS
 from anyattn.kernels.hopper.pipeline import paired, signal, stage, wait
 from anyattn.kernels.hopper.short import keys
 from anyattn.kernels.hopper.short.backward_shared import AWAITED, STEPPED, WARPGROUP_AND_WRITER, Shared, Step, next_step
-from anyattn.kernels.hopper.short.biases import Learned
 from anyattn.kernels.portable import scores
 from anyattn.kernels.portable.arguments import Dropout, Stats
 from anyattn.kernels.portable.scores import INFINITY, LOG2E
@@ -49,7 +48,7 @@ def preprocess(
     deltas: gl.tensor,
     sinks: gl.tensor,
     sink_parts: Stats,
-    learned: Learned,
+    gains: Stats,
     noise: Dropout,
     shared: Shared,
 ) -> None:
@@ -62,12 +61,12 @@ def preprocess(
         if noise is not None:
             drawn = gl.load(_rows_of(Stats(noise.queries, noise.q_batch_stride, 0), step), exists, 0)
             drawn = (drawn | 1) * (gl.load(noise.queries + noise.head_offset + step.head) | 1)
-        if learned is not None:
-            gain = gl.load(_rows_of(learned.gains, step), exists, 0.0)
+        if gains is not None:
+            gain = gl.load(_rows_of(gains, step), exists, 0.0)
         delta = _delta(grad_lse, deltas, shared, step, n)
         if noise is not None:
             stage(shared.noise, n).store(drawn)
-        if learned is not None:
+        if gains is not None:
             stage(shared.gains, n).store(gain)
         stage(shared.lse, n).store(scores.weightless_if_empty(row_lse))
         stage(shared.deltas, n).store(delta if noise is None else delta / noise.scale)
@@ -82,24 +81,38 @@ def preprocess(
 
 
 @gluon.jit
-def write(grad_q: tma.tensor_descriptor, slots: gl.tensor, counters: gl.tensor, shared: Shared) -> None:
-    """Waits for each step's turn, and then passes it on, or stores the finished gradient."""
-    n, piece = gl.to_tensor(0), shared.grad_scores.index(1)
+def write(
+    grad_q: tma.tensor_descriptor,
+    slots: gl.tensor,
+    slot_halves: tma.tensor_descriptor,
+    counters: gl.tensor,
+    shared: Shared,
+) -> None:
+    """Waits for each step's turn, and then passes it on, or stores the finished dq."""
+    n, piece, storing = gl.to_tensor(0), shared.grad_scores.index(1), gl.to_tensor(False)
     step = next_step(shared, n)
     while step.present > 0:
         count = n * 0
+        if step.turn > 0:
+            count = primitives.observe(counters + step.slot)
+        if storing:  # the step before's, which has had the time of that read
+            tma.store_wait(0)
+            signal(shared.sent, n - 1)
         while count < step.turn:
             count = primitives.observe(counters + step.slot)
-        signal(shared.turn_came, n)
-        primitives.meet_at(gl.to_tensor(STEPPED), gl.to_tensor(WARPGROUP_AND_WRITER))
-        if step.flags & AWAITED != 0:
-            signal(shared.sent, n)
-            primitives.count_when_written(counters + step.slot)
+        storing = step.flags & AWAITED == 0
+        if shared.spare is not None and storing & (step.turn > 0):
+            fragments.request(slot_halves, step.slot, shared.turn_came.index(0), (stage(shared.outs, n), shared.spare))
         else:
+            signal(shared.turn_came, n)
+        primitives.meet_at(gl.to_tensor(STEPPED), gl.to_tensor(WARPGROUP_AND_WRITER))
+        if storing:
             tma_copy.store(grad_q, keys.coords(grad_q, step, 0, 0), 0, piece)
             if step.turn > 0:
                 fragments.forget(slots, step.slot)
-            tma.store_wait(0)
+        else:
             signal(shared.sent, n)
+            primitives.count_when_written(counters + step.slot)
         n += 1
         step = next_step(shared, n)
+    tma.store_wait(0)

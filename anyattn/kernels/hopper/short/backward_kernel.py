@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from anyattn.kernels.hopper import fragments, pipeline, tma_copy, wgmma
 from anyattn.kernels.hopper.arguments import ROWS, Config, Scales, Sizes, Strided
-from anyattn.kernels.hopper.pipeline import release, signal, wait
+from anyattn.kernels.hopper.pipeline import release, signal, stage, wait
 from anyattn.kernels.hopper.primitives import arrive_at
 from anyattn.kernels.hopper.short import backward_helpers, backward_producer, backward_shared, biases, keys
 from anyattn.kernels.hopper.short.backward_shared import (
@@ -39,16 +39,20 @@ from anyattn.kernels.portable.arguments import Dropout, Stats
 def _send_queries(piece: gl.tensor, slots: gl.tensor, n: gl.tensor, scale: gl.tensor, shared: Shared) -> None:
     """A step's part of dq. The first turn stores it in float32, the next ones add, and the last hands on the sum."""
     step = Step(*pipeline.read_message(shared.steps, n))
-    if step.turn > 0:
+    if (step.turn > 0) & (step.flags & AWAITED == 0):
         wait(shared.turn_came, n)
+        if shared.spare is None:
+            piece += fragments.load(slots, step.slot)
+        else:
+            piece += fragments.take((stage(shared.outs, n), shared.spare))
+    release(shared.queries, n)
     if step.flags & AWAITED != 0:
         if step.turn == 0:
             fragments.store(slots, step.slot, piece)
         else:
+            wait(shared.turn_came, n)
             fragments.add(slots, step.slot, piece)
     else:
-        if step.turn > 0:
-            piece += fragments.load(slots, step.slot)
         shared.grad_scores.index(1 + pipeline.opaque_zero(n, 0)).store((piece * scale).to(shared.grad_scores.dtype))
         fence_async_shared()
     arrive_at(gl.to_tensor(STEPPED), gl.to_tensor(WARPGROUP_AND_WRITER))
@@ -62,6 +66,7 @@ def _steps(
     n: gl.tensor,
     taken: gl.tensor,
     bias: gl.tuple,
+    terms: Stats,
     noise: Dropout,
     sizes: Sizes,
     scales: Scales,
@@ -76,18 +81,18 @@ def _steps(
         at, few = Cursor(t, n, taken, step.gap, step.flags), step.flags & FEW != 0
         if step.flags & FIRST_ONLY != 0:
             if spec.NARROW and few:
-                first, grad_q = run_step(accs[:2], at, bias, noise, sizes, scales, shared, spec, ROWS // 2, 3)
+                first, grad_q = run_step(accs[:2], at, bias, terms, noise, sizes, scales, shared, spec, ROWS // 2, 3)
             else:
-                first, grad_q = run_step(accs[:2], at, bias, noise, sizes, scales, shared, spec, ROWS, 1)
+                first, grad_q = run_step(accs[:2], at, bias, terms, noise, sizes, scales, shared, spec, ROWS, 1)
             accs = first + accs[2:]
         elif (spec.LEFT and bias is None) and step.flags & SECOND_ONLY != 0:
             later = Cursor(t + 1, n, taken, step.gap + ROWS, step.flags)
-            second, grad_q = run_step(accs[2:], later, bias, noise, sizes, scales, shared, spec, ROWS, 2)
+            second, grad_q = run_step(accs[2:], later, bias, terms, noise, sizes, scales, shared, spec, ROWS, 2)
             accs = accs[:2] + second
         elif spec.NARROW and few:
-            accs, grad_q = run_step(accs, at, bias, noise, sizes, scales, shared, spec, ROWS // 2, 2)
+            accs, grad_q = run_step(accs, at, bias, terms, noise, sizes, scales, shared, spec, ROWS // 2, 2)
         else:
-            accs, grad_q = run_step(accs, at, bias, noise, sizes, scales, shared, spec, ROWS, 0)
+            accs, grad_q = run_step(accs, at, bias, terms, noise, sizes, scales, shared, spec, ROWS, 0)
         _send_queries(grad_q, slots, n, with_dropout(scales.gradient, noise), shared)
         n, taken, more = n + 1, taken + gl.where(step.flags & FIRST_ONLY != 0, 1, 2), step.flags & MORE != 0
     return accs, n, taken
@@ -120,6 +125,7 @@ def _consume(
     slots: gl.tensor,
     padding: Padding,
     bias: gl.tuple,
+    terms: Stats,
     noise: Dropout,
     sizes: Sizes,
     scales: Scales,
@@ -137,7 +143,7 @@ def _consume(
             if padding is not None and message.holes != 0:
                 for which in gl.static_range(2):
                     keys.clear_hidden(shared.keys, use, which)
-        accs, n, taken = _steps(slots, message, t, n, taken, bias, noise, sizes, scales, shared, spec)
+        accs, n, taken = _steps(slots, message, t, n, taken, bias, terms, noise, sizes, scales, shared, spec)
         message = Round(*pipeline.read_message(shared.rounds.messages, r)[:7])  # it would take registers throughout
         for use in range(t, t + message.blocks):
             release(shared.keys.pipe, use)
@@ -160,11 +166,14 @@ def short_backward(
     stray: Strided,
     bias_blocks: tma.tensor_descriptor,
     learned: Learned,
+    terms: Stats,
+    gains: Stats,
     lse: Stats,
     grad_lse: Stats,
     sinks: gl.tensor,
     sink_parts: Stats,
     slots: gl.tensor,
+    slot_halves: tma.tensor_descriptor,
     deltas: gl.tensor,
     table: gl.tensor,
     counters: gl.tensor,
@@ -180,18 +189,31 @@ def short_backward(
     `stray` is `grad_q`, if tiles may be outside every sequence. With `splits`, the keys' and values' gradients are
     float32 parts, one batch after another.
     """
-    blocks, grads, shared = (q, k, v, grad_out, out), (grad_k, grad_v, stray), backward_shared.allocate(q.dtype)
+    blocks, grads = (q, k, v, grad_out, out), (grad_k, grad_v, stray)
+    spare = gl.allocate_shared_memory(q.dtype, [ROWS, ROWS], tma_copy.SWIZZLED) if bias_blocks is None else None
+    shared = Shared(*backward_shared.allocate(q.dtype), spare)
     bias = None if bias_blocks is None else (bias_blocks, biases.allocate(bias_blocks), learned)
     fence_async_shared()
     gl.warp_specialize(
         [
             (
                 _consume,
-                (grads, slots, padding, None if bias_blocks is None else bias, noise, sizes, scales, shared, spec),
+                (
+                    grads,
+                    slots,
+                    padding,
+                    None if bias_blocks is None else bias,
+                    terms,
+                    noise,
+                    sizes,
+                    scales,
+                    shared,
+                    spec,
+                ),
             ),
-            (backward_producer.produce, (blocks, table, counters, padding, noise, sizes, splits, shared)),
-            (backward_helpers.preprocess, (lse, grad_lse, deltas, sinks, sink_parts, learned, noise, shared)),
-            (backward_helpers.write, (grad_q, slots, counters + 1, shared)),
+            (backward_producer.produce, (blocks, table, counters, padding, noise, sizes, splits, learned, shared)),
+            (backward_helpers.preprocess, (lse, grad_lse, deltas, sinks, sink_parts, gains, noise, shared)),
+            (backward_helpers.write, (grad_q, slots, slot_halves, counters + 1, shared)),
         ],
         [1, 2, 1],
         [24, 24, 24],

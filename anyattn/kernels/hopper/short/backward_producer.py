@@ -20,6 +20,7 @@ from anyattn.kernels.hopper.short.backward_shared import (
     Shared,
     Step,
 )
+from anyattn.kernels.hopper.short.biases import Learned
 from anyattn.kernels.hopper.short.keys import Padding
 from anyattn.kernels.portable.arguments import UNBOUNDED, Dropout
 
@@ -91,6 +92,7 @@ def produce(
     noise: Dropout,
     sizes: Sizes,
     splits: gl.tensor,
+    learned: Learned,
     shared: Shared,
 ) -> None:
     """The last queries go first, so that under a window a tile is first done with those that the next waits for."""
@@ -102,6 +104,9 @@ def produce(
         if splits is not None:
             work_id, split = work_id // splits, work_id % splits
         tile = scheduler.tile_of(table, sizes, work_id, 1, False)[0]
+        if learned is not None and learned.by_head != 0:
+            unit = tile.sequence * sizes.kv_heads + tile.head
+            tile = Work(*tile[:4], unit % sizes.sequences, *tile[5:8], unit // sizes.sequences)
         begin, finish = split, gl.cdiv(tile.q_len, ROWS)
         if splits is not None:
             begin, finish = part_of(finish, split, splits)

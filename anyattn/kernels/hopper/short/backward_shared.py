@@ -62,13 +62,15 @@ class Shared(NamedTuple):
     measured: Any  # those four are written
     grad_scores: Any  # one for each block of keys; the second then takes the queries' gradient
     sent: Any  # that has left it
-    turn_came: Any  # the earlier turns' parts of the queries' gradient are in its slot
+    turn_came: Any  # the earlier turns' parts of dq are in its slot, or on the last turn on chip
+    spare: Any  # takes half of those parts, and the step's idle place in `outs` the other; a bias leaves no room for it
 
 
 @gluon.jit
-def allocate(DTYPE: gl.constexpr) -> Shared:
+def allocate(DTYPE: gl.constexpr) -> gl.tuple:
+    """All of `Shared` but `spare`: a function cannot return None."""
     queries = gl.allocate_shared_memory(DTYPE, [2 * _STAGES, ROWS, ROWS], SWIZZLED)
-    return Shared(
+    return (
         pipeline.queue(4, 8, 1),
         keys.allocate(DTYPE, _STAGES),
         Pipeline(queries, pipeline.barriers(_STAGES, 1), pipeline.barriers(_STAGES, 1)),

@@ -6,14 +6,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from anyattn.kernels.hopper import pipeline, scheduler, softmax, wgmma
+from anyattn.kernels.hopper import additive, pipeline, scheduler, softmax, wgmma
 from anyattn.kernels.hopper.arguments import ROWS, Config, Scales, Sizes
-from anyattn.kernels.hopper.pipeline import opaque_zero, paired, release, stage, wait
+from anyattn.kernels.hopper.pipeline import opaque_zero, paired, stage, wait
 from anyattn.kernels.hopper.primitives import if_kept, sync_warps, tanh
 from anyattn.kernels.hopper.short import biases
 from anyattn.kernels.hopper.short.backward_shared import HOLES, MORE, Shared, Step, next_step
 from anyattn.kernels.hopper.tma_copy import Coords
-from anyattn.kernels.portable.arguments import Dropout
+from anyattn.kernels.portable.arguments import Dropout, Stats
 from anyattn.kernels.portable.scores import INFINITY, LOG2E
 
 
@@ -102,6 +102,7 @@ def run_step(
     accs: gl.tuple,
     at: Cursor,
     bias: gl.tuple,
+    terms: Stats,
     noise: Dropout,
     sizes: Sizes,
     scales: Scales,
@@ -110,7 +111,7 @@ def run_step(
     QUERIES: gl.constexpr,
     BRANCH: gl.constexpr,
 ) -> gl.tuple:
-    """Adds to the keys' and the values' gradients of one or two blocks. Also gives their part of the queries'.
+    """Adds to the keys' and the values' gradients of one or two blocks. Also gives their part of dq.
 
     Queries past `QUERIES` must not exist. `BRANCH` differs between the callers.
     """
@@ -123,6 +124,9 @@ def run_step(
         t, n = at.t + zero, at.n + zero
         q, grad_out = paired(shared.queries, n, 0).slice(0, QUERIES), paired(shared.queries, n, 1).slice(0, QUERIES)
         scores = wgmma.start(paired(shared.keys.pipe, t + half, 0), q.permute((1, 0)))
+        if terms is not None:
+            queries, key = _bias_coords(sizes, Step(*pipeline.read_message(shared.steps, n)), half)
+            key_bias = additive.load_by_row(terms, additive.row_of(terms, queries.outer, queries.head), key, QUERIES)
         if half == 0:
             wait(shared.measured, n)
         else:
@@ -139,7 +143,12 @@ def run_step(
             x = warpgroup_mma_wait(1, deps=[scores])
             if spec.SOFTCAP:
                 x = tanh(x * scales.tanh)
-            exponent = softmax.exponent(x, scales.logits, row_lse, spec.EXACT_SCALE)
+            if terms is None:
+                exponent = softmax.exponent(x, scales.logits, row_lse, spec.EXACT_SCALE)
+            else:
+                exponent = (gl.fma(x, scales.gradient, key_bias) - row_lse) * LOG2E + _by_query(
+                    shared.gains, n, QUERIES
+                )
         weights = gl.exp2(_masked(exponent, tags, at.gap + half * ROWS, at.flags & HOLES != 0, noise, sizes, spec))
         kept, grad_scores = _through_softmax(weights, grad_weights, tags, shared, n, noise)
         if bias is not None:
@@ -150,7 +159,7 @@ def run_step(
         running = warpgroup_mma(passed, q, accs[2 * half], is_async=True), values, kept, passed
         if half > 0:
             pipeline.wait_empty(shared.sent, n)
-        shared.grad_scores.index(half + zero).store(wgmma.widened(grad_scores))
+        shared.grad_scores.index(half + zero).store(wgmma.widened(grad_scores, ROWS))
     fence_async_shared()
     sync_warps()
     acc_dq, zero = wgmma.zeros(ROWS), opaque_zero(at.n, 3 * BRANCH + 2)
@@ -161,5 +170,4 @@ def run_step(
     if HALVES == 1:
         pipeline.wait_empty(shared.sent, n)
     acc_dk, acc_dv, _, _, acc_dq = warpgroup_mma_wait(0, deps=running + (acc_dq,))  # noqa: RUF005
-    release(shared.queries, n)
     return done + (acc_dk, acc_dv), acc_dq  # noqa: RUF005

@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from anyattn.kernels.hopper import pipeline, softmax, wgmma
+from anyattn.kernels.hopper import additive, pipeline, softmax, wgmma
 from anyattn.kernels.hopper.arguments import ROWS, Config, Scales, Sizes
 from anyattn.kernels.hopper.pipeline import paired, release, signal, stage, wait
 from anyattn.kernels.hopper.primitives import if_kept, sync_warps, tanh
@@ -81,6 +81,7 @@ def _block(
     at: _Cursor,
     padding: Padding,
     bias: gl.tuple,
+    terms: Stats,
     noise: Dropout,
     scales: Scales,
     shared: Shared,
@@ -103,18 +104,24 @@ def _block(
         if bias is not None:
             sync_warps()
             _request_bias(bias, shared, at.r, at.block + (half + 1) // HALVES, (half + 1) % HALVES, spec)
+        if terms is not None:
+            tile = Tile(*pipeline.read_message(shared.tiles.messages, at.r)[:7])
+            row = additive.row_of(terms, tile.sequence, tile.head + skipped_by(half, spec)[1])
+            bias_block = additive.load_by_column(terms, row, tile.key + at.block * ROWS, KEYS)
         x = warpgroup_mma_wait(0, deps=[scores])
-        if bias is not None:
+        if bias is not None or terms is not None:
             x = gl.fma(x, scales.gradient, bias_block.to(gl.float32))
         if spec.SOFTCAP:
             x = tanh(x * scales.tanh)
         x = _masked(x, message, skipped_by(half, spec)[0], padding, shared, at.t, spec)
-        x, row_max, row_sum, rescale = softmax.advance(x, row_max, row_sum, scales.logits if bias is None else 1.0)
+        x, row_max, row_sum, rescale = softmax.advance(
+            x, row_max, row_sum, scales.logits if bias is None and terms is None else None
+        )
         if noise is not None:
             tags = wgmma.by_column(stage(shared.keys.tags, at.t), KEYS)
             x = if_kept(x, wgmma.by_row(drawn[half], x), tags, noise.threshold)
         weights = wgmma.operand(x, k.dtype, ROWS)
-        values = warpgroup_mma(weights, v, softmax.times(acc, rescale), is_async=True)
+        values = warpgroup_mma(weights, v, acc * wgmma.by_row(rescale, acc), is_async=True)
         # Starting the next half's scores before this wait would take more registers than three programs have.
         advanced += ((warpgroup_mma_wait(0, deps=[values, weights])[0], row_max, row_sum),)
     return advanced
@@ -130,6 +137,7 @@ def _tile(
     sinks: gl.tensor,
     padding: Padding,
     bias: gl.tuple,
+    terms: Stats,
     noise: Dropout,
     scales: Scales,
     shared: Shared,
@@ -154,9 +162,11 @@ def _tile(
             keys.clear_hidden(shared.keys, t, 1)
         cursor = _Cursor(r, u, t, t - start, taken + (t - start) * HALVES)
         if spec.NARROW and message[2] < ROWS // 2:
-            states = _block(states, drawn, message, cursor, padding, bias, noise, scales, shared, spec, ROWS // 2)
+            states = _block(
+                states, drawn, message, cursor, padding, bias, terms, noise, scales, shared, spec, ROWS // 2
+            )
         else:
-            states = _block(states, drawn, message, cursor, padding, bias, noise, scales, shared, spec, ROWS)
+            states = _block(states, drawn, message, cursor, padding, bias, terms, noise, scales, shared, spec, ROWS)
         release(shared.keys.pipe, t)
     tile = Tile(*pipeline.read_message(shared.tiles.messages, r)[:7])
     sync_warps()
@@ -164,11 +174,16 @@ def _tile(
         tokens, heads = skipped_by(half, spec)
         at, row = Coords(tile.sequence, tile.token + tokens, tile.head + heads), wgmma.row_index(ROWS)
         factor, row_lse = softmax.finish(
-            states[half][1], states[half][2], sinks, at.head, scales.logits if bias is None else 1.0
+            states[half][1],
+            states[half][2],
+            sinks,
+            at.head,
+            scales.logits if bias is None and terms is None else None,
+            shared.halves.buffers.dtype,
         )
         first = at.outer * lse.batch_stride + at.head * lse.head_stride + at.token
         gl.store(lse.data + first + row, row_lse, row < tile.present - tokens)
-        piece = softmax.times(states[half][0], factor if noise is None else factor * noise.scale)
+        piece = states[half][0] * wgmma.by_row(factor if noise is None else factor * noise.scale, states[half][0])
         stage(shared.halves.buffers, u + half).store(piece.to(shared.halves.buffers.dtype))
         fence_async_shared()
         signal(shared.finished, u + half)
@@ -181,6 +196,7 @@ def _consume(
     sinks: gl.tensor,
     padding: Padding,
     bias: gl.tuple,
+    terms: Stats,
     noise: Dropout,
     scales: Scales,
     shared: Shared,
@@ -191,9 +207,9 @@ def _consume(
     halves, blocks = next_tile(shared, r)[4:6]
     while halves > 0:
         if spec.PACK_GQA > 1 or halves > 1:
-            _tile(r, u, t, taken, lse, sinks, padding, bias, noise, scales, shared, spec, 2)
+            _tile(r, u, t, taken, lse, sinks, padding, bias, terms, noise, scales, shared, spec, 2)
         else:
-            _tile(r, u, t, taken, lse, sinks, padding, bias, noise, scales, shared, spec, 1)
+            _tile(r, u, t, taken, lse, sinks, padding, bias, terms, noise, scales, shared, spec, 1)
         r, u, t, taken = r + 1, u + halves, t + blocks, taken + halves * blocks
         halves, blocks = next_tile(shared, r)[4:6]
 
@@ -205,6 +221,7 @@ def short_forward(
     v: tma.tensor_descriptor,
     out: tma.tensor_descriptor,
     bias_blocks: tma.tensor_descriptor,
+    terms: Stats,
     lse: Stats,
     sinks: gl.tensor,
     table: gl.tensor,
@@ -220,7 +237,10 @@ def short_forward(
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_consume, (lse, sinks, padding, None if bias_blocks is None else bias, noise, scales, shared, spec)),
+            (
+                _consume,
+                (lse, sinks, padding, None if bias_blocks is None else bias, terms, noise, scales, shared, spec),
+            ),
             (forward_producer.produce, ((q, k, v), table, counter, padding, noise, sizes, shared, spec)),
             (forward_producer.write, (out, shared, spec)),
         ],

@@ -21,7 +21,7 @@ from anyattn.kernels.plan import plan_of
 from anyattn.kernels.portable.arguments import Dropout, scores
 
 _LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-MOST_MASKED = tl.constexpr(2048)  # keys
+_CHUNK = tl.constexpr(2048)
 
 
 class Padding(NamedTuple):
@@ -73,13 +73,17 @@ def start(call: Call, counters: int) -> tuple[Tensor, Padding | None]:
 
 @triton.jit
 def _find_ranges(padding: Padding, length: tl.tensor, zeros: tl.tensor, count: tl.tensor) -> None:
-    sequence, index = tl.program_id(0), tl.arange(0, MOST_MASKED)
-    live = tl.load(padding.mask + sequence * padding.batch_stride + index, index < length, 0) != 0
-    for first in range(sequence * MOST_MASKED, count, tl.num_programs(0) * MOST_MASKED):
-        tl.store(zeros + first + index, 0, first + index < count)
-    high = tl.max(tl.where(live, index, 0), 0)
-    tl.store(padding.ranges + 2 * sequence, tl.min(tl.where(live, index, high), 0))
+    sequence, index = tl.program_id(0), tl.arange(0, _CHUNK)
+    low, high = length, length * 0
+    for first in range(0, length, _CHUNK):
+        key = first + index
+        live = tl.load(padding.mask + sequence * padding.batch_stride + key, key < length, 0) != 0
+        low = tl.minimum(low, tl.min(tl.where(live, key, length), 0))
+        high = tl.maximum(high, tl.max(tl.where(live, key, 0), 0))
+    tl.store(padding.ranges + 2 * sequence, tl.minimum(low, high))
     tl.store(padding.ranges + 2 * sequence + 1, high)
+    for first in range(sequence * _CHUNK, count, tl.num_programs(0) * _CHUNK):
+        tl.store(zeros + first + index, 0, first + index < count)
 
 
 @gluon.jit
@@ -96,12 +100,8 @@ def read_tags(padding: Padding, noise: Dropout, tile: Work, first: gl.tensor, wa
     key, tag = first + gl.arange(0, ROWS, LANES), 1
     live = (key < tile.k_len) & wanted
     if noise is not None:
-        tag = (
-            gl.load(
-                noise.queries + noise.key_offset + tile.sequence * noise.k_batch_stride + tile.k_start + key, live, 0
-            )
-            | 1
-        )
+        first_key = noise.key_offset + tile.sequence * noise.k_batch_stride + tile.k_start
+        tag = gl.load(noise.queries + first_key + key, live, 0) | 1
     if padding is not None:
         live = gl.load(padding.mask + tile.sequence * padding.batch_stride + key, live, 0) != 0
     return gl.where(live, tag, 0)

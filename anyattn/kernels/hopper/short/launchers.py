@@ -1,4 +1,4 @@
-"""Which calls suit the short-sequence kernels, and their launches."""
+"""Launches the short-sequence kernels."""
 
 from typing import Any
 
@@ -7,60 +7,51 @@ from torch import Tensor
 
 from anyattn.core.alignment import with_aligned_rows
 from anyattn.core.call import Attended, Call, Gradients, empty_lse, empty_output
-from anyattn.kernels import portable as portable
+from anyattn.kernels import portable
 from anyattn.kernels.common.tiles import tile_list
-from anyattn.kernels.hopper import heuristics
+from anyattn.kernels.hopper import additive, fragments, heuristics, renormalize
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Config, Sizes
 from anyattn.kernels.hopper.short import backward_kernel, biases, forward_kernel, keys
 from anyattn.kernels.hopper.tma_copy import blocks_of, strided
 from anyattn.kernels.launch import cdiv, target
 from anyattn.kernels.plan import plan_of
-from anyattn.kernels.portable.arguments import Dropout, Stats, dropping, scores, stats
+from anyattn.kernels.portable.arguments import UNBOUNDED, Dropout, Stats, dropping, scores, stats
 from anyattn.kernels.portable.splits import add_up
 
 _ROWS, _TILE = ROWS.value, TILE.value
-_FORWARD_KEYS, _BACKWARD_KEYS = 2048, 512  # with more, the larger tiles of the other kernels win
-_NARROW_BAND = 256  # keys beside the diagonal, of which a block of queries meets at most four tiles
 _FORWARD_PROGRAMS, _BACKWARD_PROGRAMS = 3, 2  # on an SM
 _ABREAST = 24 * 512  # queries that advance together, so that a tile starts about a step after the one before it
+_CHAIN = 512  # keys; with more, the tiles must trail further, or the last would wait for all the others' turns
 _ROUND_STEPS = 2  # what starting and ending a round costs, in steps, when it writes float32 parts
 
 
 def _is_padding(mask: Tensor) -> bool:
     """Whether it hides the same keys from every query and head."""
     found = scores(mask)
-    return found.CONTIGUOUS and not (found.HEADED or found.ROWS) and mask.shape[-1] <= keys.MOST_MASKED.value
+    return found.CONTIGUOUS and not (found.HEADED or found.ROWS)
 
 
-def _serves(call: Call) -> bool:
+def serves(call: Call) -> bool:
     if max(call.q.shape[-1], call.v.shape[-1]) > _ROWS or call.dropout == 1 or call.ranges is not None:
         return False
-    if call.bias is not None and not (biases.fits(call, call.bias) and call.k.shape[1] <= _BACKWARD_KEYS):
+    if call.alibi_slopes is not None or call.block_mask is not None:
         return False
-    return call.block_mask is None and (call.mask is None or _is_padding(call.mask))
-
-
-def suits_forward(call: Call, sizes: Sizes) -> bool:
-    short = call.packing is not None or min(sizes.k_len, sizes.left + sizes.right) <= _FORWARD_KEYS
-    return _serves(call) and (short or call.dropout > 0)
-
-
-def _is_windowed(call: Call, sizes: Sizes) -> bool:
-    """Whether the backward takes sequences of any length. Every packed token must then be both a query and a key."""
-    if call.packing is None:
-        return sizes.left + sizes.right <= _NARROW_BAND and sizes.k_len > _BACKWARD_KEYS
-    return sizes.left + sizes.right <= _NARROW_BAND and call.packing is call.kv_packing and sizes.q_len == sizes.k_len
-
-
-def suits_backward(call: Call, sizes: Sizes, grad_lse: Tensor | None) -> bool:
-    """Of other packed calls, it takes only the short sequences; causal ones are expected to be long."""
-    if not _serves(call) or (call.sinks is not None and grad_lse is not None):
+    if call.bias is not None and not (additive.has_key_bias(call) or biases.fits(call, call.bias)):
         return False
-    if _is_windowed(call, sizes):
-        return True
-    if call.packing is None:
-        return sizes.k_len <= _BACKWARD_KEYS
-    return call.sinks is None and (call.dropout > 0 or (call.left is None and call.right is None))
+    return call.mask is None or _is_padding(call.mask)
+
+
+def serves_dense(call: Call) -> bool:
+    return call.packing is None and serves(call)
+
+
+def serves_any_length(call: Call) -> bool:
+    """In a packed call, every token must be both a query and a key."""
+    return serves(call) and (call.packing is None or (call.packing is call.kv_packing and len(call.q) == len(call.k)))
+
+
+def serves_packed(call: Call) -> bool:
+    return call.packing is not None and call.sinks is None and serves(call)
 
 
 def _registers(programs: int) -> int:
@@ -68,10 +59,10 @@ def _registers(programs: int) -> int:
     return 2**16 // (programs * 256) // 8 * 8
 
 
-def _with_band(config: Config, call: Call, backward: bool) -> Config:
+def _config(call: Call, pack_gqa: int, backward: bool) -> Config:
     left, right = call.left is not None, call.right is not None
     long_code = left or right or call.bias is not None or (backward and call.dropout > 0)  # more would miss its cache
-    return config._replace(LEFT=left, RIGHT=right, NARROW=not long_code)
+    return heuristics.config(call, backward)._replace(PACK_GQA=pack_gqa, LEFT=left, RIGHT=right, NARROW=not long_code)
 
 
 def _noise(call: Call) -> Dropout | None:
@@ -84,6 +75,7 @@ def _descriptors(**tensors: Tensor) -> dict[str, Any]:
 
 
 def forward(call: Call, sizes: Sizes) -> Attended:
+    call, terms = additive.prepare(call)
     pack_gqa = 2 - sizes.group % 2
     tiles = tile_list(call, "q", _TILE, pack_gqa)
     sizes = heuristics.independent(sizes, tiles.size, sizes.heads // pack_gqa, 4 * _ROWS * pack_gqa / sizes.group)
@@ -93,7 +85,8 @@ def forward(call: Call, sizes: Sizes) -> Attended:
         forward_kernel.short_forward,
         (min(sizes.work_count, target(out.device).num_sms * _FORWARD_PROGRAMS),),
         **_descriptors(q=call.q, k=call.k, v=call.v, out=out),
-        bias_blocks=None if call.bias is None else biases.blocks_of(call.bias),
+        bias_blocks=None if call.bias is None or terms else biases.blocks_of(call.bias),
+        terms=terms,
         lse=stats(lse),
         sinks=None if call.sinks is None else call.sinks.contiguous(),
         table=tiles.table,
@@ -102,25 +95,18 @@ def forward(call: Call, sizes: Sizes) -> Attended:
         noise=_noise(call),
         sizes=sizes,
         scales=heuristics.scales(call),
-        spec=_with_band(Config(SOFTCAP=call.softcap is not None, PACK_GQA=pack_gqa), call, backward=False),
+        spec=_config(call, pack_gqa, backward=False),
         maxnreg=_registers(_FORWARD_PROGRAMS),
     )
     return Attended(out, lse)
 
 
-def _packed_limit(group: int) -> int:
-    """No tile may keep one program busy for long."""
-    return _BACKWARD_KEYS if group == 1 else 256 if group <= 4 else _TILE
-
-
 def _splits(sizes: Sizes, programs: int) -> int:
     """Into how many parts to cut each tile's queries, so that the last program ends soonest."""
-    blocks = cdiv(sizes.q_len, _ROWS)
+    blocks, tiles = cdiv(sizes.q_len, _ROWS), sizes.sequences * sizes.kv_heads * cdiv(sizes.k_len, _TILE)
 
     def steps(splits: int) -> int:
-        return cdiv(sizes.work_count * splits, programs) * (
-            cdiv(blocks, splits) * sizes.group + _ROUND_STEPS * (splits > 1)
-        )
+        return cdiv(tiles * splits, programs) * (cdiv(blocks, splits) * sizes.group + _ROUND_STEPS * (splits > 1))
 
     return min(range(1, max(1, min(blocks // 4, 16)) + 1), key=steps)
 
@@ -131,18 +117,42 @@ def _key_gradient(x: Tensor, splits: int) -> Tensor:
     return x.new_empty((splits * len(x), *x.shape[1:]), dtype=torch.float32)
 
 
-def backward(call: Call, sizes: Sizes, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-    q, bias, noise = call.q, call.bias, _noise(call)
-    sizes, spec = (
+def dense_backward(call: Call, sizes: Sizes, attended: Attended, grad_out: Tensor, grad_lse: Any) -> Gradients:
+    splits = _splits(sizes, _BACKWARD_PROGRAMS * target(call.q.device).num_sms)
+    sizes = sizes._replace(together=int(min(_ABREAST * max(sizes.k_len / _CHAIN, 1) ** 2, UNBOUNDED)))
+    plan_of(call.q).rehearse(_backward, call, sizes, attended, grad_out, grad_lse, 1 if splits > 1 else 2)
+    return _backward(call, sizes, attended, grad_out, grad_lse, splits)
+
+
+def windowed_backward(call: Call, sizes: Sizes, attended: Attended, grad_out: Tensor, grad_lse: Any) -> Gradients:
+    """Neighbouring tiles start together, since they meet their common queries at different steps."""
+    return _backward(call, sizes._replace(together=0), attended, grad_out, grad_lse)
+
+
+def packed_backward(call: Call, sizes: Sizes, attended: Attended, grad_out: Tensor, grad_lse: Any) -> Gradients:
+    """The portable kernels take the sequences whose tiles would keep one program busy for long."""
+    limit = _CHAIN if sizes.group == 1 else 256 if sizes.group <= 4 else _TILE
+    grads = _backward(call, sizes._replace(together=_ABREAST), attended, grad_out, grad_lse, limit=limit)
+    return portable.backward(call, attended, grad_out, grad_lse, portable.Begun(list(grads[:3]), limit))
+
+
+def _backward(
+    call: Call,
+    sizes: Sizes,
+    attended: Attended,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    splits: int = 1,
+    limit: int = 0,
+) -> Gradients:
+    """With a `limit`, only of the sequences that have up to so many keys."""
+    call, terms = additive.prepare(call)
+    q, bias, noise = call.q, call.bias if call.bias_grad else None, _noise(call)
+    tiles, sizes = (
+        tile_list(call, "whole" if limit else "k", _TILE, 1, limit),
         heuristics.with_slots(call, sizes, _ROWS),
-        _with_band(heuristics.backward_config(call), call, backward=True),
     )
-    programs, windowed = _BACKWARD_PROGRAMS * target(q.device).num_sms, _is_windowed(call, sizes)
-    limit = 0 if call.packing is None or windowed else _packed_limit(sizes.group)
-    tiles = tile_list(call, "whole" if limit else "k", _TILE, 1, limit)
-    together = 0 if windowed else _ABREAST
-    sizes = sizes._replace(work_count=tiles.size * sizes.kv_heads, units=sizes.kv_heads, together=together)
-    splits = _splits(sizes, programs) if call.packing is None and not windowed else 1
+    sizes = sizes._replace(work_count=tiles.size * sizes.kv_heads, units=sizes.kv_heads)
     grads = [empty_output(q, q.shape[-1]), _key_gradient(call.k, splits), _key_gradient(call.v, splits)]
     slots = sizes.head_slots * sizes.heads if (limit or sizes.k_len) > _TILE else 0
     dq_sums = q.new_empty((max(slots, 1), _ROWS, _ROWS), dtype=torch.float32)
@@ -153,21 +163,24 @@ def backward(call: Call, sizes: Sizes, attended: Attended, grad_out: Tensor, gra
     deltas, sink_parts, counters = zeros.split(lengths)
     per_sequence = cdiv(sizes.q_len, _ROWS) if call.packing is None else 1
     by_block = Stats(sink_parts.view(torch.float32), 2 * per_sequence, 2 * blocks)
-    learned = None if bias is None else biases.prepare(call, bias, sizes, attended.lse, spec)
+    learned = None if bias is None else biases.prepare(call, sizes)
     plan_of(q).launch(
         backward_kernel.short_backward,
-        (min(tiles.most * sizes.kv_heads * splits, programs),),
+        (min(tiles.most * sizes.kv_heads * splits, _BACKWARD_PROGRAMS * target(q.device).num_sms),),
         **_descriptors(q=q, k=call.k, v=call.v, grad_out=grad_out, out=attended.out, grad_q=grads[0]),
         grad_k=strided(grads[1]),
         grad_v=strided(grads[2]),
-        stray=strided(grads[0]) if windowed and call.packing is not None else None,
+        stray=strided(grads[0]) if call.packing is not None and not limit else None,
         bias_blocks=None if bias is None else biases.blocks_of(bias),
         learned=learned,
+        terms=terms,
+        gains=renormalize.gains(call, sizes, attended.lse),
         lse=stats(attended.lse),
         grad_lse=None if grad_lse is None else stats(grad_lse),
         sinks=None if call.sinks is None else call.sinks.contiguous(),
         sink_parts=None if call.sinks is None else by_block,
         slots=dq_sums,
+        slot_halves=fragments.halves_of(dq_sums),
         deltas=deltas,
         table=tiles.table,
         counters=counters,
@@ -176,11 +189,9 @@ def backward(call: Call, sizes: Sizes, attended: Attended, grad_out: Tensor, gra
         sizes=sizes,
         splits=splits if splits > 1 else None,
         scales=heuristics.scales(call),
-        spec=spec,
+        spec=_config(call, 1, backward=True),
         maxnreg=_registers(_BACKWARD_PROGRAMS),
     )
-    if limit:
-        return portable.backward(call, attended, grad_out, grad_lse, portable.Begun(grads, limit))
     if splits > 1:
         parts, grads[1:] = grads[1:], [x.new_empty(x.shape) for x in call[1:3]]
         add_up(parts, grads[1:], splits)

@@ -1,0 +1,98 @@
+"""Which kernels run each pass of a call, as measured on an H100. A pass takes the first row of its table that suits."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from anyattn.core.call import Attended, Call, Gradients
+from anyattn.kernels import portable
+from anyattn.kernels.hopper import heuristics, launchers
+from anyattn.kernels.hopper.arguments import Sizes
+from anyattn.kernels.hopper.short import launchers as short
+from anyattn.kernels.plan import plan_of
+
+_SHORT_FORWARD_KEYS, _SHORT_BACKWARD_KEYS = 2048, 512  # with more, the larger tiles of the long kernels win
+_SHORT_BAND = 256  # keys beside the diagonal, of which a block of queries meets at most four tiles
+_OTHER_LENGTHS = 128, 2**14  # one on each side of every threshold
+
+
+class _Row(NamedTuple):
+    launcher: Callable[..., Any]
+    serves: Callable[[Call], bool] = lambda call: True
+    wins: Callable[[Call, Sizes], bool] = lambda call, sizes: True  # it reads lengths only from the sizes
+
+
+def _has_few_keys_forward(call: Call, sizes: Sizes) -> bool:
+    return call.packing is not None or min(sizes.k_len, sizes.left + sizes.right) <= _SHORT_FORWARD_KEYS
+
+
+def _fills_its_blocks(call: Call, sizes: Sizes) -> bool:
+    """Blocks of 128 keys are mostly waste in a narrow window, which at head size 64 outweighs their speed."""
+    return heuristics.padded_sizes(call)[0] > 64 or not heuristics.is_narrow(sizes) or call.alibi_slopes is not None
+
+
+def _has_few_keys_backward(call: Call, sizes: Sizes) -> bool:
+    return sizes.k_len <= _SHORT_BACKWARD_KEYS
+
+
+def _is_windowed(call: Call, sizes: Sizes) -> bool:
+    return sizes.left + sizes.right <= _SHORT_BAND
+
+
+def _expects_short_sequences(call: Call, sizes: Sizes) -> bool:
+    """Causal ones are expected to be long, but the long kernels have no dropout."""
+    return call.dropout > 0 or (call.left is None and call.right is None)
+
+
+def _needs_many_parts(call: Call, sizes: Sizes) -> bool:
+    """In a fixed order, every two sequences have their own parts of a bias's gradient, which grow with its area."""
+    return call.bias_grad and call.deterministic
+
+
+def _portable_forward(call: Call, sizes: Sizes) -> Attended:
+    return portable.forward(call)
+
+
+def _portable_backward(call: Call, sizes: Sizes, *given: Any) -> Gradients:
+    return portable.backward(call, *given)
+
+
+_FORWARD = (
+    _Row(short.forward, short.serves, _has_few_keys_forward),
+    _Row(launchers.forward, launchers.serves, _fills_its_blocks),
+    _Row(short.forward, short.serves),
+    _Row(_portable_forward),
+)
+_BACKWARD = (
+    _Row(short.dense_backward, short.serves_dense, _has_few_keys_backward),
+    _Row(_portable_backward, wins=_needs_many_parts),
+    _Row(short.windowed_backward, short.serves_any_length, _is_windowed),
+    _Row(short.packed_backward, short.serves_packed, _expects_short_sequences),
+    _Row(launchers.backward, launchers.serves_backward),
+    _Row(short.dense_backward, short.serves_dense),
+    _Row(_portable_backward),
+)
+
+
+def _launch(table: tuple[_Row, ...], call: Call, *given: Any) -> Any:
+    """The first call of a class also compiles the kernels that other lengths would get."""
+
+    def choose(sizes: Sizes) -> Callable[..., Any]:
+        return next(row.launcher for row in table if row.serves(call) and row.wins(call, sizes))
+
+    sizes, plan = heuristics.measure(call), plan_of(call.q)
+    chosen = choose(sizes)
+    if plan.rehearses:
+        for other in dict.fromkeys(choose(sizes._replace(k_len=length)) for length in _OTHER_LENGTHS):
+            if other is not chosen:
+                plan.rehearse(other, call, sizes, *given)
+    return chosen(call, sizes, *given)
+
+
+def forward(call: Call) -> Attended:
+    return _launch(_FORWARD, call)
+
+
+def backward(call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+    return _launch(_BACKWARD, call, attended, grad_out, grad_lse)
