@@ -20,6 +20,7 @@ class Config(NamedTuple):
     VALUE_WIDTH: int = 64
     PROMPTS: bool = False
     ALIBI: bool = False  # what `additive` adds, if a kernel is given terms; or else it is a bias for each key
+    FUSED: bool = False  # the forward's exponent: see `softmax`
     EXACT_SCALE: bool = False  # a power of two, so that a logit needs no rounding of its own
     # Only the short-sequence kernels read these.
     LEFT: bool = False  # the band is bounded on this side

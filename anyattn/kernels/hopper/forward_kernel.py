@@ -108,10 +108,11 @@ def _advance(
     scale: gl.tensor,
     shared: Shared,
     n: gl.tensor,
+    spec: Config,
     SETTLE: gl.constexpr,
 ) -> gl.tuple:
     """The new weights, accumulator and row statistics, from the next block's scores and block `n`'s running matmul."""
-    x, row_max, row_sum, rescale = softmax.advance(x, row_max, row_sum, scale)
+    x, row_max, row_sum, rescale = softmax.advance(x, row_max, row_sum, scale, spec.FUSED)
     if SETTLE:
         settle(row_sum)
     acc = heads.finish(values, (weights,))
@@ -137,7 +138,7 @@ def _store_lse(
     """Stores the rows' LSE, and gives what their accumulators are multiplied by."""
     row = wgmma.row_index(spec.BLOCK)
     token, head = at.token + row // spec.PACK_GQA, at.head + row % spec.PACK_GQA
-    factor, row_lse = softmax.finish(row_max, row_sum, sinks, head, scale, DTYPE)
+    factor, row_lse = softmax.finish(row_max, row_sum, sinks, head, scale, spec.FUSED, DTYPE)
     if PACKED:
         gl.store(lse + head * sizes.q_len + (token - FAR + at.outer), row_lse, token < FAR)
     elif split is not None and at.outer < 0:
@@ -181,11 +182,11 @@ def _consume(
     D: gl.constexpr = shared.v.buffers.shape[2]
     MAIN: gl.constexpr = heads.main_part(spec.VALUE_WIDTH)
     LATER: gl.constexpr = heads.parts(spec.VALUE_WIDTH)
-    t, n, scale = gl.to_tensor(0), gl.to_tensor(0), scales.logits if terms is None or spec.ALIBI else None
+    t, n, scale = gl.to_tensor(0), gl.to_tensor(0), scales.logits if spec.FUSED else 1.0
     wait(shared.q.full, t)
     tile, q = pipeline.read_message(shared.tile_messages, t), paired(shared.q, t, HALF)
     x, clear = _masked_scores(_start_scores(q, shared, n, spec), mask_blocks, terms, scales, shared, n, spec, HALF, 0)
-    x, row_max, row_sum = softmax.weigh(x, softmax.begin(spec.BLOCK)[0], scale)
+    x, row_max, row_sum = softmax.weigh(x, softmax.begin(spec.BLOCK)[0], scale, spec.FUSED)
     weights = wgmma.operand(x, out.dtype, MAIN)
     while tile[0] > 0:
         at, acc = Coords(tile[1], tile[2] + HALF * (ROWS // spec.PACK_GQA), tile[3]), heads.zeros(spec.VALUE_WIDTH)
@@ -194,13 +195,17 @@ def _consume(
             if clear == 0:
                 scores, values = _start_scores(q, shared, n + 1, spec), _start_values(weights, shared, n, acc, spec)
                 x, clear = _masked_scores(scores, mask_blocks, terms, scales, shared, n + 1, spec, HALF, LATER)
-                weights, acc, row_max, row_sum = _advance(x, weights, values, row_max, row_sum, scale, shared, n, True)
+                weights, acc, row_max, row_sum = _advance(
+                    x, weights, values, row_max, row_sum, scale, shared, n, spec, True
+                )
                 n += 1
             # Even a branch that is not taken would cost these steps 5%.
             for _ in range(clear):
                 scores, values = _start_scores(q, shared, n + 1, spec), _start_values(weights, shared, n, acc, spec)
                 x = _scores(scores, terms, scales, shared, n + 1, spec, HALF, LATER)
-                weights, acc, row_max, row_sum = _advance(x, weights, values, row_max, row_sum, scale, shared, n, False)
+                weights, acc, row_max, row_sum = _advance(
+                    x, weights, values, row_max, row_sum, scale, shared, n, spec, False
+                )
                 n += 1
             clear = gl.to_tensor(0)
         release(shared.q, t)
@@ -211,7 +216,7 @@ def _consume(
             lse, sinks, split, sizes, at, row_max, row_sum, scale, spec, HALF, len(out.block_shape) == 5, out.dtype
         )
         x, clear = _masked_scores(scores, mask_blocks, terms, scales, shared, n + 1, spec, HALF, LATER)
-        x, row_max, row_sum = softmax.weigh(x, softmax.begin(spec.BLOCK)[0], scale)
+        x, row_max, row_sum = softmax.weigh(x, softmax.begin(spec.BLOCK)[0], scale, spec.FUSED)
         settle(row_sum)
         acc = heads.finish(values, (weights,))
         release(shared.v, n)

@@ -71,7 +71,7 @@ def forward(call: Call, sizes: Sizes) -> Attended:
         split=split,
         sizes=sizes,
         scales=heuristics.scales(call),
-        spec=heuristics.config(call, backward=False)._replace(BLOCK=block, PACK_GQA=pack_gqa),
+        spec=heuristics.config(call, backward=False)._replace(BLOCK=block, PACK_GQA=pack_gqa, FUSED=call.bias is None),
     )
     if split:
         split_kv.join(split, out, lse, sizes, pack_gqa)

@@ -3,9 +3,9 @@
 A logit is `x * scale`, rounded once to float32, and `row_max` is in the units of `x`. A row with one dominant key gets
 exactly that logit as its LSE, so the backward, which rounds likewise, finds a weight of 1 at any size of logit.
 
-The forward's exponent is a single fma; subtracting `row_max` first costs it 5 to 10%. All of a row's weights are then
-off by one factor, from the rounding of `row_max * scale`, which `finish` takes out. Where a `scale` is None, `x` has a
-bias in it and is a logit already. That does subtract first, since `finfo.min` would overflow.
+A `FUSED` exponent is a single fma, which makes the long forward 5% faster than subtracting `row_max` first. All of a
+row's weights are then off by one factor, from the rounding of `row_max * scale`, which `finish` takes out. That costs
+short sequences more than it saves, and a bias of `finfo.min` would overflow in it.
 """
 
 from triton.experimental import gluon
@@ -33,8 +33,8 @@ def begin(COLUMNS: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _exp(x: gl.tensor) -> gl.tensor:
-    return gl.exp2(x * LOG2E)
+def _exp(x: gl.tensor, scale: gl.tensor) -> gl.tensor:
+    return gl.exp2(x * (scale * LOG2E))
 
 
 @gluon.jit
@@ -56,43 +56,50 @@ def _logit(x: gl.tensor, scale: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def weigh(x: gl.tensor, row_max: gl.tensor, scale: gl.tensor) -> gl.tuple:
+def weigh(x: gl.tensor, row_max: gl.tensor, scale: gl.tensor, FUSED: gl.constexpr) -> gl.tuple:
     """A block's weights, the new `row_max`, and the block's own `row_sum`."""
     row_max = gl.maximum(row_max, gl.convert_layout(gl.max(x, 1), row_max.type.layout, assert_trivial=True))
-    if scale is None:
-        weights = _exp(x - wgmma.by_row(row_max, x))
-    else:
+    if FUSED:
         slope, offset = _line(row_max, scale)
         weights = gl.exp2(gl.fma(x, wgmma.by_row(slope, x), -wgmma.by_row(offset, x)))
+    else:
+        weights = _exp(x - wgmma.by_row(row_max, x), scale)
     return weights, row_max, _lane_sums(weights)
 
 
 @gluon.jit
-def advance(x: gl.tensor, row_max: gl.tensor, row_sum: gl.tensor, scale: gl.tensor) -> gl.tuple:
+def advance(x: gl.tensor, row_max: gl.tensor, row_sum: gl.tensor, scale: gl.tensor, FUSED: gl.constexpr) -> gl.tuple:
     """A block's weights, the new `row_max` and `row_sum`, and what the earlier weights are multiplied by."""
-    weights, new_max, block_sum = weigh(x, row_max, scale)
-    rescale = _exp(row_max - new_max) if scale is None else gl.exp2(_line(row_max, scale)[1] - _line(new_max, scale)[1])
+    weights, new_max, block_sum = weigh(x, row_max, scale, FUSED)
+    rescale = gl.exp2(_line(row_max, scale)[1] - _line(new_max, scale)[1]) if FUSED else _exp(row_max - new_max, scale)
     row_sum = row_sum * wgmma.by_row(rescale, row_sum) + gl.convert_layout(block_sum, row_sum.type.layout, True)
     return weights, new_max, row_sum, rescale
 
 
 @gluon.jit
 def finish(
-    row_max: gl.tensor, row_sum: gl.tensor, sinks: gl.tensor, head: gl.tensor, scale: gl.tensor, DTYPE: gl.constexpr
+    row_max: gl.tensor,
+    row_sum: gl.tensor,
+    sinks: gl.tensor,
+    head: gl.tensor,
+    scale: gl.tensor,
+    FUSED: gl.constexpr,
+    DTYPE: gl.constexpr,
 ) -> gl.tuple:
     """What the rows' accumulators are multiplied by, and their LSE. The weights were multiplied as `DTYPE`."""
     row_sum, factor = gl.convert_layout(gl.sum(row_sum, 1), row_max.type.layout), 1.0
-    if scale is not None:
+    if FUSED:
         slope, offset = _line(row_max, scale)
         largest = gl.where(row_sum == 0, 1.0, gl.exp2(gl.fma(row_max, slope, -offset)))
         # Counted as it was rounded, a lone weight gives exactly its value, and so no gradient to q and k.
         factor = row_sum / (row_sum + (largest.to(DTYPE).to(gl.float32) - largest)) / largest
-        row_max, row_sum = _logit(row_max, scale), row_sum / largest
+        row_sum = row_sum / largest
+    row_max = _logit(row_max, scale)
     if sinks is not None:
         sink = gl.load(sinks + head).to(gl.float32)
         new_max = gl.maximum(gl.maximum(row_max, sink), LOWEST)
-        rescale, row_max = _exp(row_max - new_max), new_max
-        factor, row_sum = gl.where(row_sum == 0, 0.0, factor * rescale), row_sum * rescale + _exp(sink - row_max)
+        rescale, row_max = _exp(row_max - new_max, 1.0), new_max
+        factor, row_sum = gl.where(row_sum == 0, 0.0, factor * rescale), row_sum * rescale + _exp(sink - row_max, 1.0)
     return gl.where(row_sum == 0, 0.0, factor / row_sum), row_max + log2(row_sum) * (1.0 / LOG2E)
 
 

@@ -81,13 +81,7 @@ def preprocess(
 
 
 @gluon.jit
-def write(
-    grad_q: tma.tensor_descriptor,
-    slots: gl.tensor,
-    slot_halves: tma.tensor_descriptor,
-    counters: gl.tensor,
-    shared: Shared,
-) -> None:
+def write(grad_q: tma.tensor_descriptor, slots: gl.tensor, counters: gl.tensor, shared: Shared) -> None:
     """Waits for each step's turn, and then passes it on, or stores the finished dq."""
     n, piece, storing = gl.to_tensor(0), shared.grad_scores.index(1), gl.to_tensor(False)
     step = next_step(shared, n)
@@ -101,10 +95,7 @@ def write(
         while count < step.turn:
             count = primitives.observe(counters + step.slot)
         storing = step.flags & AWAITED == 0
-        if shared.spare is not None and storing & (step.turn > 0):
-            fragments.request(slot_halves, step.slot, shared.turn_came.index(0), (stage(shared.outs, n), shared.spare))
-        else:
-            signal(shared.turn_came, n)
+        signal(shared.turn_came, n)
         primitives.meet_at(gl.to_tensor(STEPPED), gl.to_tensor(WARPGROUP_AND_WRITER))
         if storing:
             tma_copy.store(grad_q, keys.coords(grad_q, step, 0, 0), 0, piece)

@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from anyattn.kernels.hopper import fragments, pipeline, tma_copy, wgmma
 from anyattn.kernels.hopper.arguments import ROWS, Config, Scales, Sizes, Strided
-from anyattn.kernels.hopper.pipeline import release, signal, stage, wait
+from anyattn.kernels.hopper.pipeline import release, signal, wait
 from anyattn.kernels.hopper.primitives import arrive_at
 from anyattn.kernels.hopper.short import backward_helpers, backward_producer, backward_shared, biases, keys
 from anyattn.kernels.hopper.short.backward_shared import (
@@ -41,10 +41,7 @@ def _send_queries(piece: gl.tensor, slots: gl.tensor, n: gl.tensor, scale: gl.te
     step = Step(*pipeline.read_message(shared.steps, n))
     if (step.turn > 0) & (step.flags & AWAITED == 0):
         wait(shared.turn_came, n)
-        if shared.spare is None:
-            piece += fragments.load(slots, step.slot)
-        else:
-            piece += fragments.take((stage(shared.outs, n), shared.spare))
+        piece += fragments.load(slots, step.slot)
     release(shared.queries, n)
     if step.flags & AWAITED != 0:
         if step.turn == 0:
@@ -173,7 +170,6 @@ def short_backward(
     sinks: gl.tensor,
     sink_parts: Stats,
     slots: gl.tensor,
-    slot_halves: tma.tensor_descriptor,
     deltas: gl.tensor,
     table: gl.tensor,
     counters: gl.tensor,
@@ -190,8 +186,7 @@ def short_backward(
     float32 parts, one batch after another.
     """
     blocks, grads = (q, k, v, grad_out, out), (grad_k, grad_v, stray)
-    spare = gl.allocate_shared_memory(q.dtype, [ROWS, ROWS], tma_copy.SWIZZLED) if bias_blocks is None else None
-    shared = Shared(*backward_shared.allocate(q.dtype), spare)
+    shared = backward_shared.allocate(q.dtype)
     bias = None if bias_blocks is None else (bias_blocks, biases.allocate(bias_blocks), learned)
     fence_async_shared()
     gl.warp_specialize(
@@ -213,7 +208,7 @@ def short_backward(
             ),
             (backward_producer.produce, (blocks, table, counters, padding, noise, sizes, splits, learned, shared)),
             (backward_helpers.preprocess, (lse, grad_lse, deltas, sinks, sink_parts, gains, noise, shared)),
-            (backward_helpers.write, (grad_q, slots, slot_halves, counters + 1, shared)),
+            (backward_helpers.write, (grad_q, slots, counters + 1, shared)),
         ],
         [1, 2, 1],
         [24, 24, 24],

@@ -62,15 +62,13 @@ class Shared(NamedTuple):
     measured: Any  # those four are written
     grad_scores: Any  # one for each block of keys; the second then takes the queries' gradient
     sent: Any  # that has left it
-    turn_came: Any  # the earlier turns' parts of dq are in its slot, or on the last turn on chip
-    spare: Any  # takes half of those parts, and the step's idle place in `outs` the other; a bias leaves no room for it
+    turn_came: Any  # the earlier turns' parts of dq are in its slot
 
 
 @gluon.jit
-def allocate(DTYPE: gl.constexpr) -> gl.tuple:
-    """All of `Shared` but `spare`: a function cannot return None."""
+def allocate(DTYPE: gl.constexpr) -> Shared:
     queries = gl.allocate_shared_memory(DTYPE, [2 * _STAGES, ROWS, ROWS], SWIZZLED)
-    return (
+    return Shared(
         pipeline.queue(4, 8, 1),
         keys.allocate(DTYPE, _STAGES),
         Pipeline(queries, pipeline.barriers(_STAGES, 1), pipeline.barriers(_STAGES, 1)),

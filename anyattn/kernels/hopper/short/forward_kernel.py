@@ -115,7 +115,7 @@ def _block(
             x = tanh(x * scales.tanh)
         x = _masked(x, message, skipped_by(half, spec)[0], padding, shared, at.t, spec)
         x, row_max, row_sum, rescale = softmax.advance(
-            x, row_max, row_sum, scales.logits if bias is None and terms is None else None
+            x, row_max, row_sum, scales.logits if bias is None and terms is None else 1.0, False
         )
         if noise is not None:
             tags = wgmma.by_column(stage(shared.keys.tags, at.t), KEYS)
@@ -178,7 +178,8 @@ def _tile(
             states[half][2],
             sinks,
             at.head,
-            scales.logits if bias is None and terms is None else None,
+            scales.logits if bias is None and terms is None else 1.0,
+            False,
             shared.halves.buffers.dtype,
         )
         first = at.outer * lse.batch_stride + at.head * lse.head_stride + at.token

@@ -9,7 +9,7 @@ from anyattn.core.alignment import with_aligned_rows
 from anyattn.core.call import Attended, Call, Gradients, empty_lse, empty_output
 from anyattn.kernels import portable
 from anyattn.kernels.common.tiles import tile_list
-from anyattn.kernels.hopper import additive, fragments, heuristics, renormalize
+from anyattn.kernels.hopper import additive, heuristics, renormalize
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Config, Sizes
 from anyattn.kernels.hopper.short import backward_kernel, biases, forward_kernel, keys
 from anyattn.kernels.hopper.tma_copy import blocks_of, strided
@@ -180,7 +180,6 @@ def _backward(
         sinks=None if call.sinks is None else call.sinks.contiguous(),
         sink_parts=None if call.sinks is None else by_block,
         slots=dq_sums,
-        slot_halves=fragments.halves_of(dq_sums),
         deltas=deltas,
         table=tiles.table,
         counters=counters,
