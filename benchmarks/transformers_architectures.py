@@ -45,6 +45,21 @@ SIZES = {
     200: "vocab_size vocab_size_per_layer_input decoder_vocab_size src_vocab_size tgt_vocab_size entity_vocab_size",
 }
 UNSET = ["head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts", "n_shared_experts", "vocab_size"]
+EXTRA: dict[str, dict[str, Any]] = {
+    "bamba": {"attn_layer_indices": [1]},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 1, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 32},
+    },
+    "dory": {"num_hidden_layers": 3, "n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1}
+    | {"layer_types": ["full_attention"] * 3},
+    "falcon_h1": {"mamba_d_ssm": 64},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 4},
+    "mimo_v2_flash": {"num_attention_heads": 4},
+    "xmod": {"default_language": "en_XX"},
+}
 # Tried in turn. Other settings may assume wider heads, as Qwen-VL's rotary sections do, or refer to a late layer.
 ATTEMPTS = [(1, LAYERS), (8, LAYERS), (4, LAYERS), (1, 100)]
 MASKS = {
@@ -124,9 +139,9 @@ def differences(got: dict[str, torch.Tensor], expected: dict[str, torch.Tensor])
 
 
 def build(kind: Any, name: str, seed: int, *size: int) -> tuple[Any, dict[str, dict[str, torch.Tensor]]]:
-    """The eager model, and its results for each padding on which they are finite and repeatable."""
+    """The eager model, and its results for each padding on which they are finite."""
     default = configuration_auto.CONFIG_MAPPING[name]
-    config = default(**shrunk(default(), *size))
+    config = default(**shrunk(default(), *size) | EXTRA.get(name, {}))
     with torch.device("meta"):
         count = sum(x.numel() for x in kind._from_config(copy.deepcopy(config)).state_dict().values())
     if count > MOST_PARAMETERS:
@@ -135,14 +150,17 @@ def build(kind: Any, name: str, seed: int, *size: int) -> tuple[Any, dict[str, d
     model = kind._from_config(config, attn_implementation="eager").float().train()
     with torch.no_grad():  # no weight stays 0 or negligible, which would hide a path between tokens
         for x in model.parameters():
-            x += torch.randn_like(x) * (0.5 * x.shape[-1] ** -0.5 if x.dim() > 1 else 0.05)
+            x += torch.randn_like(x) * (0.5 * x.shape[-1] ** -0.5 if x.dim() > 1 else 0.01 + 0.05 * x.abs())
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
     expected = {padding: step(model, padding) for padding in MASKS}
     usable = {padding: x for padding, x in expected.items() if all(y.isfinite().all() for y in x.values())}
-    if any(differences(step(model, "right"), usable["right"])):
-        raise RuntimeError("eager's own results are not repeatable")
+    nudged = copy.deepcopy(model)
+    for x in nudged.parameters():
+        x.data *= 1 + 1e-7 * torch.randn_like(x)
+    if any(differences(step(nudged, "right"), usable["right"])):
+        raise RuntimeError("eager's own results do not survive rounding")
     return model, usable
 
 

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+map_nested = tree_map_only  # (type, function, any nesting of tuples, lists and dicts)
 
 
 def walk(root: nn.Module) -> list[nn.Module]:
@@ -17,8 +20,8 @@ def walk(root: nn.Module) -> list[nn.Module]:
     return [module for module in found if module is not None]
 
 
-def hook_count(module: nn.Module) -> int:
-    return len(module._forward_pre_hooks) + len(module._forward_hooks)
+def hook_count(*modules: nn.Module) -> int:
+    return sum([len(module._forward_pre_hooks) + len(module._forward_hooks) for module in modules])
 
 
 def surround(module: nn.Module, before: Any, after: Any) -> None:
@@ -50,17 +53,6 @@ def mark_dynamic(x: Tensor, axis: int) -> Tensor:
     """Tells a compiled module that this size will vary, which it otherwise learns by compiling twice."""
     torch._dynamo.maybe_mark_dynamic(x, axis)
     return x
-
-
-def edit_count(x: Tensor) -> int | None:
-    """A count that rises when `x` is written to, or None for an inference tensor, which keeps none."""
-    return None if x.is_inference() else x._version
-
-
-def has_no_values(x: Tensor) -> bool:
-    """Whether `x` is being traced, or is only a shape."""
-    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    return traced or x.is_meta or isinstance(x, torch._subclasses.FakeTensor)
 
 
 def in_context_parallel() -> bool:

@@ -2,7 +2,8 @@
 
 It is `[1, kind, rows, width]`, since transformers passes a mask of rank 4 on untouched. What a compiler must know is in
 the shape: `kind` says what the values are and whether attention is causal, and `width` gives the window. The values,
-in order and followed by -1, are nothing, or the `[B, Sk]` flags of the real keys, or the documents' offsets.
+in order and followed by -1, are nothing, or the `[B, Sk]` flags of the real keys, or any of: each key's first query,
+each key's end, and the documents' offsets.
 """
 
 import weakref
@@ -12,20 +13,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyattn.compat.modules import edit_count
+from anyattn.compat.tensors import version
 from anyattn.core.packing import Packing
+from anyattn.core.range_mask import RangeMask
 from anyattn.shims.transformers.host import must_not_sync
 
-_OFFSETS, _KEYS, _NOTHING = range(3)
+_OFFSETS, _KEYS, _NOTHING, _RANGES, _RANGES_AND_OFFSETS = range(5)
 
 
 class Layout(NamedTuple):
-    """What a query sees: a band around the diagonal, within its document or among the real keys."""
+    """What a query sees: a band around the diagonal, within its document or among the real keys; or ranges."""
 
     causal: bool = False
     reach: int | None = None  # how far from the diagonal a key may be
     keys: Tensor | None = None  # bool [B, 1, 1, Sk]
     packing: Packing | None = None  # over the flattened batch
+    ranges: RangeMask | None = None  # one for each key
 
 
 # By storage, so that a detached mask finds its layout too. Any other copy is decoded again, to the same result.
@@ -37,19 +40,21 @@ def is_compact(mask: Any) -> bool:
 
 
 def encode(layout: Layout, device: torch.device) -> Tensor:
-    if layout.packing is not None:
-        form, values = _OFFSETS, F.pad(layout.packing.lengths.cumsum(0, dtype=torch.int32), (1, 0))
-    elif layout.keys is not None:
-        form, values = _KEYS, layout.keys.flatten().int()
-    else:
-        form, values = _NOTHING, torch.empty(0, dtype=torch.int32, device=device)
-    kind, width = 1 + 2 * form + layout.causal, 1 if layout.reach is None else layout.reach + 2
+    causal, reach, keys, packing, ranges = layout
+    form, values = _NOTHING, torch.empty(0, dtype=torch.int32, device="cpu")
+    if packing is not None:
+        form, values = _OFFSETS, F.pad(packing.lengths.cumsum(0, dtype=torch.int32), (1, 0))
+    elif keys is not None:
+        form, values = _KEYS, keys.flatten().int()
+    if ranges is not None:
+        parts = [ranges.starts.flatten(), ranges.ends.flatten(), values.to(device, non_blocking=True)]
+        form, values = _RANGES if packing is None else _RANGES_AND_OFFSETS, torch.cat(parts)
+    kind, width = 1 + 2 * form + causal, 1 if reach is None else reach + 2
     rows = _rows(values.shape[0], kind, width)
     mask = F.pad(values, (0, kind * rows * width - values.shape[0]), value=-1).view(1, kind, rows, width)
     mask = mask.to(device, non_blocking=True)
     if not must_not_sync(mask):
-        moved = layout if layout.packing is None else layout._replace(packing=layout.packing.to(device))
-        _layouts[mask.untyped_storage()] = edit_count(mask), moved
+        _layouts[mask.untyped_storage()] = version(mask), layout
     return mask
 
 
@@ -57,29 +62,32 @@ def decode(mask: Tensor, batch: int, kv_length: int) -> Layout:
     readable = not must_not_sync(mask)
     if readable and (known := _layouts.get(mask.untyped_storage())) is not None:
         keys = known[1].keys
-        if known[0] != edit_count(mask):
+        if known[0] != version(mask):
             raise ValueError('the attention mask was edited by code that the first forward did not run; use "eager"')
         if keys is None or keys.shape == (batch, 1, 1, kv_length):
             return known[1]
-    kind, width = int(mask.shape[1]), int(mask.shape[3])
+    kind, width, count = int(mask.shape[1]), int(mask.shape[3]), batch * kv_length
     form, values = (kind - 1) // 2, mask.flatten()
-    if (
-        mask.shape[0] != 1
-        or form > _NOTHING
-        or (form == _KEYS and mask.shape[2] != _rows(batch * kv_length, kind, width))
-    ):
+    fits = form != _KEYS or mask.shape[2] == _rows(count, kind, width)
+    if mask.shape[0] != 1 or form > _RANGES_AND_OFFSETS or not fits:
         raise ValueError(
             f"a layer's attention_mask must be bool or additive, and broadcast to [{batch}, H, Sq, {kv_length}], "
             f"got {mask.dtype} of shape {tuple(mask.shape)}"
         )
-    keys = values[: batch * kv_length].view(batch, 1, 1, kv_length) > 0 if form == _KEYS else None
-    packing = None
-    if form == _OFFSETS and readable:
+    keys = values[:count].view(batch, 1, 1, kv_length) > 0 if form == _KEYS else None
+    packing = ranges = None
+    if form >= _RANGES:
+        shape = (batch, kv_length, 1) if form == _RANGES else (count, 1)
+        ranges, values = (
+            RangeMask(values[:count].view(shape), values[count : 2 * count].view(shape)),
+            values[2 * count :],
+        )
+    if form in (_OFFSETS, _RANGES_AND_OFFSETS) and readable:
         offsets = values.cpu()
-        packing = Packing.from_lengths(offsets[offsets >= 0].diff()).to(mask.device)
-    elif form == _OFFSETS:
+        packing = Packing.from_lengths(offsets[offsets >= 0].diff())
+    elif form in (_OFFSETS, _RANGES_AND_OFFSETS):
         packing = Packing.from_cu_seqlens(torch.where(values < 0, values.amax(), values))
-    return Layout(kind % 2 == 0, None if width == 1 else width - 2, keys, packing)
+    return Layout(kind % 2 == 0, None if width == 1 else width - 2, keys, packing, ranges)
 
 
 def _rows(count: int, kind: int, width: int) -> int:

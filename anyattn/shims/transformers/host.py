@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from anyattn.compat.modes import is_capturing, is_transformed
-from anyattn.compat.modules import has_no_values
+from anyattn.compat.tensors import is_fake
 
 
 def must_not_sync(x: Tensor) -> bool:
     """Whether the values of `x` are out of reach: it is being traced, captured or mapped over, or has none."""
-    return has_no_values(x) or is_capturing(x.device) or is_transformed()
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return traced or x.is_meta or is_fake(x) or is_capturing(x.device) or is_transformed()
 
 
 class Host:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from anyattn.compat.modules import in_context_parallel
 from anyattn.core.memo import TensorMemo
 from anyattn.core.packing import Packing
+from anyattn.core.range_mask import RangeMask
 from anyattn.ops.attention import attention
 from anyattn.ops.padding import pad, unpad
 from anyattn.shims.transformers import stated
@@ -19,6 +20,8 @@ from anyattn.shims.transformers.host import Host
 
 # A layer keyword, the `Packing` of the batch's rows: the layer's tokens are unpadded, but its masks and biases are not.
 UNPADDED = "unpadded_rows"
+# Another, the tree that its tokens form.
+SHARED = "shared_prefixes"
 
 _REFUSED = {
     "block_indices": "a selection of key blocks",
@@ -71,16 +74,19 @@ def _attend(
     layout, mask, bias, window = _read_mask(module, given, batch, kv_length, kwargs)
     if (position_bias := kwargs.get("position_bias")) is not None:
         bias = position_bias if bias is None else bias + position_bias
+    ranges = layout.ranges
     if (indices := kwargs.get("indices")) is not None:
-        mask = _both(mask, _selected(indices, q, k))
+        mask, ranges = _both(_both(mask, _selected(indices, q, k)), ranges and _seen(ranges)), None
     mask, token_sinks = _both(mask, layout.keys), kwargs.get("sinks")
     window = window if layout.reach is None else (layout.reach, layout.reach)
     options = {**options, "causal": layout.causal, "window": window}
     if in_context_parallel():
-        return _across_ranks(q, k, v, options, mask, bias, token_sinks, layout.packing, stated.packings(kwargs))
+        return _across_ranks(q, k, v, options, mask, ranges, bias, token_sinks, layout.packing, stated.packings(kwargs))
 
     packing = kv_packing = layout.packing  # a compact mask has taken in all that the call said of documents
-    if packing is None and (packings := stated.packings(kwargs)) is not None:
+    if (tree := kwargs.get(SHARED)) is not None:
+        packing = kv_packing = tree
+    elif packing is None and layout.ranges is None and (packings := stated.packings(kwargs)) is not None:
         packing, kv_packing = packings
         _check_stated(packing, kv_packing, q, k, layout.causal, kwargs)
         if kwargs.get("packing") is not None and stated.is_padded(packing, batch, q_length):
@@ -95,12 +101,15 @@ def _attend(
     if packing is not None and kv_packing is not None:
         if mask is None and bias is None and token_sinks is None:
             options = {**options, "packing": packing, "kv_packing": None if kv_packing is packing else kv_packing}
-            return attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **options).unflatten(0, q.shape[:2])
+            return attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), mask=ranges, **options).unflatten(
+                0, q.shape[:2]
+            )
         mask = _both(mask, _as_mask(packing, kv_packing, q, k))
+    options = {**options, "mask": mask if ranges is None else ranges, "bias": bias}
     if token_sinks is None:
-        return attention(q, k, v, mask=mask, bias=bias, **options)
+        return attention(q, k, v, **options)
     # A sink for each token, `[B, H, Sq, 1]`, takes its share of the weight after the fact.
-    out, lse = attention(q, k, v, mask=mask, bias=bias, return_lse=True, **options)
+    out, lse = attention(q, k, v, return_lse=True, **options)
     return (out * torch.sigmoid(lse[..., None] - token_sinks.transpose(1, 2))).to(out.dtype)
 
 
@@ -142,7 +151,7 @@ def _check_stated(
             "packing and cu_seq_lens describe self attention with no cached tokens, "
             f"got {q_length} queries and {kv_length} keys"
         )
-    if not _sign() and packing.groups is not None:  # within a forward, the mask's maker has checked them
+    if not _sign() and packing.layout == "groups":  # within a forward, the mask's maker has checked them
         stated.check_shared(packing, None, fitting_ids(kwargs.get("position_ids"), batch, q_length), batch, q_length)
 
 
@@ -163,7 +172,7 @@ def _documents_of(ids: Tensor, batch: int) -> Packing | None:
 
 
 def _as_mask(packing: Packing, kv_packing: Packing, q: Tensor, k: Tensor) -> Tensor:
-    if packing.groups is not None:
+    if packing.layout == "groups":
         raise ValueError(
             "a packing from from_groups cannot be combined with a custom mask, a position bias or chunked attention"
         )
@@ -192,6 +201,13 @@ def _selected(indices: Tensor, q: Tensor, k: Tensor) -> Tensor:
     keys = k.shape[1]
     places = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
     return places.new_zeros((*q.shape[:2], keys + 1), dtype=torch.bool).scatter(2, places, True)[:, None, :, :keys]
+
+
+def _seen(ranges: RangeMask) -> Tensor:
+    """bool `[B, 1, S, S]`."""
+    first, end = ranges.starts.transpose(1, 2), ranges.ends.transpose(1, 2)
+    query = torch.arange(first.shape[2], device=first.device)[:, None]
+    return ((first <= query) & (query < end))[:, None]
 
 
 def _both(a: Tensor | None, b: Tensor | None) -> Tensor | None:

@@ -11,11 +11,12 @@ from anyattn.compat.modes import is_transformed
 from anyattn.compat.modules import in_context_parallel
 from anyattn.core.integers import on_host, require
 from anyattn.core.packing import Packing
-from anyattn.shims.transformers import stated
+from anyattn.core.range_mask import RangeMask
+from anyattn.shims.transformers import ranges, stated
 from anyattn.shims.transformers.calls import Call, running
 from anyattn.shims.transformers.compact import Layout, encode
 from anyattn.shims.transformers.documents import as_packing, chunked, fitting_ids, restarts, same_document, within_rows
-from anyattn.shims.transformers.host import must_not_sync
+from anyattn.shims.transformers.host import Host, must_not_sync
 from anyattn.shims.transformers.pattern import Pattern, recognise
 from anyattn.shims.transformers.watch import reads_mask
 
@@ -30,6 +31,7 @@ class Mask:
         keep: bool `[B, Sk]`, False at padding; None if the model got no padding mask.
         starts: bool `[B, S]`, True where a document or a chunk begins; None if rows are whole.
         packing: the same documents over the flattened batch, if a packing can describe them.
+        is_for_tree: the call's packing has shared prefixes, which no mask holds.
         decoder: a causal mask builder asked for it, so it is for self attention.
     """
 
@@ -40,6 +42,8 @@ class Mask:
         self.keep: Tensor | None = None
         self.starts: Tensor | None = None
         self.packing: Packing | None = None
+        self.is_for_tree = False
+        self._ranges: ranges.Range | None = None
         padding, offset = request["attention_mask"], request["kv_offset"]
         self.usual = padding is None or (padding.dim() == 2 and padding.shape[0] == shape[0])
         if padding is not None and self.usual:
@@ -60,14 +64,41 @@ class Mask:
         reach = None if self.pattern is None else self.pattern.reach
         return None if reach is None or (reach >= _LONG_REACH and reach >= self.shape[2]) else reach
 
-    def layout(self) -> Layout | None:
+    def layout(self, host: Host) -> Layout | None:
         """None if only a full mask can say it."""
         if self.pattern is None or (self.starts is not None and self.packing is None):
-            return None
+            found = self.ranges(host)
+            return None if found is None else Layout(ranges=RangeMask(found[0][..., None], found[1][..., None]))
         causal, reach = self.pattern.causal, self.reach
         if self.packing is not None:
             return Layout(causal, reach, None, self.packing)
         return Layout(causal, reach, None if self.keep is None else self.keep[:, None, None])
+
+    def ranges(self, host: Host) -> ranges.Range | None:
+        """For each key, the queries that see it: `[B, S]` twice. None if they may not be one range."""
+        if self._ranges is not None or not self.square or not self.usual or self.is_for_tree:
+            return self._ranges
+        batch, length, _ = self.shape
+        column = torch.arange(length, device=self.device)
+        if must_not_sync(column):
+            return None
+        if self.pattern is not None:
+            found = ranges.band(column, 0 if self.pattern.causal else self.reach, self.reach)
+        elif (read := ranges.of_function(self.request["mask_function"], batch, length, self.device, host)) is None:
+            return None
+        else:
+            found = read
+        if (starts := self._starts_on_device()) is not None:
+            found = ranges.both(found, ranges.runs(starts))
+        first, end = [x.expand(batch, length) for x in found]
+        self._ranges = first, end if self.keep is None else torch.where(self.keep, end, first)
+        return self._ranges
+
+    def _starts_on_device(self) -> Tensor | None:
+        starts = self.starts
+        if starts is None and self.packing is not None:
+            starts = stated.starts(self.packing, self.shape[0], self.shape[1])
+        return None if starts is None else starts.to(self.device, non_blocking=True)
 
     def visible(self) -> Tensor:
         """bool `[B, 1, Sq, Sk]`."""
@@ -84,11 +115,8 @@ class Mask:
                 visible = visible & (behind.abs() <= self.pattern.reach)
         if self.keep is not None:
             visible = visible & self.keep[:, None, None]
-        starts = self.starts
-        if starts is None and self.packing is not None:
-            starts = stated.starts(self.packing, batch, q_length)
-        if starts is not None:
-            visible = visible & same_document(starts.to(self.device, non_blocking=True))
+        if (starts := self._starts_on_device()) is not None:
+            visible = visible & same_document(starts)
         return visible.expand(batch, 1, q_length, kv_length).contiguous()
 
     def additive(self) -> Tensor:
@@ -132,9 +160,9 @@ class Mask:
     def _stated(self, call: Call, packing: Packing, kv_packing: Packing, ids: Tensor | None) -> Packing | None:
         """The caller's packing, if it lies over the flattened batch and a mask can hold it."""
         batch, length, _ = self.shape
-        if packing.groups is not None:  # only `attend` can apply it
+        if packing.layout == "groups":  # only `attend` can apply it
             stated.check_shared(packing, self.keep, ids, batch, length)
-            self.keep = None
+            self.keep, self.is_for_tree = None, True
             return None
         call.step.documents_used = True
         if call.arguments.get("packing") is not None and stated.is_padded(packing, batch, length):
@@ -213,10 +241,10 @@ def make_mask(
     unpadding = None if traced else call.step.unpadding
     if unpadding is not None and unpadding.needs_eagers(mask):
         return mask.additive()
-    layout = mask.layout()
+    layout = mask.layout(call.step.host)
     made = mask.visible() if layout is None else encode(layout, mask.device)
     if not traced and call.step.watch is not None:
         call.step.watch.follow(made, call.model, mask.additive)
     if unpadding is not None:
-        unpadding.note(made, mask, call)
+        unpadding.note(made, mask)
     return made

@@ -18,91 +18,101 @@ class Pattern(NamedTuple):
     documents: bool = False
 
 
-class _Symbol:
-    """An expression in the indices `b`, `q` and `k`. In its text `#` is an integer, kept in `numbers`; `t` a tensor."""
+class Symbol:
+    """An expression in the indices `b`, `q` and `k`.
+
+    In its text `#` is an integer, kept in `numbers`, and `t` a tensor, kept in `tensors`. `parts` are an operator and
+    its two operands.
+    """
 
     device = None
 
-    def __init__(self, text: str, numbers: tuple[int, ...] = ()) -> None:
-        self.text, self.numbers = text, numbers
+    def __init__(self, text: str, numbers: tuple[int, ...] = (), tensors: Any = (), parts: Any = None) -> None:
+        self.text, self.numbers, self.tensors, self.parts = text, numbers, tensors, parts
 
-    def _join(self, operator: str, other: Any, brackets: bool = True) -> "_Symbol":
-        if not isinstance(other, _Symbol):
-            other = _Symbol("#", (other,)) if isinstance(other, int) else _Symbol("?")
+    def _join(self, operator: str, other: Any, brackets: bool = True) -> "Symbol":
+        if not isinstance(other, Symbol):
+            other = Symbol("#", (other,)) if isinstance(other, int) else Symbol("?")
         text = self.text + operator + other.text
-        return _Symbol("(" + text + ")" if brackets else text, self.numbers + other.numbers)
+        text = "(" + text + ")" if brackets else text
+        return Symbol(text, self.numbers + other.numbers, self.tensors + other.tensors, (operator, self, other))
 
-    def __le__(self, other: Any) -> "_Symbol":
+    def __le__(self, other: Any) -> "Symbol":
         return self._join("<=", other)
 
-    def __ge__(self, other: Any) -> "_Symbol":
+    def __ge__(self, other: Any) -> "Symbol":
         return self._join(">=", other)
 
-    def __gt__(self, other: Any) -> "_Symbol":
+    def __gt__(self, other: Any) -> "Symbol":
         return self._join(">", other)
 
-    def __eq__(self, other: Any) -> "_Symbol":  # type: ignore[override]
+    def __eq__(self, other: Any) -> "Symbol":  # type: ignore[override]
         return self._join("==", other)
 
-    def __sub__(self, other: Any) -> "_Symbol":
+    def __sub__(self, other: Any) -> "Symbol":
         return self._join("-", other)
 
-    def __floordiv__(self, other: Any) -> "_Symbol":
+    def __floordiv__(self, other: Any) -> "Symbol":
         return self._join("//", other)
 
-    def __or__(self, other: Any) -> "_Symbol":
+    def __or__(self, other: Any) -> "Symbol":
         return self._join("|", other)
 
-    def __and__(self, other: Any) -> "_Symbol":
+    def __and__(self, other: Any) -> "Symbol":
         return self._join("&", other, brackets=False)
 
-    def __abs__(self) -> "_Symbol":
-        return _Symbol("abs" + self.text, self.numbers)
+    def __abs__(self) -> "Symbol":
+        return Symbol("abs" + self.text, self.numbers, self.tensors)
 
-    def __ne__(self, other: Any) -> "_Symbol":  # type: ignore[override]
+    def __ne__(self, other: Any) -> "Symbol":  # type: ignore[override]
         return self._join("!=", other)
 
     def __bool__(self) -> bool:
         raise TypeError("a mask function that branches on an index has no fixed pattern")
 
-    def new_ones(self, shape: Any, dtype: Any) -> "_Symbol":
-        return _Symbol("true")
+    def new_ones(self, shape: Any, dtype: Any) -> "Symbol":
+        return Symbol("true")
 
-    def new_zeros(self, shape: Any, dtype: Any) -> "_Symbol":
-        return _Symbol("false")
+    def new_zeros(self, shape: Any, dtype: Any) -> "Symbol":
+        return Symbol("false")
 
-    def to(self, device: Any) -> "_Symbol":
-        return self if device is None else _Symbol("?")
+    def to(self, device: Any) -> "Symbol":
+        return self if device is None else Symbol("?")
 
 
 class _Lookups(TorchFunctionMode):
     """Makes a symbol of whatever is done to a tensor. A mode, since tracing overlooks symbols within an index."""
 
-    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> _Symbol:
+    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Symbol:
         if function is not torch.Tensor.__getitem__:
-            return _Symbol("?")
+            return Symbol("?")
         indices = args[1] if isinstance(args[1], tuple) else (args[1],)
-        return _Symbol("t[" + ",".join([x.text if isinstance(x, _Symbol) else "?" for x in indices]) + "]")
+        text = "t[" + ",".join([x.text if isinstance(x, Symbol) else "?" for x in indices]) + "]"
+        return Symbol(text, (), (args[0],))
 
 
-_SAME_DOCUMENT = "(t[b,q]==t[b,k])"
+SAME_DOCUMENT = "(t[b,q]==t[b,k])"
+
+
+def as_symbol(mask_function: Any) -> Symbol | None:
+    if not _TRACEABLE and torch.compiler.is_compiling():
+        return None
+    try:
+        with _Lookups():
+            result = mask_function(Symbol("b"), Symbol("?"), Symbol("q"), Symbol("k"))
+    except (TypeError, AttributeError, IndexError, RuntimeError):
+        return None
+    return result if isinstance(result, Symbol) else None
 
 
 def recognise(mask_function: Any) -> Pattern | None:
     """The pattern of a function that transformers' mask builders made, or None if any part of it is unknown."""
     if mask_function is masking_utils.causal_mask_function:
         return Pattern(causal=True)
-    if not _TRACEABLE and torch.compiler.is_compiling():
-        return None
-    try:
-        with _Lookups():
-            result = mask_function(_Symbol("b"), _Symbol("?"), _Symbol("q"), _Symbol("k"))
-    except (TypeError, AttributeError, IndexError, RuntimeError):
-        return None
-    if not isinstance(result, _Symbol):
+    if (result := as_symbol(mask_function)) is None:
         return None
     clauses, numbers = result.text.split("&"), list(result.numbers)
-    causal, documents, chunk = False, clauses[-1] == _SAME_DOCUMENT, None
+    causal, documents, chunk = False, clauses[-1] == SAME_DOCUMENT, None
     behind, around = [], []
     for clause in clauses[:-1] if documents else clauses:
         if documents:  # indices may have become position ids, which are as far apart within a document

@@ -49,7 +49,7 @@ def packings(
 
 def is_padded(packing: Packing, batch: int, length: int) -> bool:
     """Whether `packing` has one sequence for each row of a padded `[batch, length]`."""
-    return packing.groups is None and packing.count == batch and packing.padded_maps(length)[1].shape[1] == length
+    return packing.layout != "groups" and packing.count == batch and packing.padded_maps(length)[1].shape[1] == length
 
 
 def real_tokens(packing: Packing, length: int, device: torch.device) -> Tensor:

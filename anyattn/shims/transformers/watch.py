@@ -59,7 +59,7 @@ class Watch(TorchFunctionMode):
         """A watch, unless the model has had one with these arguments, modules and hooks."""
         modules = walk(model)
         given = [name for name, value in arguments.items() if value is not None and value is not False]
-        kind = hash((*given, model.training, *map(type, modules), sum(map(hook_count, modules))))
+        kind = hash((*given, model.training, *map(type, modules), hook_count(*modules)))
         if kind in _watched.setdefault(model, set()):
             return None
         if any(map(is_compiled, modules)):  # a mode would cost it a second compilation

@@ -3,6 +3,12 @@ import sys
 import pytest
 
 
+@pytest.fixture(autouse=True)
+def _unpad_even_tiny_models(monkeypatch):
+    """On a GPU, the host bounds them."""
+    monkeypatch.setattr("anyattn.shims.transformers.unpadding.saving.HOST_SECONDS_PER_MODULE", 1e-30)
+
+
 @pytest.fixture
 def calls(monkeypatch):
     """The queries' shape and the options of each call that reaches `anyattn.attention`."""

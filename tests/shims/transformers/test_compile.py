@@ -10,11 +10,13 @@ from tests.shims.transformers.models import (
     assert_near,
     assert_same,
     batch,
+    gemma3,
     pair,
     positions,
     rows,
     separately,
     tokens,
+    unpad_model,
     unpadded,
 )
 
@@ -133,3 +135,13 @@ def test_a_whole_compiled_model_keeps_its_padding_and_its_results():
     assert got.logits is None
     assert_same(ours, got.loss, eager, eager(**inputs).loss)
     assert_lean(counter, 10)
+
+
+def test_image_spans_on_compiled_layers():
+    (ours, eager), inputs = gemma3()
+    unpad_model(ours)
+    for layer in ours.model.language_model.layers:
+        layer.compile(fullgraph=True, backend="aot_eager")
+    keep = rows("1111111110", "0111111100").bool()
+    inputs |= {"attention_mask": keep, "use_cache": False}
+    assert_same(ours, ours(**inputs).logits[keep], eager, eager(**inputs).logits[keep])

@@ -45,7 +45,7 @@ def offsets(lengths):
 def assert_no_square_mask(calls):
     assert calls
     assert all(call.get("bias") is None for call in calls)
-    assert all(call.get("mask") is None or call["mask"].shape[2] == 1 for call in calls)
+    assert all(not isinstance(call.get("mask"), torch.Tensor) or call["mask"].shape[2] == 1 for call in calls)
 
 
 @pytest.mark.parametrize("padding", PADDINGS)
@@ -194,9 +194,10 @@ def test_dropout_applies_only_in_training(calls):
     assert [call["dropout"] for call in calls] == [0, 0, 0.25, 0.25]
 
 
-def test_vision_language_model():
+def test_image_spans_need_no_square_mask(calls):
     (models, inputs), mask = gemma3(), rows(*PADDINGS["left"])
     assert_match(*models, mask.bool(), attention_mask=mask, **inputs)
+    assert_no_square_mask(calls)
 
 
 def test_packing_describes_only_the_text_of_a_vision_language_model():

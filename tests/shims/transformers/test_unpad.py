@@ -15,6 +15,7 @@ from tests.harness import DEVICE
 from tests.shims.transformers.models import (
     DECODERS,
     ENCODERS,
+    NO_DROPOUT,
     OLD,
     PADDINGS,
     VOCAB,
@@ -112,7 +113,7 @@ def test_encoder_decoder(name):
 
 
 @pytest.mark.parametrize("build", [gemma3, llava, qwen_vl])
-def test_the_text_of_a_vision_language_model(build):
+def test_the_text_of_a_vision_language_model(build, calls):
     (ours, eager), inputs = build()
     handle, mask = unpad_model(ours), rows("1111111110", "1111111100")
     seen = tokens_seen(last_layer(ours, handle))
@@ -120,6 +121,7 @@ def test_the_text_of_a_vision_language_model(build):
         ours, eager, inputs | {"attention_mask": mask, "labels": inputs["input_ids"].masked_fill(mask == 0, -100)}
     )
     assert seen == [17]
+    assert OLD or [call["q"][0] for call in calls[-2:]] == [17, 17]  # image spans are packed too
 
 
 def test_auxiliary_loss_hidden_states_and_item_count():
@@ -158,6 +160,80 @@ def test_the_loss_in_chunks(name, changes, monkeypatch):
     assert 4096 < largest.size < 140 * 4096
     assert_same(ours, got.loss, eager, eager.train()(**inputs).loss)
     assert ours.eval()(**inputs).logits.shape == (5, 120, 4096)
+
+
+def alike(padding):
+    """Two prompts with two responses each, one of them twice."""
+    texts = [[5, 6, 7, 8, 9, 10, 11], [5, 6, 7, 8, 12], [20, 21, 22, 23], [20, 21, 24, 25, 26, 27], [20, 21, 22, 23]]
+    starts = {"right": [0] * 5, "left": [3, 3, 1, 1, 1], "ragged": [3, 5, 6, 4, 6]}[padding]
+    ids = torch.tensor([[0] * start + text + [0] * (10 - start - len(text)) for start, text in zip(starts, texts)])
+    mask = (ids != 0).long().to(DEVICE)
+    return {
+        "input_ids": ids.to(DEVICE),
+        "attention_mask": mask,
+        "labels": ids.to(DEVICE).masked_fill(mask.cumsum(1) * mask < 2, -100),
+    }
+
+
+@pytest.mark.parametrize("logits", [True, False])
+@pytest.mark.parametrize("padding", ["right", "left"])
+@pytest.mark.parametrize("name", ["gemma2", "mixtral", *["gpt2"] * (not OLD)])
+@pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable")
+def test_shared_prefixes_are_computed_once(name, padding, logits):
+    (ours, eager), inputs = pair(name, **NO_DROPOUT), alike(padding)
+    handle = unpad_model(ours.train(), logits=logits, share_prefixes=True)
+    if name == "mixtral":
+        inputs["output_router_logits"] = True
+    else:
+        ours.gradient_checkpointing_enable({"use_reentrant": False})
+    seen = tokens_seen(last_layer(ours, handle))
+    if logits:
+        assert_step(ours, eager, inputs)
+    else:
+        assert_same(ours, ours(**inputs).loss, eager, eager(**inputs).loss)
+    assert set(seen) == {16}
+
+
+@pytest.mark.parametrize(
+    ("case", "count"), [("columns", 22), ("positions", 16), ("token types", 20), ("embeddings", 26), ("encoder", 26)]
+)
+@pytest.mark.skipif(OLD, reason="in transformers 4, GPT-2 and BERT drop keywords")
+def test_tokens_are_shared_only_where_all_that_decides_them_is_equal(case, count):
+    ours, eager = pair("bert" if case == "encoder" else "gpt2")
+    handle, inputs = unpad_model(ours, share_prefixes=True), alike("ragged" if count in (16, 22) else "right")
+    keep = inputs["attention_mask"].bool()
+    if case == "positions":
+        inputs["position_ids"] = (keep.cumsum(1) - 1).clamp(min=0)
+    elif case == "token types":
+        inputs["token_type_ids"] = rows(*["0" * 10, "1" * 10, *["0" * 10] * 3])
+    elif case == "embeddings":
+        inputs["inputs_embeds"] = torch.randn(*inputs.pop("input_ids").shape, 32, device=DEVICE)
+    seen = tokens_seen(last_layer(ours, handle))
+    assert_same(ours, ours(**inputs).logits[keep], eager, eager(**inputs).logits[keep])
+    assert seen == [count]
+
+
+def test_random_trees_with_gaps_and_windows():
+    (ours, eager), draw = pair("gemma2"), torch.Generator().manual_seed(0)
+    unpad_model(ours, share_prefixes=True)
+    for trial in range(10):
+        ids = torch.randint(5, 7, (6, 9), generator=draw).to(DEVICE)
+        keep = (torch.rand(6, 9, generator=draw) < (0.8, 2)[trial % 2]).to(DEVICE)
+        places = (keep.cumsum(1) - 1).clamp(min=0) if trial % 4 else None
+        with torch.no_grad():
+            assert_near(ours(ids, keep, places).logits[keep], eager(ids, keep, places).logits[keep])
+
+
+def test_a_step_that_the_host_bounds_runs_padded(monkeypatch):
+    """It changes over only for a large gain, since that compiles other kernels."""
+    shares = iter([0.5, 1.5, 2.5, 0.5, 1.5])
+    monkeypatch.setattr("anyattn.shims.transformers.unpadding.state.device_share", lambda *_: next(shares))
+    (ours, eager, handle), inputs = unpadded("llama"), batch()
+    seen = tokens_seen(last_layer(ours, handle))
+    for _ in range(5):
+        assert_step(ours, eager, inputs)
+        assert (seen[-1] == 30) == ("the host bounds" in (handle.last_call or ""))
+    assert seen == [30, 30, 20, 30, 20]
 
 
 def test_a_loss_that_reads_the_logits_in_its_own_way():
@@ -249,23 +325,25 @@ def test_a_convolution_beside_attention(order, padding):
 
 
 def test_what_the_model_does_between_its_layers_counts():
-    (ours, eager, _), inputs, shift = unpadded("llama"), batch(), torch.randn(3, 10, 32, device=DEVICE)
+    (ours, eager, _), inputs, shift = unpadded("llama"), batch(), torch.randn(5, 10, 32, device=DEVICE)
 
     def forward(self, input_ids, attention_mask, **_):
-        states, places = self.embed_tokens(input_ids), torch.arange(10, device=DEVICE)[None]
+        states, places = self.embed_tokens(input_ids), torch.arange(input_ids.shape[1], device=DEVICE)[None]
         mask = transformers.masking_utils.create_causal_mask(
             self.config, states, attention_mask, *[places[0]] * OLD, None
         )
         rotary = self.rotary_emb(states, places)
         for layer in self.layers:
-            states = layer(states, attention_mask=mask, position_embeddings=rotary).add_(shift)
+            states = layer(states, attention_mask=mask, position_embeddings=rotary).add_(
+                shift[: len(states), : states.shape[1]]
+            )
         return transformers.modeling_outputs.BaseModelOutputWithPast(states)
 
     for model in (ours, eager):
         model.model.__class__ = type("LlamaModel", (transformers.LlamaModel,), {"forward": forward})
     seen = tokens_seen(ours.model.layers[1])
     assert_step(ours, eager, inputs)
-    assert seen == [20]
+    assert seen[-1] == 20
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -3,23 +3,22 @@
 from contextlib import ExitStack
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils import logging
 
-from anyattn.compat.modules import remove_hook, surround, walk
+from anyattn.compat.modules import remove_hook, walk
 from anyattn.core.undo import Undo
 from anyattn.platforms.patches import replace, switch
 from anyattn.platforms.selection import current_platform
-from anyattn.shims.transformers.calls import NAME, Call, running
+from anyattn.shims.transformers.calls import NAME
 from anyattn.shims.transformers.forward import UNPADDING
 from anyattn.shims.transformers.registration import adopt, register
+from anyattn.shims.transformers.unpadding.evidence import ALWAYS
 from anyattn.shims.transformers.unpadding.head import after_head, before_head
 from anyattn.shims.transformers.unpadding.layers import Layers
-from anyattn.shims.transformers.unpadding.probe import examine
-from anyattn.shims.transformers.unpadding.run import ALWAYS, Evidence, Pass
+from anyattn.shims.transformers.unpadding.state import Unpadding, device_of, hook_head
 
 
 def unpad_model(model: nn.Module, *, logits: bool = True, share_prefixes: bool = False) -> "Unpadded":
@@ -31,13 +30,11 @@ def unpad_model(model: nn.Module, *, logits: bool = True, share_prefixes: bool =
     Args:
         model: a `PreTrainedModel`, or a module that holds some, such as peft's or sentence-transformers'.
         logits: if False, a training call that has labels returns `logits=None`, and computes its loss in chunks.
-        share_prefixes: rows that begin alike compute that beginning once.
+        share_prefixes: rows of a causal model that begin alike compute that beginning once, dropout included.
 
     Returns:
         A handle that says which layers are unpadded. `undo()`, or leaving a `with` block, restores the model.
     """
-    if share_prefixes:
-        raise NotImplementedError("unpad_model cannot share prefixes yet; use Packing.from_groups")
     parts = [part for part in walk(model) if isinstance(part, PreTrainedModel)] if isinstance(model, nn.Module) else []
     if not parts:
         raise TypeError(f"model must be a transformers PreTrainedModel, or hold one, got {type(model).__name__}")
@@ -47,8 +44,8 @@ def unpad_model(model: nn.Module, *, logits: bool = True, share_prefixes: bool =
         undo.callback(_unhook_heads, model)
         for part in dict.fromkeys(parts):
             adopt(part)
-            replace(undo, part, UNPADDING, Unpadding(logits, vars(part).get(UNPADDING)))
-            _hook_head(part)
+            replace(undo, part, UNPADDING, Unpadding(logits, share_prefixes, vars(part).get(UNPADDING)))
+            hook_head(part)
         _prepare_layers(undo, model, is_layer=False)
         handle = Unpadded(undo.pop_all(), model)
     # Now, if that is cheap and needs no other rank, so that hooks added later see only the caller's batches.
@@ -96,7 +93,7 @@ class Unpadded(Undo):
                 continue
             modules = walk(part)
             # A sharded model may run only when every rank runs it.
-            may_run = not (dist.is_available() and dist.is_initialized()) and _device(part).type != "meta"
+            may_run = not (dist.is_available() and dist.is_initialized()) and device_of(part).type != "meta"
             if (evidence := state.evidence(part, modules, may_run)) is None:
                 layers = [layer for module in modules if isinstance(module, Layers) for layer in module]
                 found |= dict.fromkeys(map(id, layers), "it will be examined at the model's first call")
@@ -105,54 +102,6 @@ class Unpadded(Undo):
             found |= {id(modules[place]): always for place in evidence.plans}
             found |= {id(modules[place]): reason for place, reason in evidence.reasons.items()}
         return {name: found[id(module)] for name, module in self._model.named_modules() if id(module) in found}
-
-
-class Unpadding:
-    """Kept on each `PreTrainedModel`, since any of them may be the one that is called. It is copied with the model."""
-
-    def __init__(self, logits: bool, earlier: "Unpadding | None") -> None:
-        self.logits = logits
-        self.padded_because: str | None = None
-        self._known: dict[tuple[str, ...], Evidence] = {} if earlier is None else earlier._known
-
-    def evidence(self, model: Any, modules: list[nn.Module], may_run: bool) -> Evidence | None:
-        """A model whose modules change, as when it gets adapters, is examined again."""
-        structure = tuple([type(module).__name__ for module in modules])
-        if structure not in self._known and may_run:
-            self._known[structure] = examine(model, _device(model))
-        return self._known.get(structure)
-
-    def begin(self, call: Call) -> Pass | None:
-        drops_logits = self._drops_logits(call)
-        if not drops_logits and call.arguments.get("attention_mask") is None:
-            self.padded_because = "it has no attention_mask"
-            return None
-        _hook_head(call.model)  # adapters and a resized vocabulary replace it
-        modules = walk(call.model)
-        evidence = self.evidence(call.model, modules, may_run=True)
-        assert evidence is not None
-        return Pass(evidence, modules, drops_logits)
-
-    def finish(self, call: Call, result: Any) -> Any:
-        if running.probe is not None:
-            return result
-        if call.step.unpadding is not None:
-            self.padded_because = call.step.unpadding.padded_because
-        if self._drops_logits(call) and isinstance(result, dict) and result.get("loss") is not None:
-            return type(result)(**{name: value for name, value in result.items() if name != "logits"})
-        return result
-
-    def _drops_logits(self, call: Call) -> bool:
-        return not self.logits and call.model.training and isinstance(call.arguments.get("labels"), Tensor)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy has no handle, so it keeps anyattn registered for good."""
-        vars(self).update(state)
-        register()
-
-
-def _device(model: Any) -> torch.device:
-    return next(model.parameters(), torch.empty(0)).device
 
 
 def _outermost(module: nn.Module) -> list[Any]:
@@ -173,11 +122,6 @@ def _switch_implementation(undo: ExitStack, parts: list[Any]) -> None:
         for part in parts:
             if part._can_set_attn_implementation():
                 part.set_attn_implementation(NAME)
-
-
-def _hook_head(model: Any) -> None:
-    if isinstance(head := model.get_output_embeddings(), nn.Module):
-        surround(head, before_head, after_head)
 
 
 def _unhook_heads(model: nn.Module) -> None:

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from anyattn.compat.modules import mark_dynamic
 from anyattn.core.packing import Packing
+from anyattn.core.range_mask import RangeMask
 from anyattn.ops.padding import pad, unpad
 
 SMALLEST_SAVING = 1 / 32  # with less padding than this, moving the tokens costs more than computing it
@@ -36,10 +38,7 @@ class Batch:
 
     @functools.cached_property
     def rows(self) -> Packing:
-        packing = Packing.from_mask(torch.from_numpy(self.taken)).to(self.device)
-        indices, slots = packing.padded_maps()
-        mark_dynamic(indices, 0), mark_dynamic(slots, 1)
-        return packing
+        return _placed(Packing.from_mask(torch.from_numpy(self.taken)), self.device)
 
     def describes(self, mask: Any) -> bool:
         """Whether a `Mask` is for this batch's attention to itself."""
@@ -53,6 +52,13 @@ class Batch:
             labels = labels + starts.numpy().cumsum()[places] * 2 * self.shape[0]
         ends = np.flatnonzero(np.diff(labels, append=-1)) + 1
         return Packing.from_lengths(np.diff(ends, prepend=0).tolist())
+
+    def flat_ranges(self, first: Tensor, end: Tensor) -> RangeMask:
+        """Ranges of columns `[B, S]`, as ranges of the `T` tokens."""
+        indices, slots = self.rows.padded_maps()
+        before = F.pad((slots >= 0).flatten().cumsum(0), (1, 0))
+        row_starts = indices // self.shape[1] * self.shape[1]
+        return RangeMask(*[before[row_starts + x.flatten()[indices], None] for x in (first, end)])
 
     def flatten(self, x: Tensor, axis: int) -> Tensor:
         """`[..., B or 1, S, ...]` -> `[..., 1, T, ...]`, where `axis` is B's. With -1, `[S, ...]` -> `[T, ...]`."""
@@ -80,6 +86,23 @@ class Batch:
         rows = (flat.movedim((axis, axis + 1), (0, 1)) if axis else flat).squeeze(0)
         padded = rows.unflatten(0, self.shape) if self.is_whole else pad(rows, self.rows)
         return padded.movedim((0, 1), (axis, axis + 1)) if axis else padded
+
+
+class SharedBatch(Batch):
+    """Rows that begin alike hold that beginning once. keys: `[B, S, n]` on the host, all that decides a state."""
+
+    def __init__(self, batch: Batch, keys: Tensor) -> None:
+        vars(self).update(vars(batch))
+        tree = Packing.from_shared_prefixes(keys, batch.keep)
+        self.rows, self.total, self.is_whole = _placed(tree, batch.device), tree.total, False
+
+
+def _placed(rows: Packing, device: torch.device) -> Packing:
+    rows = rows.to(device)
+    indices, slots = rows.padded_maps()
+    mark_dynamic(indices, 0)
+    mark_dynamic(slots, 1)
+    return rows
 
 
 def _rounded(real: int, size: int, device: torch.device) -> int:

@@ -13,11 +13,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from anyattn.backends.triton import runs_kernels
-from anyattn.compat.modules import hook_count
+from anyattn.compat.modules import hook_count, map_nested
 from anyattn.core.integers import require
 from anyattn.ops.cross_entropy import Labelling, cross_entropy
 from anyattn.shims.transformers.calls import running
@@ -225,7 +224,7 @@ class Logits:
                 return loss
         elif function is torch.tanh and not kwargs:
             return args[0].tanh()
-        args, kwargs = tree_map_only(Logits, Logits.dense, (args, kwargs))
+        args, kwargs = map_nested(Logits, Logits.dense, (args, kwargs))
         return function(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:

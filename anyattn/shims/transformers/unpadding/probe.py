@@ -17,16 +17,19 @@ from transformers.utils import logging
 
 from anyattn.compat.modules import buffers_by_name, walk
 from anyattn.shims.transformers.calls import Call, running
-from anyattn.shims.transformers.unpadding.head import IGNORED
-from anyattn.shims.transformers.unpadding.layers import LayerPlan, Layers, map_results
-from anyattn.shims.transformers.unpadding.run import (
+from anyattn.shims.transformers.unpadding.evidence import (
     ALWAYS,
     NOT_RIGHT_PADDED,
     OTHER_PAD_IDS,
     ROUTER_LOGITS,
     Evidence,
-    Pass,
+    LayerPlan,
 )
+from anyattn.shims.transformers.unpadding.head import IGNORED
+from anyattn.shims.transformers.unpadding.layers import Layers
+from anyattn.shims.transformers.unpadding.reading import Wanted
+from anyattn.shims.transformers.unpadding.run import Pass
+from anyattn.shims.transformers.unpadding.stream import map_results
 from anyattn.shims.transformers.unpadding.trial import Trial, summary
 from anyattn.shims.transformers.watch import leaves
 
@@ -38,14 +41,14 @@ _DECODER = "11111111111 11111110000 11111000000 11100000000 11100000000"
 
 def examine(model: Any, device: torch.device) -> Evidence:
     modules = walk(model)
-    evidence = Evidence(targets=_targets(model, modules))
+    evidence = Evidence(targets=_targets(model, modules), parameters=model.num_parameters())
     with _undisturbed(modules, device):
         run = functools.partial(_run, model, device)
         try:
             trials = _Trials(evidence, modules)
-            run(_Probe(Evidence(), modules, False), set())  # it settles which mask the model gets
+            run(_Probe(Evidence(), modules), set())  # it settles which mask the model gets
             run(trials, set(), use_cache=True)
-            evidence.shifts = (0, 1) if trials.is_causal and not model.config.is_encoder_decoder else (0,)
+            evidence.causal = trials.is_causal and not model.config.is_encoder_decoder
             _find_reads_of_padding(evidence, modules, run, model)
             evidence.head = model.get_output_embeddings() is not None and _can_unpad_head(evidence, modules, run)
             unseen = "it is not run on padded text, after transformers has made the mask"
@@ -60,7 +63,8 @@ def examine(model: Any, device: torch.device) -> Evidence:
 
 
 class _Probe(Pass):
-    exact_totals = True
+    def __init__(self, evidence: Evidence, modules: list[nn.Module], drops_logits: bool = False) -> None:
+        super().__init__(evidence, modules, Wanted(drops_logits, exact_totals=True))
 
     def attend(self, *arguments: Any) -> Tensor | None:
         """A stand-in for attention's result, or None for the real one."""
@@ -71,7 +75,7 @@ class _Trials(_Probe):
     """Tries each layer as the model reaches it."""
 
     def __init__(self, evidence: Evidence, modules: list[nn.Module]) -> None:
-        super().__init__(Evidence(), modules, False)
+        super().__init__(Evidence(), modules)
         self._found, self._trial, self.is_causal = evidence, None, True
 
     def attend(self, *arguments: Any) -> Tensor | None:
@@ -82,7 +86,7 @@ class _Trials(_Probe):
         return None if holds_more or self._trial is not None else functools.partial(self._try, layer, call)
 
     def _try(self, layer: nn.Module, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        masks = {key: mask for key, (made, mask) in self.masks.items()}
+        masks = self.masks
         self.is_causal = not masks or any(mask.decoder for mask in masks.values())
         self._trial = trial = Trial(layer, call.batch, args, kwargs)  # type: ignore[assignment]
         try:
@@ -116,11 +120,11 @@ class _Blanking(_Probe):
 
 
 def _find_reads_of_padding(evidence: Evidence, modules: list[nn.Module], run: Callable[..., Any], model: Any) -> None:
-    layers = Evidence(plans=evidence.plans, shifts=evidence.shifts)
+    layers = Evidence(plans=evidence.plans, causal=evidence.causal)
 
     def reads(conditions: set[str]) -> bool:
-        expected = run(_Probe(Evidence(), modules, False), conditions)
-        return not _agree(run(_Blanking(layers, modules, False), conditions), expected, exactly=True)
+        expected = run(_Probe(Evidence(), modules), conditions)
+        return not _agree(run(_Blanking(layers, modules), conditions), expected, exactly=True)
 
     def may_read(conditions: set[str]) -> bool:
         try:
@@ -134,13 +138,13 @@ def _find_reads_of_padding(evidence: Evidence, modules: list[nn.Module], run: Ca
         alone = {ALWAYS} if reads(set()) else {condition for condition in sorted(conditions) if may_read({condition})}
         evidence.unsafe = alone or conditions
     if evidence.plans and ALWAYS not in evidence.unsafe:
-        run(_Probe(layers, modules, False), conditions - evidence.unsafe)  # an error here leaves the model padded
+        run(_Probe(layers, modules), conditions - evidence.unsafe)  # an error here leaves the model padded
 
 
 def _can_unpad_head(evidence: Evidence, modules: list[nn.Module], run: Callable[..., Any]) -> bool:
-    head = Evidence(head=True, shifts=evidence.shifts)
+    head = Evidence(head=True, causal=evidence.causal)
     try:
-        expected = run(_Probe(Evidence(), modules, False), set())
+        expected = run(_Probe(Evidence(), modules), set())
         with_logits, without = (run(_Probe(head, modules, drops), set()) for drops in (False, True))
         return _agree(with_logits, expected, exactly=False) and _agree(without[:1], expected[:1], exactly=False)
     except Exception:  # the head then gets the padded states, as it did

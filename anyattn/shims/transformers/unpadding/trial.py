@@ -12,8 +12,9 @@ from transformers.cache_utils import Cache, DynamicCache
 from anyattn.compat.modules import walk
 from anyattn.shims.transformers.layer import UNPADDED
 from anyattn.shims.transformers.unpadding.batch import Batch, token_axis
-from anyattn.shims.transformers.unpadding.layers import LayerPlan, PaddingCache, Path, is_cache, map_arguments
+from anyattn.shims.transformers.unpadding.evidence import LayerPlan, Path
 from anyattn.shims.transformers.unpadding.mixing import Mixing
+from anyattn.shims.transformers.unpadding.stream import PaddingCache, is_cache, map_arguments
 from anyattn.shims.transformers.watch import leaves
 
 

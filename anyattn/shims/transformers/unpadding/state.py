@@ -1,0 +1,82 @@
+"""What `unpad_model` keeps on a model between calls."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from anyattn.compat.modules import surround, walk
+from anyattn.shims.transformers.calls import Call, running
+from anyattn.shims.transformers.registration import register
+from anyattn.shims.transformers.unpadding.evidence import Evidence
+from anyattn.shims.transformers.unpadding.head import ACCELERATOR_CHUNK_ELEMENTS, after_head, before_head
+from anyattn.shims.transformers.unpadding.probe import examine
+from anyattn.shims.transformers.unpadding.reading import TOO_SMALL, Wanted, holds_tokens
+from anyattn.shims.transformers.unpadding.run import Pass
+from anyattn.shims.transformers.unpadding.saving import Choice, device_share
+
+
+class Unpadding:
+    """Kept on each `PreTrainedModel`, since any of them may be the one that is called. It is copied with the model."""
+
+    def __init__(self, logits: bool, share_prefixes: bool, earlier: "Unpadding | None") -> None:
+        self.logits, self.share_prefixes = logits, share_prefixes
+        self.padded_because: str | None = None
+        self._known: dict[tuple[type, ...], Evidence] = {} if earlier is None else earlier._known
+        self._choice = Choice()
+
+    def evidence(self, model: Any, modules: list[nn.Module], may_run: bool) -> Evidence | None:
+        """A model whose modules change, as when it gets adapters, is examined again."""
+        structure = tuple(map(type, modules))
+        if (evidence := self._known.get(structure)) is None and may_run:
+            hook_head(model)
+            evidence = self._known[structure] = examine(model, device_of(model))
+        return evidence
+
+    def begin(self, call: Call) -> Pass | None:
+        model, mask, drops_logits = call.model, call.arguments.get("attention_mask"), self._drops_logits(call)
+        if not drops_logits and mask is None:
+            self.padded_because = "it has no attention_mask"
+            return None
+        modules = walk(model)
+        evidence = self.evidence(model, modules, may_run=True)
+        assert evidence is not None
+        steps_aside = False
+        if isinstance(mask, Tensor) and mask.dim() == 2 and not self.share_prefixes and not holds_tokens(call):
+            weight = next(model.parameters())
+            tokens = max(mask.numel(), getattr(call.arguments.get("labels"), "shape", torch.Size()).numel())
+            share = device_share(evidence.parameters, len(modules), tokens, weight.dtype, weight.device)
+            steps_aside = self._choice.steps_aside(share)
+            if steps_aside and drops_logits:  # logits that are one chunk anyway are left to the model
+                drops_logits = tokens * getattr(model.config, "vocab_size", 2**18) > ACCELERATOR_CHUNK_ELEMENTS
+        if steps_aside and not (drops_logits or evidence.causal):  # a causal model's labels still need checking
+            self.padded_because = TOO_SMALL
+            return None
+        hook_head(model)  # adapters and a resized vocabulary replace it
+        return Pass(evidence, modules, Wanted(drops_logits, self.share_prefixes, steps_aside))
+
+    def finish(self, call: Call, result: Any) -> Any:
+        if running.probe is not None:
+            return result
+        if call.step.unpadding is not None:
+            self.padded_because = call.step.unpadding.reading.padded_because
+        if self._drops_logits(call) and isinstance(result, dict) and result.get("loss") is not None:
+            return type(result)(**{name: value for name, value in result.items() if name != "logits"})
+        return result
+
+    def _drops_logits(self, call: Call) -> bool:
+        return not self.logits and call.model.training and isinstance(call.arguments.get("labels"), Tensor)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy has no handle, so it keeps anyattn registered for good."""
+        vars(self).update(state)
+        register()
+
+
+def device_of(model: Any) -> torch.device:
+    return next(model.parameters(), torch.empty(0)).device
+
+
+def hook_head(model: Any) -> None:
+    if isinstance(head := model.get_output_embeddings(), nn.Module):
+        surround(head, before_head, after_head)
