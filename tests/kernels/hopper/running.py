@@ -70,3 +70,8 @@ def matches_the_reference(tensors, lse_grad=False, **options):
 
     ours, theirs = functools.partial(harness.attend, "hopper"), functools.partial(aa.attention, backend="reference")
     compare(seeded(ours), seeded(theirs), tensors, ["dq", "dk", "dv", "bias"], lse_grad)
+
+
+def random_band(draw):
+    window = draw.choice([None, (draw.randrange(300), draw.choice([None, draw.randrange(200)]))])
+    return {"causal": draw.choice([False, True, "top_left"]), "window": window}
