@@ -27,6 +27,7 @@ from anyattn.core.describe import describe
 from anyattn.core.dropout import draw_noise
 from anyattn.dispatch import cache
 from anyattn.dispatch.launchers import run
+from anyattn.dispatch.placement import placed
 from anyattn.kernels import launch
 from anyattn.kernels.common import append, checks, cross_entropy, merge, rotary, rows, tiles, topk
 from anyattn.kernels.portable import configs, tables
@@ -46,7 +47,7 @@ def train(head_bytes, q_tokens=(4, 4096), k_tokens=None, dtype=HALF, short_by=0,
     size = head_bytes // dtype.itemsize - short_by
     q, k = meta(*q_tokens, 8, size, dtype=dtype).requires_grad_(), meta(*(k_tokens or q_tokens), 2, size, dtype=dtype)
     call = describe(q, k, k, **options)
-    call = call._replace(noise=draw_noise(q, k)) if call.dropout else call
+    call = placed(call._replace(noise=draw_noise(q, k)) if call.dropout else call)
     with torch.no_grad():
         attended = attention.forward(call)
         attention.backward(call, attended, torch.empty_like(q), attended.lse if call.return_lse else None)
@@ -60,6 +61,7 @@ def decode(head_bytes):
 
 
 PACKED = {"q_tokens": (16384,), "packing": aa.Packing(meta(51, dtype=torch.int32)), "causal": True}
+TREE = aa.Packing(meta(51, dtype=torch.int32), meta(50, 3, dtype=torch.int32))
 LEARNED_BIAS = {"bias": meta(1, 8, 4096, 4096, dtype=torch.float32).requires_grad_()}
 SCORES = {"softcap": 30.0, "sinks": meta(8), "alibi_slopes": meta(8), "dropout": 0.1, "return_lse": True}
 MASK = {"mask": meta(4, 1, 4096, 4096, dtype=torch.bool), "window": (99, 0)}
@@ -74,6 +76,8 @@ CASES = {
     "every_option": partial(train, **EVERY_OPTION),
     "dense": partial(train, causal=True),
     "blocks": partial(train, block_mask=aa.BlockMask(meta(1, 8, 32, 32, dtype=torch.bool), 128)),
+    "ranges": partial(train, **PACKED, mask=aa.RangeMask(*[meta(16384, 2, dtype=torch.int32)] * 2)),
+    "tree": partial(train, **{**PACKED, "packing": TREE}, window=(99, 0), alibi_slopes=meta(8)),
     "odd_size": partial(train, **PACKED, short_by=1),
     "float32": partial(train, **PACKED, dtype=torch.float32),
     "float32_bias": partial(train, **LEARNED_BIAS, dtype=torch.float32),
@@ -81,8 +85,8 @@ CASES = {
 }
 # Where a row comes near its limit, one of these needs the most shared memory.
 WORST_CASES = ("packed", "listed", "bias", "float32_every_option")
-# These split their walks, and are built to the end at one head size: older compilers have failed on them alone.
-SPLIT_CASES = ("decoding", "cross")
+# These have code of their own, and are built to the end at one head size. Triton 3.3 has failed on the first two alone.
+OTHER_CASES = ("decoding", "cross", "ranges", "tree")
 
 
 def others():
@@ -218,13 +222,13 @@ def main():
             family = tables.TARGETS[arch][0]
             for head_bytes in options.rows or tables.TABLES[family]:
                 classes = [name for *row, name in tables.CLASSES if row == [family, head_bytes]]
-                cases = [*WORST_CASES, *classes, *SPLIT_CASES * (head_bytes == 128)]
+                cases = [*WORST_CASES, *classes, *OTHER_CASES * (head_bytes == 128)]
                 for case in options.cases or cases:
                     compiler.labels = {"target": arch, "row": head_bytes, "case": case}
                     # Hopper's half-precision kernels are the ones in which ptxas has been seen to go wrong.
                     suspect = arch == "sm90" and head_bytes <= 512 and "float32" not in case
                     compiler.binary = (
-                        options.binaries or suspect or (head_bytes == 128 and case in ("listed", *SPLIT_CASES))
+                        options.binaries or suspect or (head_bytes == 128 and case in ("listed", *OTHER_CASES))
                     )
                     CASES[case](head_bytes)
             compiler.labels, compiler.binary = {"target": arch, "row": None, "case": "others"}, True

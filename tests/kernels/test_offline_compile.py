@@ -20,7 +20,7 @@ from anyattn.kernels.portable.tables import CLASSES, TABLES, TARGETS
 from tests.sass import undefined_reads
 
 BUILT = {
-    *("forward", "query_gradient", "key_gradients", "_fill_table", "_classify", "_add_up"),
+    *("forward", "query_gradient", "key_gradients", "_fill_table", "_classify", "_classify_ranges", "_add_up"),
     *(
         "_list",
         "_gather",

@@ -79,7 +79,9 @@ def passes(call: Call) -> Passes:
         bool(scanned) and any(x.shape[1] > 1 and x.stride(1) > 0 for x in scanned),
         bias is not None,
         call.bias_grad,
-        (call.noise is not None) + 2 * (call.alibi_slopes is not None or call.softcap is not None),
+        (call.noise is not None)
+        + (call.ranges is not None)
+        + 2 * (call.alibi_slopes is not None or call.softcap is not None),
         call.kv_packing is None and call.left is None,
         only_blocks and not any(size % _LARGE_MASK_BLOCK for size in blocks.block_size),  # type: ignore[union-attr]
     )
