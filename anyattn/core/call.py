@@ -58,8 +58,6 @@ class Call(NamedTuple):
         """Backends see a tree as a sequence for each root, with `ranges` and `positions`."""
         return self.positions is not None or (self.packing is not None and self.packing.layout == "groups")
 
-    has_prompts = property(lambda self: False)
-
     def traits(self) -> "Traits":
         q, k, v, packing, kv_packing = self.q, self.k, self.v, self.packing, self.kv_packing
         q_shape, k_shape = q.shape, k.shape

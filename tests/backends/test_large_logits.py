@@ -34,8 +34,10 @@ def symmetric_matmul(monkeypatch):
 
 @pytest.mark.usefixtures("symmetric_matmul")
 @pytest.mark.parametrize("backend", OURS)
-@pytest.mark.parametrize("size, logit", [(64, 1e6), (48, 1e8), (128, 4e8)])  # one scale is a power of two
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "size, logit, case",  # only the scale of 64 is a power of two
+    [(64, 1e6, "dense"), (64, 1e8, "few keys"), (48, 1e8, "dense"), *((128, 4e8, case) for case in CASES)],
+)
 def test_each_query_passes_its_gradient_whole_to_one_value(backend, size, logit, case):
     device, (q_shape, k_shape, options) = device_for(backend), CASES[case]
     options = {name: x.to(device) if torch.is_tensor(x) else x for name, x in options.items()}

@@ -12,6 +12,7 @@ from anyattn.core.block_mask import BlockMask
 from anyattn.core.call import Call, Traits
 from anyattn.core.dropout import draw_noise
 from anyattn.core.packing import Packing
+from anyattn.core.range_mask import RangeMask
 from anyattn.kernels.launch import TRITON_VERSION, cdiv
 
 _RUN_ON_HARDWARE = ((3, 6),)
@@ -36,7 +37,7 @@ def _example(traits: Traits, padding: bool) -> tuple[Call, torch.Tensor]:
         tokens = (1, traits.k_length - 30 if traits.k_length else tokens[0])
     else:
         packing = Packing.from_lengths(_LENGTHS)
-        if traits.layout == "groups":
+        if traits.tree:
             packing = Packing.from_groups(_LENGTHS[:1], [_LENGTHS[1:]])
         options["packing"] = options["kv_packing"] = packing.snapshot(traits.device)
     if traits.mask:
@@ -55,7 +56,13 @@ def _example(traits: Traits, padding: bool) -> tuple[Call, torch.Tensor]:
     if traits.dropout:
         with torch.random.fork_rng([traits.device] if traits.device.type == "cuda" else []):
             options["dropout"], options["noise"] = 0.25, draw_noise(q, k)
-    return Call(q, k, v, traits.head_size**-0.5, **options), grad_out
+    call = Call(q, k, v, traits.head_size**-0.5, **options)
+    if traits.tree:
+        roots, ranges, positions = options["packing"].as_ranges(len(k))
+        call = call._replace(packing=roots, kv_packing=roots, ranges=ranges, positions=positions)
+    elif traits.ranges:
+        call = call._replace(ranges=RangeMask.from_blocks(torch.arange(tokens[-1]) // 100 - 1).ranges_for(q))
+    return call, grad_out
 
 
 def _errors(hopper: Backend, traits: Traits, padding: bool) -> list[float]:

@@ -9,12 +9,6 @@ from anyattn.core.call import Call
 from anyattn.kernels.plan import plan_of
 
 
-def offsets(call: Call) -> Tensor:
-    """The keys' `cu_seqlens`."""
-    keys: Any = call.kv_packing
-    return plan_of(call.q).shared(lambda _, keys: keys.cu_seqlens, (keys.count + 1,), torch.int32, aligned=False)
-
-
 def block_table(call: Call) -> Tensor:
     keys: Any = call.kv_packing
     return plan_of(call.q).shared(lambda _, keys: keys.block_table, keys.parts[3].shape, torch.int32, aligned=False)

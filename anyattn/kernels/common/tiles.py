@@ -17,13 +17,13 @@ from anyattn.core.call import Call
 from anyattn.kernels.launch import Direct, allocator, cdiv
 from anyattn.kernels.plan import plan_of
 
-_WIDTH = tl.constexpr(12)
+_WIDTH = tl.constexpr(8)
 _SHORT_QUERIES = tl.constexpr(256)
 _SORTED_SEQUENCES = 2**14  # ordering costs their square, and past this no one sequence holds up the end
 
 
 class Tiles(NamedTuple):
-    """`table` has rows (q_start, q_len, k_start, k_len, sequence, place, count, prompt_start, prompt_len).
+    """`table` has rows (q_start, q_len, k_start, k_len, sequence, place, count).
 
     `count` is the number of tiles in the sequence, and `place` this one's among them. Rows of zeros end the table.
     """
@@ -41,12 +41,10 @@ class Work(NamedTuple):
     """One tile. Its tokens are at `sequence * batch stride + start * token stride`; a packed batch stride is 0."""
 
     q_start: tl.tensor
-    q_len: tl.tensor  # for the key tiles of a shared prompt, the responses count too
+    q_len: tl.tensor
     k_start: tl.tensor
     k_len: tl.tensor
     sequence: tl.tensor
-    prompt_start: tl.tensor  # of the shared prompt whose keys come before this sequence's own
-    prompt_len: tl.tensor
     first: tl.tensor  # the tile's first row, or first key, in its sequence
     head: tl.tensor
 
@@ -82,8 +80,8 @@ def tile_list(call: Call, axis: str, block: int, pack_gqa: int = 1, short: int =
         tables = keys.tables_with(packing)
         if (table := tables.get(numbers)) is None:
             table = tables[numbers] = empty(shape, (shape[1], 1), torch.int32)
-            offsets, groups, starts, _ = keys.parts
-            fill(cdiv(count + 2, 16), (table, packing and packing.parts[0], offsets, starts, groups), *numbers)
+            offsets, _, starts, _ = keys.parts
+            fill(cdiv(count + 2, 16), (table, packing and packing.parts[0], offsets, starts), *numbers)
         return table
 
     return Tiles(plan.shared(fetch, shape, torch.int32), size + 1)
@@ -91,7 +89,7 @@ def tile_list(call: Call, axis: str, block: int, pack_gqa: int = 1, short: int =
 
 @functools.cache
 def _filler(device: torch.device, packed_queries: bool, layout: str) -> tuple[Direct, Callable[..., Tensor]]:
-    given = True, packed_queries, True, layout in ("cache", "paged"), layout == "groups"
+    given = True, packed_queries, True, layout in ("cache", "paged")
     return Direct(_fill_table, device, [torch.int32 if one else None for one in given]), allocator(device)
 
 
@@ -108,7 +106,6 @@ def _measure(
     cu_q: tl.tensor,  # None when the queries are dense
     cu_k: tl.tensor,
     starts: tl.tensor,
-    groups: tl.tensor,
     index: tl.tensor,
     count: tl.tensor,
     q_total: tl.tensor,
@@ -129,13 +126,9 @@ def _measure(
     k_len = tl.where(real | (index == count + 1), tl.load(cu_k + at + 1, real, k_total) - k_start, 0)
     if starts is not None:
         k_start, k_len = tl.load(starts + at, real, 0), tl.where(real, k_len, 0)
-    cost = k_len
-    if groups is not None:
-        q_len = tl.where(axis == 1, tl.load(groups + 3 * at + 2, real, 0), q_len)
-        cost = tl.where(axis == 1, q_len, k_len)  # so a prompt precedes its responses
     is_short = (k_len > 0) & (k_len <= short) & (q_len > 0) & (q_len <= tl.maximum(short, _SHORT_QUERIES))
     tiles = tl.where(is_short == (axis == 2), tl.cdiv(tl.where(axis == 0, q_len, k_len) * pack_gqa, block), 0)
-    return q_start, q_len, k_start, k_len, tiles, cost
+    return q_start, q_len, k_start, k_len, tiles
 
 
 @triton.jit
@@ -144,7 +137,6 @@ def _fill_table(
     cu_q: tl.tensor,
     cu_k: tl.tensor,
     starts: tl.tensor,
-    groups: tl.tensor,
     size: tl.tensor,
     count: tl.tensor,
     q_total: tl.tensor,
@@ -158,27 +150,23 @@ def _fill_table(
     """Each program adds up the tiles that come before its 16 sequences, which needs no sort and no second launch."""
     own = tl.program_id(0) * 16
     index = own + tl.arange(0, 16)
-    q_start, q_len, k_start, k_len, tiles, cost = _measure(
-        cu_q, cu_k, starts, groups, index, count, q_total, k_total, block, pack_gqa, short, axis
+    q_start, q_len, k_start, k_len, tiles = _measure(
+        cu_q, cu_k, starts, index, count, q_total, k_total, block, pack_gqa, short, axis
     )
     before, listed = tl.zeros([16, 256], tl.int32), tl.zeros([256], tl.int32)
     for first in range(0, tl.where(ordered != 0, count + 2, own + 16), 256):
         other = first + tl.arange(0, 256)
-        _, _, _, _, other_tiles, other_cost = _measure(
-            cu_q, cu_k, starts, groups, other, count, q_total, k_total, block, pack_gqa, short, axis
+        _, _, _, other_len, other_tiles = _measure(
+            cu_q, cu_k, starts, other, count, q_total, k_total, block, pack_gqa, short, axis
         )
-        longer = (other_cost[None, :] - cost[:, None]) * ordered
+        longer = (other_len[None, :] - k_len[:, None]) * ordered
         before += tl.where((longer > 0) | (longer == 0) & (other[None, :] < index[:, None]), other_tiles[None, :], 0)
         listed += other_tiles
     if own + 16 >= count + 2:  # the last program has seen every sequence
         for first in range(tl.sum(listed, 0), size, 128):
-            unused, column = first + tl.arange(0, 128)[:, None], tl.arange(0, 16)[None, :]
-            tl.store(table + unused.to(tl.int64) * _WIDTH + column, 0, (unused < size) & (column < _WIDTH))
+            unused, column = first + tl.arange(0, 128)[:, None], tl.arange(0, _WIDTH)[None, :]
+            tl.store(table + unused.to(tl.int64) * _WIDTH + column, 0, unused < size)
     start = tl.sum(before, 1)
-    prompt_start, prompt_len = index * 0, index * 0
-    if groups is not None:
-        prompt_start = tl.maximum(tl.load(groups + 3 * index, index < count, 0), 0)
-        prompt_len = tl.load(groups + 3 * index + 1, index < count, 0)
     sequence = tl.minimum(index, tl.maximum(count - 1, 0))
     for first in range(0, tl.max(tiles, 0), 32):
         place = first + tl.arange(0, 32)[None, :]
@@ -190,8 +178,6 @@ def _fill_table(
         tl.store(row + 4, sequence[:, None], exists)
         tl.store(row + 5, place, exists)
         tl.store(row + 6, tiles[:, None], exists)
-        tl.store(row + 7, prompt_start[:, None], exists)
-        tl.store(row + 8, prompt_len[:, None], exists)
 
 
 @triton.jit
@@ -216,17 +202,16 @@ def work(
     tile, head = work_id // HEADS, work_id % HEADS
     if table is None:
         sequence, place = tile // count, tile % count
-        q_start, k_start, prompt_start, prompt_len = tile * 0, tile * 0, tile * 0, tile * 0
+        q_start, k_start = tile * 0, tile * 0
     else:
         row = table + tile.to(tl.int64) * _WIDTH
         q_start, q_len, k_start, k_len = tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
         sequence, place, count = tl.load(row + 4), tl.load(row + 5), tl.maximum(tl.load(row + 6), 1)
-        prompt_start, prompt_len = tl.load(row + 7), tl.load(row + 8)
     if (k_len if REVERSE else q_len) > HEADS_FIRST:
         local = place * HEADS + head
         place, head = local % count, local // count
     first = (count - 1 - place if REVERSE else place) * BLOCK
-    return Work(q_start, q_len, k_start, k_len, sequence, prompt_start, prompt_len, first, head)
+    return Work(q_start, q_len, k_start, k_len, sequence, first, head)
 
 
 @triton.jit

@@ -18,7 +18,9 @@ class Config(NamedTuple):
     PACK_GQA: int = 1  # query heads that share a forward tile: a token is this many rows
     HEAD_WIDTH: int = 64  # columns that are multiplied: see `heads`
     VALUE_WIDTH: int = 64
-    PROMPTS: bool = False
+    RANGES: int = 0  # of each key, if `MaskBlocks.bits` holds ranges
+    POSITIONS: bool = False  # and a tree's window
+    SPOILED: bool = False  # a mask may hide keys from every query
     ALIBI: bool = False  # what `additive` adds, if a kernel is given terms; or else it is a bias for each key
     FUSED: bool = False  # the forward's exponent: see `softmax`
     EXACT_SCALE: bool = False  # a power of two, so that a logit needs no rounding of its own
@@ -63,16 +65,25 @@ class Scales(NamedTuple):
 
 
 class MaskBlocks(NamedTuple):
-    """A mask, cut into blocks of `TILE` by `TILE`."""
+    """A mask as one pass reads it, in blocks of `TILE` by `TILE`. It begins as the pass's ascending `BlockLists`.
 
-    by_query: Tensor  # int32 [B, planes, query blocks, 2 + key blocks]: the scanner's ascending lists
-    by_key: Tensor  # int32 [B, planes, key blocks, 2 + query blocks], likewise, in a backward
-    bits: Tensor  # int32 [stored mask blocks, TILE, 4]: a partial one by query, or in a backward by key
-    spoiled: Tensor  # int8 [B, key heads, key blocks, TILE]: keys that no query sees, and whose values would spread
-    planes: Any  # 1, or the number of heads
-    batch_stride: Any  # in stored mask blocks; 0 along an axis that the mask is broadcast on
-    row_stride: Any
-    key_stride: Any
+    The lists stand in for any tensor that the `Config` does not read.
+    """
+
+    data: Tensor
+    batch_stride: Any
+    head_stride: Any
+    block_stride: Any
+    # A mask's are int32 [stored blocks, TILE, 4]: a partial block by query, or in a backward by key. Ranges' are
+    # int64 [key slots, RANGES, TILE], with one more row for the last position that sees each key, with POSITIONS.
+    bits: Tensor
+    bits_batch: Any  # strides in stored blocks; 0 along an axis that they do not depend on
+    bits_row: Any
+    bits_key: Any
+    spoiled: Tensor  # int8 [key slots, key heads, TILE]: keys that no query sees, and whose values would spread
+    slot_stride: Any  # between sequences
+    positions: Tensor
+    last_token: Any
 
 
 class BackwardSplit(NamedTuple):

@@ -106,11 +106,12 @@ def _step(
         if CHUNKS > 1:
             state, low, high, word = pipeline.read_message(shared.commands, c)[:4]
             row_lse = statistics.slice(chunk * ROWS, ROWS).load(weights.COLUMNS)[None, :]
-        words = (
-            None
-            if mask_blocks is None or not MASK
-            else wgmma.load_bits(mask_blocks.bits, word, 2 * chunk, HALF * ROWS, 1, ROWS)
-        )
+        if mask_blocks is None or not MASK:
+            words = None
+        elif spec.RANGES:
+            words = word, HALF * ROWS, pipeline.read_message(shared.commands, c)[4] + chunk * ROWS
+        else:
+            words = wgmma.load_bits(mask_blocks.bits, word, 2 * chunk, HALF * ROWS, 1, ROWS)
         if chunk == 0:
             x = warpgroup_mma_wait(PARTS - K_PARTS, deps=[scores])
         else:
@@ -123,6 +124,7 @@ def _step(
             row_lse,
             terms,
             edges if MASK else None,
+            mask_blocks,
             words,
             partial,
             scales,
@@ -294,7 +296,6 @@ def attention_backward(
     grad_v: Strided,
     spent: gl.tensor,
     table: gl.tensor,
-    offsets: gl.tensor,
     counters: gl.tensor,
     mask_blocks: MaskBlocks,
     terms: Stats,
@@ -319,9 +320,9 @@ def attention_backward(
         gl.allocate_shared_memory(gl.float32, [STAGES, 2 * M], tma_copy.FLOATS),
         gl.allocate_shared_memory(q.dtype, [2, TILE, M], SWIZZLED),
         pipeline.barriers(2, 2),
-        pipeline.new_messages(COMMANDS, 4 if terms is None else 8),
+        pipeline.new_messages(COMMANDS, 4 if terms is None and not spec.RANGES else 8),
         pipeline.barriers(COMMANDS, 1),
-        None if mask_blocks is None else pipeline.barriers(1, 1),
+        pipeline.barriers(1, 1) if spec.SPOILED else None,
     )
     sends = pipeline.queue(8, 8, 2)
     upper = Staging(
@@ -345,7 +346,6 @@ def attention_backward(
                     grad_out,
                     statistics,
                     table,
-                    offsets,
                     counters,
                     mask_blocks,
                     terms,

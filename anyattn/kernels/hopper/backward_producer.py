@@ -6,7 +6,8 @@ send's action, plus `ENDS` unless it is a step's, plus `EDGE` if the step masks,
 warpgroup's keys, plus `KEY` times the keys in the tile.
 
 A step's command goes on (low, high, word): the tile's first key is seen by the block's queries `low` to `high`, and
-`word` finds the mask's bits, or is negative. With `additive` terms, their row and position follow. The command that
+`word` finds the mask's bits, or is negative. With ranges, the block's first query follows.
+With `additive` terms, their row and position follow. The command that
 ends a tile goes on (sequence, token, head).
 """
 
@@ -41,17 +42,6 @@ class Shared(NamedTuple):
     spare: Any
 
 
-class Readers(NamedTuple):
-    """The queries of one sequence, as they read a tile of keys."""
-
-    sequence: Any
-    start: Any
-    length: Any
-    shift: Any  # of the diagonal
-    prompt_len: Any  # of a prompt whose tiles add to these queries first
-    final: Any  # no other sequence's tiles add to them later
-
-
 @gluon.jit
 def _command(shared: Shared, c: gl.tensor, fields: gl.tuple) -> None:
     pipeline.write_message(shared.commands, c, fields)
@@ -77,28 +67,13 @@ def _feed_queries(
 
 
 @gluon.jit
-def _readers(offsets: gl.tensor, sizes: Sizes, tile: Work, sequence: gl.tensor, spec: Config) -> Readers:
-    """A prompt's responses, from `sequence` on, read it first. Then, as for any tile, come its own queries."""
-    if spec.PROMPTS:
-        start = gl.load(offsets + sequence)
-        own = start >= tile.q_start + tile.q_len
-        length = gl.where(own, gl.minimum(tile.q_len, tile.k_len), gl.load(offsets + sequence + 1, ~own, 0) - start)
-        sequence, start = gl.where(own, tile.sequence, sequence), gl.where(own, tile.q_start, start)
-        found = Readers(sequence, start, length, gl.where(own, 0, tile.k_len), gl.where(own, tile.prompt_len, 0), own)
-    else:
-        shift = scheduler.diagonal(tile.q_len, tile.k_len, sizes)
-        found = Readers(tile.sequence, tile.q_start, tile.q_len, shift, tile.prompt_len, gl.to_tensor(True))
-    return found
-
-
-@gluon.jit
-def _entries(mask_blocks: MaskBlocks, sizes: Sizes, tile: Work) -> gl.tensor:
-    return masks.key_list(mask_blocks, sizes, masks.plane(mask_blocks, tile.sequence, tile.head), tile.first // TILE)
+def _query_list(mask_blocks: MaskBlocks, tile: Work) -> gl.tuple:
+    return masks.list_of(mask_blocks, tile, tile.head, tile.k_start, tile.first)
 
 
 @gluon.jit
 def _visit(
-    mask_blocks: MaskBlocks, sizes: Sizes, tile: Work, readers: Readers, block: gl.tensor, spec: Config
+    mask_blocks: MaskBlocks, sizes: Sizes, tile: Work, shift: gl.tensor, block: gl.tensor, spec: Config
 ) -> gl.tuple:
     """A block's first query, this tile's rank among those that add to it, whether it is last, their count, `word`.
 
@@ -107,17 +82,16 @@ def _visit(
     M: gl.constexpr = spec.BLOCK
     if mask_blocks is None:
         row, word, hidden = block * M, gl.to_tensor(-1), gl.to_tensor(False)
-        first, count = scheduler.key_blocks(row, M, readers.length, tile.k_len, readers.shift, sizes, TILE)
+        first, count = scheduler.key_blocks(row, M, tile.q_len, tile.k_len, shift, sizes, TILE)
         rank = tile.first // TILE - first
-        last = (rank == count - 1) & readers.final
-        if spec.PROMPTS:
-            rank += scheduler.key_blocks(row, M, readers.length, readers.prompt_len, readers.prompt_len, sizes, TILE)[1]
+        last = rank == count - 1
     else:
-        entry = gl.load(_entries(mask_blocks, sizes, tile) + 1 + block // (TILE // M))
+        entry = gl.load(_query_list(mask_blocks, tile)[1] + 1 + block // (TILE // M))
         row = (entry & masks.INDEX) * TILE + block % (TILE // M) * M
         rank, last, count = entry >> masks.RANK & masks.INDEX, entry & masks.IS_LAST != 0, block * 0
-        mask_block = masks.stored_block(mask_blocks, tile.sequence, entry & masks.INDEX, tile.first // TILE)
-        word = gl.where(entry & masks.IS_PARTIAL != 0, mask_block * TILE * 4 + row % TILE // 32, -1)
+        mask_block = masks.stored_block(mask_blocks, tile, entry & masks.INDEX, tile.first // TILE)
+        word = mask_block if spec.RANGES else mask_block * TILE * 4 + row % TILE // 32
+        word = gl.where(entry & masks.IS_PARTIAL != 0, word, -1)
         hidden = (entry & masks.IS_LOWER != 0) & (row % TILE + M <= ROWS)
     return row, rank, last, count, word, hidden
 
@@ -132,7 +106,7 @@ def _sharers(
         steps = gl.cdiv(gl.minimum(tile.q_len, sizes.left + sizes.right + TILE), M) * sizes.group
         sharers = gl.maximum(gl.minimum(gl.cdiv(steps, split.longest), sharers), 1)
     if mask_blocks is not None and (parts > 1) & (tile.k_len > 0):
-        sharers = gl.where(gl.load(_entries(mask_blocks, sizes, tile)) > 0, sharers, 1)
+        sharers = gl.where(_query_list(mask_blocks, tile)[0] > 0, sharers, 1)
     return sharers
 
 
@@ -144,7 +118,6 @@ def produce(
     grad_out: tma.tensor_descriptor,
     statistics: tma.tensor_descriptor,
     table: gl.tensor,
-    offsets: gl.tensor,
     counter: gl.tensor,
     mask_blocks: MaskBlocks,
     terms: Stats,
@@ -180,54 +153,57 @@ def produce(
             heads, first_head = end_head - first_head, kv_head * sizes.group + first_head
             if parts == heads:
                 heads, first_head, part, parts = gl.to_tensor(1), first_head + part, part * 0, gl.to_tensor(1)
-            first_step, sequence, reading = n, tile.sequence + 1, gl.to_tensor(True)
-            while reading:
-                readers = _readers(offsets, sizes, tile, sequence, spec)
-                sequence, reading = sequence + 1, ~readers.final
-                first, total = scheduler.query_blocks(tile.first, readers.length, tile.k_len, readers.shift, sizes, M)
-                if mask_blocks is not None:
-                    first = 0
-                    total = gl.load(_entries(mask_blocks, sizes, tile)) * (TILE // M)
-                before, end = part_of(total, part, parts)
-                last_block, count, block, member = first + total - 1 - before, end - before, n * 0, n * 0
-                for _ in range(count * heads):
-                    row, rank, last, senders, word, hidden = _visit(
-                        mask_blocks, sizes, tile, readers, last_block - block, spec
-                    )
-                    if mask_blocks is None or row < readers.length:
-                        head, gap = first_head + member, tile.first - readers.shift - row
-                        k_start = None if spec.PROMPTS else tile.k_start
-                        slot = scheduler.sum_slot(table, sizes, readers.sequence, readers.start, k_start, row, head, M)
-                        at = tma_copy.coords(q, readers.sequence, readers.start, readers.length, row, head)
-                        role = reduction.role(slot, rank, last, split.ordered)
-                        if table is None and mask_blocks is None:
-                            line = tile.sequence * sizes.heads + head
-                            reused = line % split.reuse_after * gl.cdiv(sizes.q_len, M) + row // M
-                            role = reduction.with_reuse(role, reused, line // split.reuse_after, senders)
-                        low, high = gap - sizes.right, gap + sizes.left
-                        edge = (low + TILE - 1 > 0) | (high < M - 1) | (present < TILE * KEY) | (word >= 0)
-                        idle = hidden | (low + ROWS >= M) | (present <= ROWS * KEY)
-                        state = role[0] + gl.where(edge, EDGE, 0) + gl.where(idle, IDLE, 0) + present
-                        fields: gl.tuple = (state, low, high, word)
-                        if terms is not None:
-                            term = additive.row_of(terms, readers.sequence, head)
-                            if spec.ALIBI:
-                                term = gl.load(terms.data + term).to(gl.float32).to(gl.int32, bitcast=True)
-                            fields += (term, gap if spec.ALIBI else tile.first)
-                        _command(shared, c, fields)
-                        post(sends, m, role + at)
-                        run = scheduler.first_run(table, sizes, readers.sequence, readers.start, head)
-                        _feed_queries(q, grad_out, statistics, shared, n, at, (run, readers.length, row))
-                        if n == first_step:
-                            keys = tma_copy.coords(k, tile.sequence, tile.k_start, tile.k_len, tile.first, kv_head)
-                            feed_keys(v, keys, shared.v, t, mask_blocks, sizes, True, shared.spare)
-                            feed_keys(k, keys, shared.k, t, mask_blocks, sizes, True, shared.spare)
-                            t += 1
-                        n, m, c = n + 1, m + 1, c + 1
-                    if split.by_head != 0:
-                        block, member = pipeline.advance(block, member, count)
-                    else:
-                        member, block = pipeline.advance(member, block, heads)
+            first_step, shift = n, scheduler.diagonal(tile.q_len, tile.k_len, sizes)
+            first, total = scheduler.query_blocks(tile.first, tile.q_len, tile.k_len, shift, sizes, M)
+            if mask_blocks is not None:
+                first = 0
+                total = _query_list(mask_blocks, tile)[0] * (TILE // M)
+            before, end = part_of(total, part, parts)
+            last_block, count, block, member = first + total - 1 - before, end - before, n * 0, n * 0
+            for _ in range(count * heads):
+                row, rank, last, senders, word, hidden = _visit(
+                    mask_blocks, sizes, tile, shift, last_block - block, spec
+                )
+                if mask_blocks is None or row < tile.q_len:
+                    head, gap = first_head + member, tile.first - shift - row
+                    slot = scheduler.sum_slot(table, sizes, tile.sequence, tile.q_start, tile.k_start, row, head, M)
+                    at = tma_copy.coords(q, tile.sequence, tile.q_start, tile.q_len, row, head)
+                    role = reduction.role(slot, rank, last, split.ordered)
+                    if table is None and mask_blocks is None:
+                        line = tile.sequence * sizes.heads + head
+                        reused = line % split.reuse_after * gl.cdiv(sizes.q_len, M) + row // M
+                        role = reduction.with_reuse(role, reused, line // split.reuse_after, senders)
+                    low, high = gap - sizes.right, gap + sizes.left
+                    edge = (low + TILE - 1 > 0) | (high < M - 1) | (present < TILE * KEY) | (word >= 0)
+                    idle = hidden | (low + ROWS >= M) | (present <= ROWS * KEY)
+                    state = role[0] + gl.where(edge, EDGE, 0) + gl.where(idle, IDLE, 0) + present
+                    fields: gl.tuple = (state, low, high, word)
+                    if spec.RANGES:
+                        fields += (tile.q_start + row,)
+                    if terms is not None:
+                        term = additive.row_of(terms, tile.sequence, head)
+                        if spec.ALIBI:
+                            term = gl.load(terms.data + term).to(gl.float32).to(gl.int32, bitcast=True)
+                        fields += (term, gap if spec.ALIBI else tile.first)
+                    _command(shared, c, fields)
+                    post(sends, m, role + at)
+                    run = scheduler.first_run(table, sizes, tile.sequence, tile.q_start, head)
+                    _feed_queries(q, grad_out, statistics, shared, n, at, (run, tile.q_len, row))
+                    if n == first_step:
+                        keys = tma_copy.coords(k, tile.sequence, tile.k_start, tile.k_len, tile.first, kv_head)
+                        spoiled = (
+                            None
+                            if mask_blocks is None
+                            else masks.spoiled_line(mask_blocks, sizes, tile, tile.first, kv_head)
+                        )
+                        feed_keys(v, keys, shared.v, t, mask_blocks, spoiled, shared.spare)
+                        feed_keys(k, keys, shared.k, t, mask_blocks, spoiled, shared.spare)
+                        t += 1
+                    n, m, c = n + 1, m + 1, c + 1
+                if split.by_head != 0:
+                    block, member = pipeline.advance(block, member, count)
+                else:
+                    member, block = pipeline.advance(member, block, heads)
             request = pipeline.request_work_id(counter, True)
             pipeline.take_back(ENDED, ENDINGS, c - n)
             _command(shared, c, (own[0] + ENDS + present, tile.sequence, tile.k_start + tile.first, kv_head))

@@ -69,7 +69,7 @@ _BACKWARD = (
     _Row(_portable_backward, wins=_needs_many_parts),
     _Row(short.windowed_backward, short.serves_any_length, _is_windowed),
     _Row(short.packed_backward, short.serves_packed, _expects_short_sequences),
-    _Row(launchers.backward, launchers.serves_backward),
+    _Row(launchers.backward, launchers.serves),
     _Row(short.dense_backward, short.serves_dense),
     _Row(_portable_backward),
 )

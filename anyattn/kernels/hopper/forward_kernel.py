@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from anyattn.kernels.hopper import additive, forward_producer, heads, pipeline, softmax, tma_copy, wgmma
+from anyattn.kernels.hopper import additive, forward_producer, heads, masks, pipeline, softmax, tma_copy, wgmma
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Config, MaskBlocks, Scales, Sizes, Strided
 from anyattn.kernels.hopper.forward_producer import Shared
 from anyattn.kernels.hopper.pipeline import Pipeline, paired, release, stage, wait
@@ -84,7 +84,9 @@ def _masked_scores(
     edge = gl.minimum(right + HALF * ROWS // spec.PACK_GQA, last) < N - 1
     left_edge = left + (HALF * ROWS + ROWS - 1) // spec.PACK_GQA > 0
     partial = word >= 0 if mask_blocks is not None else False
-    if mask_blocks is not None:
+    if spec.RANGES:
+        query = pipeline.read_message(shared.block_messages, n)[5]
+    elif mask_blocks is not None:
         words = wgmma.load_bits(mask_blocks.bits, word, 0, HALF * ROWS, spec.PACK_GQA, N)
     x = _scores(scores, terms, scales, shared, n, spec, HALF, LATER)
     if edge | left_edge | partial:
@@ -94,7 +96,12 @@ def _masked_scores(
         if left_edge:
             x = gl.where(wgmma.between(left + token, None, N), x, -INFINITY)
         if mask_blocks is not None and partial:
-            x = gl.where(wgmma.has_bits(words, N), x, -INFINITY)
+            if spec.RANGES:
+                keys = wgmma.column_index(N)[None, :]
+                visible = masks.in_ranges(mask_blocks, word, keys, (query + token)[:, None], spec)
+            else:
+                visible = wgmma.has_bits(words, N)
+            x = gl.where(visible, x, -INFINITY)
     return x, clear
 
 
@@ -249,7 +256,7 @@ def attention_forward(
     scales: Scales,
     spec: Config,
 ) -> None:
-    """With `mask_blocks`, `out_rows` is `out`."""
+    """In a dense call with `mask_blocks`, `out_rows` is `out`."""
     LAST: gl.constexpr = len(k.block_shape) - 1
     D: gl.constexpr = k.block_shape[LAST]
     Q_STAGES: gl.constexpr = 256 // D
@@ -263,7 +270,7 @@ def attention_forward(
         Pipeline(values, pipeline.barriers(STAGES, 1), pipeline.barriers(STAGES, 2)),
         pipeline.new_messages(Q_STAGES, 4),
         pipeline.new_messages(STAGES, 8),
-        None if mask_blocks is None else pipeline.barriers(1, 1),
+        pipeline.barriers(1, 1) if spec.SPOILED else None,
     )
     queue = pipeline.queue(1, 16, 1)
     upper = gl.allocate_shared_memory(q.dtype, [ROWS, out.block_shape[LAST]], SWIZZLED)

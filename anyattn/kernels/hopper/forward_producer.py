@@ -4,7 +4,8 @@ A row is one token of one query head. `t` counts a program's tiles, and `n` its 
 each tile in a message (blocks, outer, token, head), with no blocks once the work has run out, and `~slot` as `outer`
 for a split of a tile. It describes each block in a message (right, left, last, word, clear): the tile's first token
 sees the block's keys `left` to `right`, nobody sees any past `last`, `word` finds the mask's bits or is negative, and
-the next `clear` blocks need no mask. With `additive` terms, their row and position follow.
+the next `clear` blocks need no mask.
+With ranges, the tile's first token follows. With `additive` terms, their row and position follow.
 """
 
 from typing import Any, NamedTuple
@@ -35,10 +36,8 @@ class Shared(NamedTuple):
 
 
 @gluon.jit
-def _entries(mask_blocks: MaskBlocks, sizes: Sizes, tile: Work, spec: Config) -> gl.tensor:
-    return masks.query_list(
-        mask_blocks, sizes, masks.plane(mask_blocks, tile.sequence, tile.head), tile.first // spec.PACK_GQA // TILE
-    )
+def _key_list(mask_blocks: MaskBlocks, tile: Work, spec: Config) -> gl.tuple:
+    return masks.list_of(mask_blocks, tile, tile.head, tile.q_start, tile.first // spec.PACK_GQA)
 
 
 @gluon.jit
@@ -69,7 +68,7 @@ def schedule(
     queue: Queue,
     spec: Config,
 ) -> None:
-    """Posts each tile, its key head, the first and number of its own blocks and of its prompt's, and its slot."""
+    """Posts each tile, its key head, the first and number of its blocks, and its slot."""
     TOKENS: gl.constexpr = TILE // spec.PACK_GQA
     sizes = scheduler.as_int32(sizes)
     t, work_id, working, short = gl.to_tensor(0), gl.program_id(0), gl.to_tensor(True), gl.to_tensor(False)
@@ -85,22 +84,17 @@ def schedule(
         shift = scheduler.diagonal(tile.q_len, tile.k_len, sizes)
         own = scheduler.key_blocks(token, TOKENS, tile.q_len, tile.k_len, shift, sizes, spec.BLOCK)
         if mask_blocks is not None:
-            own = own[0], gl.load(_entries(mask_blocks, sizes, tile, spec), working, 0)
+            own = own[0], _key_list(mask_blocks, tile, spec)[0]
         if split is not None and slot >= 0:
             begin, end = part_of(own[1], slot % parts, parts)
             own = begin, end - begin
-        prompt = t * 0, t * 0
-        if spec.PROMPTS:
-            prompt = scheduler.key_blocks(
-                token, TOKENS, tile.q_len, tile.prompt_len, tile.prompt_len, sizes, spec.BLOCK
-            )
-        if mask_blocks is not None and working & (own[1] == 0):
+        if results[0] is not None and working & (own[1] == 0):
             _write_empty(results, sizes, tile, spec)
         else:
             kv_head = tile.head * spec.PACK_GQA // sizes.group
-            pipeline.post(queue, t, tile + (kv_head,) + own + prompt + (slot,))  # noqa: RUF005
+            pipeline.post(queue, t, tile + (kv_head,) + own + (slot,))  # noqa: RUF005
             t += 1
-        short = own[1] + prompt[1] <= _NOTICE
+        short = own[1] <= _NOTICE
         if not early:
             if not short:
                 wait_empty(queue.empty, t)
@@ -139,45 +133,49 @@ def produce(
     """Blocks go last to first, and keys one block ahead of values, across tiles too. A tile with no keys gets zeros."""
     sizes = scheduler.as_int32(sizes)
     t, n, working = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(True)
-    behind, behind_word = Coords(n, n, n), n
+    behind, behind_line = Coords(n, n, n), n
     while working:
         wait(queue.full, t)
         message = pipeline.read_message(queue.messages, t)
-        tile = Work(*message[:9])
-        kv_head, first, own, prompt_first, prompt_count, slot = message[9:15]
-        token, count, working = tile.first // spec.PACK_GQA, own + prompt_count, tile.q_len > 0
+        tile = Work(*message[:7])
+        kv_head, first, count, slot = message[7:11]
+        token, working = tile.first // spec.PACK_GQA, tile.q_len > 0
         blocks = gl.maximum(count, 1)
         _announce(q, shared, t, tile, blocks, slot, spec)
+        if mask_blocks is not None:
+            listed = _key_list(mask_blocks, tile, spec)[1]
         for step in range(blocks):
             if step == gl.maximum(blocks - _NOTICE, 0):
                 signal(queue.empty, t)
-            start, length, shift = tile.k_start, tile.k_len, scheduler.diagonal(tile.q_len, tile.k_len, sizes)
-            block, word = first + own - 1 - step, gl.to_tensor(-1)
+            shift = scheduler.diagonal(tile.q_len, tile.k_len, sizes)
+            block, word, line = first + count - 1 - step, gl.to_tensor(-1), gl.to_tensor(-1)
             if mask_blocks is not None:
-                entries, ahead = _entries(mask_blocks, sizes, tile, spec) + (own - step), 1 + gl.arange(0, 32, LANES)
+                entries, ahead = listed + (count - step), 1 + gl.arange(0, 32, LANES)
                 entry, later = (
-                    gl.load(entries, own > 0, 0),
-                    gl.load(entries + -ahead, ahead < own - step, masks.IS_PARTIAL),
+                    gl.load(entries, count > 0, 0),
+                    gl.load(entries + -ahead, ahead < count - step, masks.IS_PARTIAL),
                 )
                 block = entry & masks.INDEX
-                mask_block = masks.stored_block(mask_blocks, tile.sequence, token // TILE, block)
-                word = gl.where(entry & masks.IS_PARTIAL != 0, (mask_block * TILE + token % TILE) * 4, -1)
-            if spec.PROMPTS:  # noqa: SIM102 (one test is made when compiling)
-                if step >= own:
-                    start, length, shift = tile.prompt_start, tile.prompt_len, tile.prompt_len
-                    block = prompt_first + count - 1 - step
+                mask_block = masks.stored_block(mask_blocks, tile, token // TILE, block)
+                word = mask_block if spec.RANGES else (mask_block * TILE + token % TILE) * 4
+                word = gl.where(entry & masks.IS_PARTIAL != 0, word, -1)
+                line = gl.where(word >= 0, masks.spoiled_line(mask_blocks, sizes, tile, block * TILE, kv_head), -1)
             key = gl.where(count > 0, block * spec.BLOCK, sizes.k_len)
-            at, diagonal = tma_copy.coords(k, tile.sequence, start, length, key, kv_head), token + shift - key
+            at, diagonal = (
+                tma_copy.coords(k, tile.sequence, tile.k_start, tile.k_len, key, kv_head),
+                token + shift - key,
+            )
             left, clear = diagonal - sizes.left, n * 0
             if mask_blocks is None:
                 within = -(left + TILE // spec.PACK_GQA - 1) // spec.BLOCK  # the window's edge is this many blocks on
-                run = gl.minimum(gl.where(step < own, own - 1 - step, blocks), blocks - 1 - step)
-                clear = gl.where(diagonal + sizes.right >= -1, gl.maximum(gl.minimum(run, within), 0), 0)
+                clear = gl.where(diagonal + sizes.right >= -1, gl.maximum(gl.minimum(blocks - 1 - step, within), 0), 0)
             else:
                 seen = token + shift - (later & masks.INDEX) * spec.BLOCK
                 edge = (seen + sizes.right < spec.BLOCK - 1) | (seen - sizes.left + TILE // spec.PACK_GQA - 1 > 0)
                 clear = gl.min(gl.where(edge | (later & masks.IS_PARTIAL != 0), ahead - 1, 32), 0)
-            fields: gl.tuple = (diagonal + sizes.right, left, length - 1 - key, word, clear)
+            fields: gl.tuple = (diagonal + sizes.right, left, tile.k_len - 1 - key, word, clear)
+            if spec.RANGES:
+                fields += (tile.q_start + token,)
             if terms is not None:
                 row = additive.row_of(terms, tile.sequence, tile.head * spec.PACK_GQA)
                 fields += (row, diagonal if spec.ALIBI else gl.where(count > 0, key, 0))
@@ -185,6 +183,6 @@ def produce(
             pipeline.write_message(shared.block_messages, n, fields)
             tma_copy.fetch(k, at, stage(shared.k.full, n), stage(shared.k.buffers, n))
             if n > 0:
-                tma_copy.feed_keys(v, behind, shared.v, n - 1, mask_blocks, sizes, behind_word >= 0, shared.spare)
-            behind, behind_word, n = at, word, n + 1
+                tma_copy.feed_keys(v, behind, shared.v, n - 1, mask_blocks, behind_line, shared.spare)
+            behind, behind_line, n = at, line, n + 1
         t += 1

@@ -52,7 +52,9 @@ def config(call: Call, backward: bool) -> Config:
         SOFTCAP=call.softcap is not None,
         HEAD_WIDTH=_width(call.q.shape[-1]),
         VALUE_WIDTH=_width(call.v.shape[-1]),
-        PROMPTS=call.has_prompts,
+        RANGES=0 if call.ranges is None else call.ranges.shape[2],
+        POSITIONS=call.is_tree and call.left is not None,
+        SPOILED=call.mask is not None or (call.ranges is not None and not call.is_tree),
         ALIBI=call.alibi_slopes is not None,
         EXACT_SCALE=backward and math.frexp(scales(call).logits)[0] == 0.5,
     )
@@ -68,9 +70,14 @@ def independent(sizes: Sizes, tiles: int, units: int, token_bytes: float, least:
     return Sizes(*sizes[:-3], tiles * units, units, together)
 
 
+def _is_triangular(call: Call) -> bool:
+    """Ranges are expected to hide about as much as causality does."""
+    return call.left is None and (call.right is not None or call.ranges is not None)
+
+
 def causal_tokens(call: Call, num_sms: int, pack_gqa: int) -> int:
     """So many must advance together, or an SM is still on the last heavy tile when the others have ended."""
-    triangular = call.packing is None and call.right is not None and call.left is None
+    triangular = call.packing is None and _is_triangular(call)
     return min(_CAUSAL_WAVES * num_sms * _TILE // pack_gqa, _CAUSAL_UNITS * call.q.shape[1]) if triangular else 0
 
 
@@ -82,16 +89,9 @@ def slots(call: Call, sizes: Sizes, length: int, block: int) -> int:
 def with_slots(call: Call, sizes: Sizes, block: int) -> Sizes:
     """Makes room for `schedule.sum_slot`."""
     head_slots = slots(call, sizes, sizes.q_len, block)
-    if call.packing is not None and not call.has_prompts:
+    if call.packing is not None:
         head_slots = min(head_slots, sizes.q_len // block + sizes.k_len // _TILE)
     return sizes._replace(head_slots=head_slots)
-
-
-def _walks(call: Call) -> int:
-    """Into how many runs the token axis falls, each with all the queries that one tile of keys can meet."""
-    if call.packing is None:
-        return 1
-    return (call.packing.count if call.packing.groups is None else call.packing.known_prompts()) or 1
 
 
 def one_pass(
@@ -99,25 +99,25 @@ def one_pass(
 ) -> tuple[Sizes, BackwardSplit, int]:
     """The schedule of the backward whose programs add up the queries' gradient, and how many key tiles are shared."""
     packing, width = call.packing, sizes.left + sizes.right + _TILE
-    length = sizes.q_len // _walks(call)
+    length = sizes.q_len // (1 if packing is None else packing.count or 1)
     blocks, whole = cdiv(min(length, width), block), tiles * sizes.kv_heads
     spread = sizes.group if planes > 1 else 1
     if planes == 1 and (packing is None or not call.deterministic):  # a sequence's bits must not depend on the others
-        most = _LONGEST_WALK * (2 if call.has_prompts else 1)  # a prompt's tiles cost alike, and so end together
+        most = _LONGEST_WALK * (2 if call.is_tree else 1)  # a prompt's tiles cost alike, and so end together
         for spread in (factor for factor in range(1, sizes.group + 1) if sizes.group % factor == 0):
             steps = blocks * sizes.group // spread
             if steps <= most and (whole * spread >= 4 * num_sms or steps < 4 * _SHORTEST_PART):
                 break
     heads, work_count = sizes.group // spread, whole * spread
-    triangular = call.right is not None and call.left is None
+    triangular = _is_triangular(call)
     together = int(_NEIGHBOR_STEPS * num_sms * block * (2 if triangular else 1) / heads)
     together *= 1 if call.mask is None else _MASKED_TRAIL
     abreast, per_unit = max(together // max(min(length, width), _TILE), 1), cdiv(sizes.k_len, _TILE)
     longest = 0
-    if packing is not None and spread > 1 and not call.has_prompts:  # about what one SM has to do in all
+    if packing is not None and spread > 1 and not call.is_tree:  # about what one SM has to do in all
         per_sm = tiles * sizes.heads * blocks // num_sms
         longest = min(max(per_sm, _SHORTEST_WALK), _LONGEST_WALK)
-    unmasked = packing is None and call.mask is None and call.block_mask is None
+    unmasked = packing is None and call.mask is None and call.block_mask is None and call.ranges is None
     # The last tiles are cut into parts, or the SMs that do not get one would idle.
     cut, parts = 0, 1
     even = packing is None and spread == 1 and call.left is None and call.right is None

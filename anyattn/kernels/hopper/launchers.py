@@ -7,7 +7,6 @@ from torch import Tensor
 
 from anyattn.core.alignment import with_aligned_rows
 from anyattn.core.call import Attended, Call, Gradients, empty_lse, empty_output
-from anyattn.kernels.common import batch
 from anyattn.kernels.common.tiles import tile_list
 from anyattn.kernels.hopper import (
     additive,
@@ -22,12 +21,12 @@ from anyattn.kernels.hopper import (
     split_kv,
     wide_kernel,
 )
-from anyattn.kernels.hopper.arguments import ROWS, RUN, TILE, MaskBlocks, Sizes
+from anyattn.kernels.hopper.arguments import ROWS, RUN, TILE, Sizes
 from anyattn.kernels.hopper.ds_workspace import DsWorkspace
 from anyattn.kernels.hopper.tma_copy import blocks_of, floats_of, statistics_of, strided
 from anyattn.kernels.launch import target
 from anyattn.kernels.plan import plan_of
-from anyattn.kernels.portable.arguments import Stats, rows, stats
+from anyattn.kernels.portable.arguments import BlockLists, Stats, rows, stats
 
 _ROWS, _TILE = ROWS.value, TILE.value
 _MOST_PACKED_HEADS = 16
@@ -37,17 +36,16 @@ def serves(call: Call) -> bool:
     return masks.can_scan(call) and not call.dropout and (call.bias is None or additive.has_key_bias(call))
 
 
-def serves_backward(call: Call) -> bool:
-    return serves(call) and not (call.has_prompts and heuristics.padded_sizes(call)[0] == 256)
-
-
 def forward(call: Call, sizes: Sizes) -> Attended:
     size, value_size = heuristics.padded_sizes(call)
     call, terms = additive.prepare(call)
     q, k, v = map(with_aligned_rows, call[:3])
-    block, (mask_blocks, saved) = 128 if size < 256 else 64, masks.scan(call._replace(bias=None), sizes, backward=False)
+    block, (mask_blocks, _, saved) = (
+        128 if size < 256 else 64,
+        masks.scan(call._replace(bias=None), sizes, backward=False),
+    )
     # A descriptor's box is a power of two.
-    pack_gqa = 1 if mask_blocks and mask_blocks.planes > 1 else min(sizes.group & -sizes.group, _MOST_PACKED_HEADS)
+    pack_gqa = 1 if mask_blocks and mask_blocks.head_stride else min(sizes.group & -sizes.group, _MOST_PACKED_HEADS)
     tiles = tile_list(call, "q", _TILE, pack_gqa)
     num_sms, streamed = target(q.device).num_sms, 2 * (size + value_size) * pack_gqa / sizes.group
     least = heuristics.causal_tokens(call, num_sms, pack_gqa)
@@ -67,7 +65,7 @@ def forward(call: Call, sizes: Sizes) -> Attended:
         counter=lse.new_zeros(1, dtype=torch.int32),
         mask_blocks=mask_blocks,
         terms=terms,
-        out_rows=mask_blocks and strided(out),
+        out_rows=strided(out) if mask_blocks and call.packing is None else None,
         split=split,
         sizes=sizes,
         scales=heuristics.scales(call),
@@ -87,7 +85,7 @@ class _Backward(NamedTuple):
     terms: Stats | None
 
     def preprocess(
-        self, sizes: Sizes, block: int, mask_blocks: MaskBlocks | None, counters: int
+        self, sizes: Sizes, block: int, key_lists: BlockLists | None, counters: int
     ) -> tuple[Tensor, Tensor, Any]:
         """The queries' statistics, that many zeros, and the sinks' gradient."""
         call, tiles = self.call, tile_list(self.call, "q", block)
@@ -111,7 +109,7 @@ class _Backward(NamedTuple):
             statistics=statistics,
             counters=zeros,
             table=tiles.table,
-            mask_blocks=mask_blocks,
+            key_lists=key_lists,
             sizes=sizes,
             counter_count=counters,
             M=block,
@@ -155,15 +153,14 @@ def backward(call: Call, sizes: Sizes, attended: Attended, grad_out: Tensor, gra
 def _one_pass(job: _Backward, sizes: Sizes, size: int) -> Tensor | None:
     call, block, saved = job.call, 2 * _ROWS * _ROWS // size, job.attended.saved
     sizes, tiles = heuristics.with_slots(call, sizes, block), tile_list(call, "k", _TILE)
-    mask_blocks = masks.scan(call._replace(bias=None), sizes, backward=True, saved=saved)[0]
+    mask_blocks, key_lists, _ = masks.scan(call._replace(bias=None), sizes, backward=True, saved=saved)
     num_sms = target(call.q.device).num_sms
     sizes, split, shared_tiles = heuristics.one_pass(
-        call, sizes, tiles.size, block, mask_blocks.planes if mask_blocks else 1, num_sms
+        call, sizes, tiles.size, block, sizes.heads if mask_blocks and mask_blocks.head_stride else 1, num_sms
     )
     pieces = 2 * max(1, split.key_slots + shared_tiles * 2 * size // _ROWS)
     slots = call.q.new_empty((pieces * reduction.BOX[0], reduction.BOX[1]), dtype=torch.float32)
-    statistics, counters, grad_sinks = job.preprocess(sizes, block, mask_blocks, 1 + pieces)
-    offsets = batch.offsets(call) if call.has_prompts else None
+    statistics, counters, grad_sinks = job.preprocess(sizes, block, key_lists, 1 + pieces)
     plan_of(call.q).launch(
         backward_kernel.attention_backward,
         (min(split.intact + (sizes.work_count - split.intact) * split.parts, num_sms),),
@@ -175,7 +172,6 @@ def _one_pass(job: _Backward, sizes: Sizes, size: int) -> Tensor | None:
         grad_v=strided(job.grads[2]),
         spent=None if call.packing is None and mask_blocks is None else slots,
         table=tiles.table,
-        offsets=offsets,
         counters=counters,
         mask_blocks=mask_blocks,
         terms=job.terms,

@@ -1,7 +1,11 @@
-"""What the Hopper kernels need of a mask beside the scanner's lists: the partial blocks as bits, and the spoiled keys.
+"""What the Hopper kernels need of a mask beside the scanner's lists: the partial blocks' pairs, and the spoiled keys.
 
-Each pass makes these for itself and lets them go, since the bits are an eighth of the mask's size.
+A mask's partial blocks are packed into bits, and ranges are copied to whole blocks of keys. Each pass makes these for
+itself and lets them go, since the bits are an eighth of the mask's size.
 """
+
+import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -9,13 +13,12 @@ import triton.language as tl
 from torch import Tensor
 
 from anyattn.core.call import Call
-from anyattn.kernels.common.tiles import Work
+from anyattn.kernels.common.tiles import Work, tile_list, work
 from anyattn.kernels.hopper import scheduler
-from anyattn.kernels.hopper.arguments import TILE, MaskBlocks, Sizes
-from anyattn.kernels.launch import cdiv
+from anyattn.kernels.hopper.arguments import TILE, Config, MaskBlocks, Sizes
 from anyattn.kernels.plan import plan_of
 from anyattn.kernels.portable import arguments, mask_blocks, memory, scores
-from anyattn.kernels.portable.arguments import Rows, Scores, rows
+from anyattn.kernels.portable.arguments import BlockLists, Features, Rows, Scores, rows
 from anyattn.kernels.portable.mask_blocks import INDEX as INDEX
 from anyattn.kernels.portable.mask_blocks import IS_LAST as IS_LAST
 from anyattn.kernels.portable.mask_blocks import IS_LOWER as IS_LOWER
@@ -26,82 +29,105 @@ _HARMLESS = tl.constexpr(1024.0)  # below this, a hidden value cannot overflow b
 _WORD = tl.constexpr(32)
 
 
+class Scanned(NamedTuple):
+    blocks: MaskBlocks | None = None
+    key_lists: BlockLists | None = None
+    saved: list[Tensor] | None = None  # it spares a backward most of the work
+
+
+def is_masked(call: Call) -> bool:
+    return call.mask is not None or call.block_mask is not None or call.ranges is not None
+
+
 def can_scan(call: Call) -> bool:
-    """One mask for all heads, or a block mask whose blocks are whole tiles."""
+    """One mask for all heads, a block mask whose blocks are whole tiles, or ranges with nothing added to the logits."""
     if call.ranges is not None:
-        return False
+        return call.block_mask is None and call.bias is None and call.alibi_slopes is None
     if call.block_mask is None:
         return call.mask is None or not arguments.scores(call.mask).HEADED
     return call.mask is None and not any(side % TILE.value for side in call.block_mask.block_size)
 
 
-def scan(
-    call: Call, sizes: Sizes, backward: bool, saved: list[Tensor] | None = None
-) -> tuple[MaskBlocks | None, list[Tensor] | None]:
-    """The mask as one pass reads it, and the `saved` that spares a backward most of the work."""
-    if call.mask is None and call.block_mask is None:
-        return None, None
+def scan(call: Call, sizes: Sizes, backward: bool, saved: list[Tensor] | None = None) -> Scanned:
+    if not is_masked(call):
+        return Scanned()
     features, tile = arguments.features(call), TILE.value
     found = mask_blocks.classify(call, features, tile, saved)
     key_lists, query_lists = mask_blocks.list_blocks(call, found, tile, backward, ascending=True)
-    k_blocks = cdiv(sizes.k_len, tile)
-    allocate = call.q.new_zeros if call.mask is None else call.q.new_empty
-    spoiled = allocate((sizes.sequences, sizes.kv_heads, k_blocks, tile), dtype=torch.int8)
-    if (mask := features.mask) is None:
-        bits = key_lists.data  # none are read
-        strides = 0, 0, 0
-    else:
-        stored = len(found.states.data), found.states.data.shape[2], k_blocks if mask.KEYS else 1
-        bits = spoiled.new_empty((*stored, tile, tile // _WORD.value), dtype=torch.int32)
+    slots = mask_blocks.block_counts(call, 1, tile)[0]
+    batch, slot_stride = (len(call.q), slots) if call.packing is None else (1, 1)
+    bits, strides, packed, spoiled = key_lists.data, (0, 0, 0), 0, None
+    if (mask := features.mask) is not None:
+        stored = len(found.states.data), found.states.data.shape[2], slots if mask.KEYS else 1
+        bits, packed = call.q.new_empty((*stored, tile, tile // _WORD.value), dtype=torch.int32), math.prod(stored)
         strides = stored[1] * stored[2] if stored[0] > 1 else 0, stored[2] if mask.ROWS else 0, int(mask.KEYS > 0)
-        packed = bits.shape[:3].numel()
-        plan_of(bits).launch(
+    elif features.ranges is not None:
+        planes = features.ranges.COUNT + (features.positions is not None)
+        bits, strides = call.q.new_empty((batch * slots, planes, tile), dtype=torch.int64), (slot_stride, 0, 1)
+    if found.live is not None:
+        spoiled = call.q.new_empty((batch * slots, sizes.kv_heads, tile), dtype=torch.int8)
+    if call.block_mask is None:
+        tiles, heads = tile_list(call, "k", tile), 1 if spoiled is None else sizes.kv_heads
+        plan_of(call.q).launch(
             _prepare,
-            (packed + spoiled.shape[:3].numel(),),
+            (packed + tiles.most * heads,),
             bits=bits,
             spoiled=spoiled,
             k=rows(call.k),
             v=rows(call.v),
-            mask=mask,
+            features=Features(mask, live=found.live, ranges=features.ranges, positions=features.positions),
             states=found.states,
-            live=found.live,
+            table=tiles.table,
             sizes=sizes,
             packed=packed,
+            heads=heads,
+            slot_stride=slot_stride,
             BY_KEY=backward,
         )
-    planes = key_lists.data.shape[1]
-    return MaskBlocks(key_lists.data, (query_lists or key_lists).data, bits, spoiled, planes, *strides), found.saved
-
-
-@triton.jit
-def stored_block(blocks: MaskBlocks, batch: tl.tensor, row: tl.tensor, key: tl.tensor) -> tl.tensor:
-    return (
-        batch * blocks.batch_stride.to(tl.int32)
-        + row * blocks.row_stride.to(tl.int32)
-        + key * blocks.key_stride.to(tl.int32)
+    lists = query_lists or key_lists
+    positions = lists.data if features.positions is None else features.positions.data
+    blocks = MaskBlocks(
+        *lists, bits, *strides, lists.data if spoiled is None else spoiled, slot_stride, positions, sizes.k_len - 1
     )
+    return Scanned(blocks, key_lists, found.saved)
 
 
 @triton.jit
-def plane(blocks: MaskBlocks, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
-    planes = blocks.planes.to(tl.int32)
-    return batch * planes + tl.minimum(head, planes - 1)
+def list_of(lists: BlockLists, tile: Work, head: tl.tensor, start: tl.tensor, token: tl.tensor) -> tl.tuple:
+    """For the block with that token of a sequence from `start`: its number of entries, and the place before them."""
+    entries = mask_blocks.list_of(lists, tile.sequence, head, start // TILE + token // TILE) + 1
+    return tl.load(entries, (tile.q_len > 0) & (tile.k_len > 0), 0), entries
 
 
 @triton.jit
-def query_list(blocks: MaskBlocks, sizes: Sizes, plane: tl.tensor, block: tl.tensor) -> tl.tensor:
-    return blocks.by_query + (plane * tl.cdiv(sizes.q_len, TILE) + block) * (2 + tl.cdiv(sizes.k_len, TILE)) + 1
+def stored_block(blocks: MaskBlocks, tile: Work, row: tl.tensor, key: tl.tensor) -> tl.tensor:
+    batch = tile.sequence * blocks.bits_batch.to(tl.int32)
+    return batch + row * blocks.bits_row.to(tl.int32) + (tile.k_start // TILE + key) * blocks.bits_key.to(tl.int32)
 
 
 @triton.jit
-def key_list(blocks: MaskBlocks, sizes: Sizes, plane: tl.tensor, block: tl.tensor) -> tl.tensor:
-    return blocks.by_key + (plane * tl.cdiv(sizes.k_len, TILE) + block) * (2 + tl.cdiv(sizes.q_len, TILE)) + 1
+def _key_slot(slot_stride: tl.tensor, tile: Work, key: tl.tensor) -> tl.tensor:
+    return tile.sequence * slot_stride.to(tl.int32) + tile.k_start // TILE + key // TILE
 
 
 @triton.jit
-def spoiled_keys(blocks: MaskBlocks, sizes: Sizes, batch: tl.tensor, kv_head: tl.tensor, block: tl.tensor) -> tl.tensor:
-    line = (batch * sizes.kv_heads + kv_head) * tl.cdiv(sizes.k_len, TILE) + block
-    return blocks.spoiled + line.to(tl.int64) * TILE
+def spoiled_line(blocks: MaskBlocks, sizes: Sizes, tile: Work, key: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
+    return _key_slot(blocks.slot_stride, tile, key) * sizes.kv_heads + kv_head
+
+
+@triton.jit
+def in_ranges(blocks: MaskBlocks, slot: tl.tensor, keys: tl.tensor, queries: tl.tensor, spec: Config) -> tl.tensor:
+    """Whether each of `queries`, along the token axis, sees each of a slot's `keys`. The two broadcast."""
+    ranges = blocks.bits + slot.to(tl.int64) * ((spec.RANGES + spec.POSITIONS) * TILE) + keys
+    start, end = scores.bounds(tl.load(ranges))
+    visible = (queries >= start) & (queries < end)
+    if spec.RANGES > 1:
+        start, end = scores.bounds(tl.load(ranges + TILE))
+        visible |= (queries >= start) & (queries < end)
+    if spec.POSITIONS:
+        position = tl.load(blocks.positions + tl.minimum(queries, blocks.last_token.to(tl.int32)))
+        visible &= position <= tl.load(ranges + spec.RANGES * TILE).to(tl.int32)
+    return visible
 
 
 @triton.jit
@@ -112,7 +138,7 @@ def _pack(bits: tl.tensor, mask: Scores, states: Scores, sizes: Sizes, index: tl
     batch, row, key, zero = index // k_blocks // q_blocks, index // k_blocks % q_blocks, index % k_blocks, index * 0
     state = tl.load(states.data + batch * states.batch_stride + row * states.row_stride + key * states.key_stride)
     if state >= mask_blocks.PARTIAL:
-        block = Work(zero, sizes.q_len, zero, sizes.k_len, batch, zero, zero, key * TILE, zero)
+        block = Work(zero, sizes.q_len, zero, sizes.k_len, batch, key * TILE, zero)
         words, line, column = bits + index.to(tl.int64) * (4 * TILE), tl.arange(0, _WORD)[:, None], tl.arange(0, TILE)
         for part in range(TILE // _WORD):
             at = mask_blocks.strip_of(block, row * TILE + part * _WORD, _WORD, TILE)
@@ -125,17 +151,31 @@ def _pack(bits: tl.tensor, mask: Scores, states: Scores, sizes: Sizes, index: tl
 
 
 @triton.jit
-def _find_spoiled(spoiled: tl.tensor, k: Rows, v: Rows, live: Scores, sizes: Sizes, line: tl.tensor) -> None:
-    k_blocks, index = tl.cdiv(sizes.k_len, TILE), tl.arange(0, TILE)
-    batch, head, first = line // k_blocks // sizes.kv_heads, line // k_blocks % sizes.kv_heads, line % k_blocks * TILE
-    seen = tl.load(live.data + batch * live.batch_stride + first + index)
-    hidden, found = (seen == 0) & (index < sizes.k_len - first), tl.zeros([TILE], tl.int8)
+def _copy_ranges(bits: tl.tensor, features: Features, tile: Work, slot: tl.tensor) -> None:
+    COUNT: tl.constexpr = features.ranges.COUNT
+    at = mask_blocks.strip_of(tile, tile.first * 0, 1, TILE)
+    target = bits + slot.to(tl.int64) * ((COUNT + (features.positions is not None)) * TILE) + at.keys
+    for n in tl.static_range(COUNT):
+        tl.store(target + n * TILE, scores.load_range(features.ranges, at, n))
+    if features.positions is not None:
+        own = tl.load(
+            features.positions.data + tile.k_start + tile.first + at.keys, at.keys < tile.k_len - tile.first, 0
+        )
+        tl.store(target + COUNT * TILE, own + features.positions.window)
+
+
+@triton.jit
+def _find_spoiled(spoiled: tl.tensor, k: Rows, v: Rows, live: Scores, tile: Work, head: tl.tensor) -> None:
+    first, index = tile.k_start + tile.first, tl.arange(0, TILE)
+    exists, found = index < tile.k_len - tile.first, tl.zeros([TILE], tl.int8)
+    seen = tl.load(live.data + tile.sequence * live.batch_stride + first + index, exists, 0)
+    hidden = (seen == 0) & exists
     if (tl.max(seen, 0) != 0) & (tl.max(hidden.to(tl.int32), 0) != 0):
-        tokens = memory.Tokens(batch, first, index, hidden)
+        tokens = memory.Tokens(tile.sequence, first, index, hidden)
         keys, values = memory.load(k, tokens, head, True), memory.load(v, tokens, head, True)
         energy = memory.row_dots(keys, keys) + memory.row_dots(values, values)
         found = tl.where(energy < _HARMLESS * _HARMLESS, 0, 1).to(tl.int8)
-    tl.store(spoiled + line.to(tl.int64) * TILE + index, found)
+    tl.store(spoiled + index, found)
 
 
 @triton.jit
@@ -144,16 +184,27 @@ def _prepare(
     spoiled: tl.tensor,
     k: Rows,
     v: Rows,
-    mask: Scores,
+    features: Features,
     states: Scores,
-    live: Scores,
+    table: tl.tensor,
     sizes: Sizes,
     packed: tl.tensor,
+    heads: tl.tensor,
+    slot_stride: tl.tensor,
     BY_KEY: tl.constexpr,
 ) -> None:
-    """Two jobs in one launch: the first `packed` programs each take a block of the mask."""
+    """The first `packed` programs each take a block of a mask, and the others a tile of keys for one of `heads`."""
     sizes, program = scheduler.as_int32(sizes), tl.program_id(0)
     if program < packed:
-        _pack(bits, mask, states, sizes, program, BY_KEY)
+        if features.mask is not None:
+            _pack(bits, features.mask, states, sizes, program, BY_KEY)
     else:
-        _find_spoiled(spoiled, k, v, live, sizes, program - packed)
+        index, head = (program - packed) // heads, (program - packed) % heads
+        tile = work(table, sizes.q_len, sizes.k_len, tl.cdiv(sizes.k_len, TILE), index, 1, TILE, False, 2**30)
+        slot = _key_slot(slot_stride, tile, tile.first)
+        if (tile.q_len > 0) & (tile.k_len > 0):
+            if features.ranges is not None:  # noqa: SIM102 (the first test is made when compiling)
+                if head == 0:
+                    _copy_ranges(bits, features, tile, slot)
+            if spoiled is not None:
+                _find_spoiled(spoiled + (slot * heads + head).to(tl.int64) * TILE, k, v, features.live, tile, head)

@@ -5,9 +5,9 @@ import triton.language as tl
 
 from anyattn.kernels.common.tiles import work
 from anyattn.kernels.hopper import additive, masks, scheduler
-from anyattn.kernels.hopper.arguments import RUN, TILE, MaskBlocks, Sizes
+from anyattn.kernels.hopper.arguments import RUN, TILE, Sizes
 from anyattn.kernels.portable import memory, scores
-from anyattn.kernels.portable.arguments import Rows, Stats
+from anyattn.kernels.portable.arguments import BlockLists, Rows, Stats
 from anyattn.kernels.portable.scores import INFINITY, LOG2E
 
 
@@ -31,7 +31,7 @@ def preprocess(
     statistics: tl.tensor,
     counters: tl.tensor,
     table: tl.tensor,
-    mask_blocks: MaskBlocks,
+    key_lists: BlockLists,
     sizes: Sizes,
     counter_count: tl.tensor,
     M: tl.constexpr,
@@ -42,13 +42,11 @@ def preprocess(
         tl.store(counters + first + offset, 0, first + offset < counter_count)
     block = work(table, sizes.q_len, sizes.k_len, tl.cdiv(sizes.q_len, M), program // sizes.heads, 1, M, False, 2**30)
     head, row = program % sizes.heads, block.first
-    if mask_blocks is None:
+    if key_lists is None:
         shift = scheduler.diagonal(block.q_len, block.k_len, sizes)
         senders = scheduler.key_blocks(row, M, block.q_len, block.k_len, shift, sizes, TILE)[1]
     else:
-        senders = tl.load(
-            masks.query_list(mask_blocks, sizes, masks.plane(mask_blocks, block.sequence, head), row // TILE)
-        )
+        senders = masks.list_of(key_lists, block, head, block.q_start, row)[0]
     tokens = memory.Tokens(block.sequence, block.q_start + row, offset, offset < block.q_len - row)
     saved_lse = tl.load(memory.stats_at(lse, tokens, head), tokens.exists, -INFINITY)
     row_lse = scores.weightless_if_empty(saved_lse)

@@ -30,7 +30,7 @@ def tile_of(
     else:
         count = tl.maximum(tl.cdiv((row.q_len if QUERIES else row.k_len) * PACK_GQA, TILE), 1)
         units, local = sizes.units, row.first * sizes.units + work_id % sizes.units
-    streamed = tl.minimum(row.k_len + row.prompt_len if QUERIES else row.q_len, sizes.left + sizes.right + TILE)
+    streamed = tl.minimum(row.k_len if QUERIES else row.q_len, sizes.left + sizes.right + TILE)
     together = tl.minimum(tl.maximum(sizes.together // tl.maximum(streamed, TILE), 1), units)
     # Counted from the end, so that a short last group of units comes first.
     local = count * units - 1 - local
@@ -44,10 +44,7 @@ def tile_of(
     else:
         sequence, index = row.sequence, index - row.first + position
     q_len, k_len = tl.where(exists, row.q_len, 0), tl.where(exists, row.k_len, 0)
-    prompt_len = tl.where(exists, row.prompt_len, 0)
-    return Work(
-        row.q_start, q_len, row.k_start, k_len, sequence, row.prompt_start, prompt_len, position * TILE, unit
-    ), index
+    return Work(row.q_start, q_len, row.k_start, k_len, sequence, position * TILE, unit), index
 
 
 @triton.jit
@@ -103,8 +100,8 @@ def sum_slot(
     head: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Where tiles add up a block's dq. Given `k_start`, only sequences of several tiles have slots of their own."""
-    if table is not None and k_start is not None:
+    """Where tiles add up a block's dq. Only sequences of several tiles have slots of their own."""
+    if table is not None:
         sequence = tl.minimum(sequence, k_start // TILE)
     return head * sizes.head_slots + first_slot(table, sizes.q_len, sequence, start, BLOCK) + row // BLOCK
 

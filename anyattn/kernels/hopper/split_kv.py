@@ -33,7 +33,10 @@ class SplitKV(NamedTuple):
 
 def allocate(call: Call, sizes: Sizes, block: int, num_sms: int) -> SplitKV | None:
     """Only tiles that all cost the same end in a wave. For those, one kernel serves whether or not any is split."""
-    if any(x is not None for x in (call.packing, call.left, call.right, call.mask, call.block_mask, call.sinks)):
+    if any(
+        x is not None
+        for x in (call.packing, call.left, call.right, call.mask, call.ranges, call.block_mask, call.sinks)
+    ):
         return None
     last, size = sizes.work_count % num_sms, call.v.shape[-1]
     parts = min(num_sms // max(last, 1), cdiv(sizes.k_len, block), _MOST_PARTS)

@@ -10,8 +10,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from anyattn.compat.triton_launcher import new_descriptor
-from anyattn.kernels.hopper import masks, wgmma
-from anyattn.kernels.hopper.arguments import RUN, TILE, MaskBlocks, Sizes, Strided
+from anyattn.kernels.hopper import wgmma
+from anyattn.kernels.hopper.arguments import RUN, TILE, MaskBlocks, Strided
 from anyattn.kernels.hopper.pipeline import LANES, PLAIN, Pipeline, opaque_zero, reclaim, stage
 from anyattn.kernels.hopper.primitives import add_out, copy_in, copy_out, sync_warps, view
 from anyattn.kernels.portable import descriptors, memory
@@ -196,21 +196,17 @@ def feed_keys(
     pipe: Pipeline,
     n: gl.tensor,
     mask_blocks: MaskBlocks,
-    sizes: Sizes,
-    partial: gl.tensor,
+    line: gl.tensor,
     spare: gl.shared_memory_descriptor,
 ) -> None:
-    """Fills use `n` of a pipeline with keys or values. In a `partial` mask block, spoiled ones become zeros."""
-    if mask_blocks is not None:
-        spoiled, flagged = (
-            masks.spoiled_keys(mask_blocks, sizes, at.outer, at.head, at.token // TILE),
-            gl.to_tensor(False),
-        )
-        if partial:
+    """Fills use `n` of a pipeline with keys or values. Unless their `line` is negative, spoiled ones become zeros."""
+    if spare is not None:
+        spoiled, flagged = mask_blocks.spoiled + line.to(gl.int64) * TILE, gl.to_tensor(False)
+        if line >= 0:
             flagged = gl.max(gl.load(spoiled.to(gl.pointer_type(gl.int32)) + gl.arange(0, TILE // 4, LANES)), 0) != 0
     reclaim(pipe, n)
     full, buffer = stage(pipe.full, n), stage(pipe.buffers, n)
-    if mask_blocks is None or not flagged:
+    if spare is None or not flagged:
         fetch(blocks, at, full, buffer)
     else:
         fetch(blocks, at, spare.index(0), buffer)
@@ -220,9 +216,9 @@ def feed_keys(
         # The buffer is panels of 64 columns, and swizzling stays within a panel's row.
         LINES: gl.constexpr = buffer.shape[1] // 64 * TILE
         lines = view(buffer, gl.int32, [LINES, 32], PLAIN)
-        for line in range(LINES):
-            if gl.load(spoiled + line % TILE) != 0:
-                lines.index(line).store(gl.zeros([32], gl.int32, LANES))
+        for row in range(LINES):
+            if gl.load(spoiled + row % TILE) != 0:
+                lines.index(row).store(gl.zeros([32], gl.int32, LANES))
         fence_async_shared()
         sync_warps()
         mbarrier.arrive(full)

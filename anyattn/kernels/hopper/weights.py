@@ -3,8 +3,8 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anyattn.kernels.hopper import additive, softmax, wgmma
-from anyattn.kernels.hopper.arguments import ROWS, Config, Scales
+from anyattn.kernels.hopper import additive, masks, softmax, wgmma
+from anyattn.kernels.hopper.arguments import ROWS, Config, MaskBlocks, Scales
 from anyattn.kernels.hopper.primitives import tanh
 
 COLUMNS = gl.constexpr(gl.SliceLayout(0, wgmma.layout(ROWS.value)))
@@ -16,7 +16,9 @@ def _only(visible: gl.tensor, blocks: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def _masked(blocks: gl.tuple, edges: gl.tuple, words: gl.tensor, partial: gl.tensor) -> gl.tuple:
+def _masked(
+    blocks: gl.tuple, edges: gl.tuple, mask_blocks: MaskBlocks, words: gl.tensor, partial: gl.tensor, spec: Config
+) -> gl.tuple:
     low, high, rows, columns = edges
     near, far = (low + ROWS - 1 > 0) | (rows < ROWS), (high < ROWS - 1) | (columns < ROWS)
     if near | far | partial:
@@ -26,7 +28,13 @@ def _masked(blocks: gl.tuple, edges: gl.tuple, words: gl.tensor, partial: gl.ten
         if far:
             blocks = _only(wgmma.between(None, gl.minimum(high + row, columns - 1), ROWS), blocks)
         if words is not None and partial:
-            blocks = _only(wgmma.has_bits(words, ROWS), blocks)
+            if spec.RANGES:
+                slot, key, query = words
+                queries = (query + wgmma.column_index(ROWS))[None, :]
+                visible = masks.in_ranges(mask_blocks, slot, (key + row)[:, None], queries, spec)
+            else:
+                visible = wgmma.has_bits(words, ROWS)
+            blocks = _only(visible, blocks)
     return blocks
 
 
@@ -36,6 +44,7 @@ def recompute(
     row_lse: gl.tensor,
     terms: gl.tuple,
     edges: gl.tuple,
+    mask_blocks: MaskBlocks,
     words: gl.tensor,
     partial: gl.tensor,
     scales: Scales,
@@ -45,6 +54,7 @@ def recompute(
     """From `q . k` and their LSE: the weights, and the weights times the soft cap's slope.
 
     `edges` is (low, high, rows, columns): row 0 sees the columns `low` to `high`, and only so many of each exist.
+    `words` are a `partial` mask block's bits or, with ranges, (its slot, the first key in that, the first query).
     `terms` is None, or ALiBi's (slopes, position), or the keys' (biases, shift).
     """
     if spec.SOFTCAP:
@@ -59,5 +69,5 @@ def recompute(
     weights = gl.exp2(gl.minimum(exponent, 1.0) if spec.ALIBI else exponent)
     results = (weights.to(DTYPE), weights * (1.0 - x * x)) if spec.SOFTCAP else (weights,)
     if edges is not None:
-        results = _masked(results, edges, words, partial)
+        results = _masked(results, edges, mask_blocks, words, partial, spec)
     return results[0], results[len(results) - 1]

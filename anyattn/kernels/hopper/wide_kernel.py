@@ -200,7 +200,7 @@ def _consume(
         x = warpgroup_mma_wait(0, deps=[scores])
         if GRADIENT == VALUES:
             release(shared.first, n)
-        kept, sloped = weights.recompute(x, row_lse, None, edges, None, False, scales, spec, grad.dtype)
+        kept, sloped = weights.recompute(x, row_lse, None, edges, None, None, False, scales, spec, grad.dtype)
         if GRADIENT == VALUES:
             wait(shared.second.full, n)
         left = wgmma.operand(kept if GRADIENT == VALUES else sloped * grad_kept, grad.dtype, acc[0].shape[1])

@@ -28,7 +28,7 @@ def _block(step: tl.tensor, scalars: Scalars, grad: Scores, config: Config) -> t
     sequence = owned + step  # what is left of one of them, as the other is 0 by now
     zero = key * 0
     return (
-        Work(zero, q_len, zero, k_len, sequence, zero, zero, key * config.BLOCK_N, head // config.GROUP),
+        Work(zero, q_len, zero, k_len, sequence, key * config.BLOCK_N, head // config.GROUP),
         row * config.BLOCK_M,
         head,
     )

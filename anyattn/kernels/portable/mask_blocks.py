@@ -137,12 +137,12 @@ def list_blocks(
     """Each query block's key blocks and, for a `backward`, each key block's query blocks.
 
     A list has the blocks that need no mask and then the rest, as plain indices. An `ascending` one has flagged entries
-    in one run, all counted as masked; only the mask's own holes make them partial, and no sequences share lists.
+    in one run, all counted as masked; only the mask's own holes make them partial.
     """
     states = scan.states
     shape = _shape(call, call.q.shape[-2] if states.HEADED else 1)
     is_packed = call.packing is not None
-    batch = len(call.q) if (ascending or states.batch_stride) and not is_packed else 1
+    batch = len(call.q) if states.batch_stride and not is_packed else 1
 
     def empty(axis: int) -> BlockLists:
         rows, width = block_counts(call, axis, block)[0], 2 + block_counts(call, 1 - axis, block)[1]
@@ -273,7 +273,7 @@ def _classify(
     shape, index = _narrowed(shape), tl.program_id(0)
     q_blocks, k_blocks, zero = tl.cdiv(shape.q_len, BLOCK) if BY_ROW else 1, tl.cdiv(shape.k_len, BLOCK), index * 0
     plane, row, key = index // k_blocks // q_blocks, index // k_blocks % q_blocks * BLOCK, index % k_blocks * BLOCK
-    block = Work(zero, shape.q_len, zero, shape.k_len, plane // shape.planes, zero, zero, key, plane % shape.planes)
+    block = Work(zero, shape.q_len, zero, shape.k_len, plane // shape.planes, key, plane % shape.planes)
     state = zero + PARTIAL
     if BY_ROW and BY_KEY:
         state = tl.where(_against_band(shape, shape.q_len, shape.k_len, row, key, BLOCK)[0], state, EMPTY)
@@ -295,7 +295,7 @@ def _tile(table: tl.tensor, shape: _Shape, length: tl.tensor, BLOCK: tl.constexp
     """This program's block, along an axis of that length, and its plane."""
     index, plane = tl.program_id(0) // shape.planes, tl.program_id(0) % shape.planes
     found = work(table, shape.q_len, shape.k_len, tl.cdiv(length, BLOCK), index, 1, BLOCK, False, 2**30)
-    return Work(found[0], found[1], found[2], found[3], found[4], found[5], found[6], found[7], plane)
+    return Work(found.q_start, found.q_len, found.k_start, found.k_len, found.sequence, found.first, plane)
 
 
 @triton.jit

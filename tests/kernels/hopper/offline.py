@@ -14,6 +14,7 @@ import anyattn as aa
 from anyattn.backends.hopper import backend, self_check
 from anyattn.core.describe import describe
 from anyattn.core.dropout import draw_noise
+from anyattn.dispatch.placement import placed
 from anyattn.kernels import launch
 from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER
 from anyattn.kernels.plan import Plan
@@ -23,6 +24,7 @@ from tests.sass import listing_of, stray_descriptors, undefined_reads
 SHARED_BYTES, RESERVED_BYTES = 228 * 1024, 1024  # of an SM, and of each program on it
 MOST_SPILLED_BYTES = 256
 OFFSETS, BIAS = meta(4, dtype=torch.int32), meta(1, 8, 512, 512).requires_grad_()
+TREE = aa.Packing(OFFSETS, meta(3, 3, dtype=torch.int32))
 WIDE = {"packing": aa.Packing(OFFSETS), "softcap": 30.0, "sinks": meta(8)}
 # (tokens, head size, value size, dtype, options)
 CASES = [
@@ -33,7 +35,9 @@ CASES = [
     ((999,), 64, 64, torch.bfloat16, {"packing": aa.Packing(OFFSETS), "window": (127, 0), "sinks": meta(8)}),
     ((1, 2304), 128, 128, torch.bfloat16, {"causal": False}),  # the last wave is cut
     ((2, 512), 128, 128, torch.bfloat16, {"mask": meta(2, 1, 512, 512, dtype=torch.bool), "softcap": 30.0}),
-    ((999,), 128, 128, torch.bfloat16, {"packing": aa.Packing(OFFSETS, meta(3, 3, dtype=torch.int32))}),
+    ((999,), 128, 128, torch.bfloat16, {"packing": TREE}),
+    ((999,), 64, 64, torch.bfloat16, {"packing": TREE, "window": (127, 0)}),
+    ((2, 512), 128, 128, torch.bfloat16, {"mask": aa.RangeMask(*[meta(1, 512, 2, dtype=torch.int32)] * 2)}),
     ((999,), 80, 80, torch.bfloat16, {"packing": aa.Packing(OFFSETS), "alibi_slopes": meta(8)}),
     ((2, 4096), 96, 96, torch.bfloat16, {"causal": False, "bias": meta(2, 1, 1, 4096)}),
     ((2, 384), 64, 64, torch.bfloat16, {"causal": False, "bias": meta(2, 1, 1, 384), "dropout": 0.1}),
@@ -84,7 +88,7 @@ def main():
     for tokens, size, value_size, dtype, options in CASES:
         q, k, v = (meta(*tokens, *head, dtype=dtype) for head in ((8, size), (2, size), (2, value_size)))
         call = describe(q, k, v, **{"causal": True} | options)
-        call = call._replace(noise=draw_noise(q, k)) if call.dropout else call
+        call = placed(call._replace(noise=draw_noise(q, k)) if call.dropout else call)
         attended = backend.forward(call)
         backend.backward(call, attended, attended.out, None if call.sinks is None else attended.lse)
     raise SystemExit("\n".join(found) or None)
