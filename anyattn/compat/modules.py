@@ -24,6 +24,10 @@ def hook_count(*modules: nn.Module) -> int:
     return sum([len(module._forward_pre_hooks) + len(module._forward_hooks) for module in modules])
 
 
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def surround(module: nn.Module, before: Any, after: Any) -> None:
     """Gives a module these two forward hooks, once, with `after` behind every other."""
     if before not in module._forward_pre_hooks.values():

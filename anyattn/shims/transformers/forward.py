@@ -46,18 +46,17 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
             return _run(Call(self, arguments, parent.step), parent, run)
         return _run_outermost(self, arguments, run)
 
-    forward_on_anyattn.on_anyattn = forward_on_anyattn  # type: ignore[attr-defined]
+    forward_on_anyattn.on_anyattn = True  # type: ignore[attr-defined]
     return forward_on_anyattn
 
 
 def is_wrapped(forward: Any) -> bool:
-    """A decorator on top copies the mark, which then names the function beneath."""
-    return getattr(forward, "on_anyattn", None) is not None
+    return hasattr(forward, "on_anyattn")
 
 
 def _run_outermost(model: Any, arguments: dict[str, Any], run: Callable[[dict[str, Any]], Any]) -> Any:
-    if is_compact(mask := arguments.get("attention_mask")):
-        raise ValueError(f"an attention_mask of rank 4 must be bool or additive, got {mask.dtype}")
+    if is_compact(arguments.get("attention_mask")):
+        raise ValueError("an attention_mask of rank 4 must be bool or additive, got torch.int32")
     unpadding, tensors = model.__dict__.get(UNPADDING), [x for x in arguments.values() if isinstance(x, Tensor)]
     is_eager = not torch.compiler.is_compiling() and not any([must_not_sync(x) for x in tensors[:1]])
     watch = Watch.if_new(model, arguments) if is_eager else None

@@ -40,8 +40,8 @@ def attend(
     dropout: float = 0.0,
     scaling: float | None = None,
     **kwargs: Any,
-) -> tuple[Tensor, None]:
-    """query: `[B, H, Sq, D]`, key: `[B, Hk, Sk, D]`, value: `[B, Hk, Sk, Dv]` -> `[B, Sq, H, Dv]`, and no weights."""
+) -> tuple[Tensor, Tensor | None]:
+    """query: `[B, H, Sq, D]`, key: `[B, Hk, Sk, D]`, value: `[B, Hk, Sk, Dv]` -> `[B, Sq, H, Dv]`; any weights."""
     for name, meaning in _REFUSED.items():
         if kwargs.get(name) is not None:
             raise ValueError(f'attn_implementation="anyattn" cannot honour {name}, {meaning}; use "eager"')
@@ -59,12 +59,23 @@ def attend(
         if (out := running.probe.attend(q, k, v, attention_mask, kwargs)) is not None:
             return out, None
         options["backend"] = "reference"  # a few tokens are not worth compiling a kernel for
+    if wants_weights(kwargs, getattr(module, "config", None)):
+        # Attention to the rows of the identity gives the weights.
+        identity = torch.eye(k.shape[1], dtype=v.dtype, device=v.device)[None, :, None].expand(*v.shape[:3], -1)
+        options["backend"] = "reference"
+        weights = _attend(module, q, k, identity, attention_mask, options, kwargs).transpose(1, 2)
+        return (weights @ value.repeat_interleave(q.shape[2] // v.shape[2], 1)).transpose(1, 2).contiguous(), weights
     rows = kwargs.get(UNPADDED)
     if rows is None:
         return _attend(module, q, k, v, attention_mask, options, kwargs).contiguous(), None
     # Such a batch has several rows, so the keys of cross attention, which are still padded, are told by theirs.
     q, k, v = [pad(x.squeeze(0), rows) if x.shape[0] == 1 else x for x in (q, k, v)]
     return unpad(_attend(module, q, k, v, attention_mask, options, kwargs), rows)[None], None
+
+
+def wants_weights(keywords: dict[str, Any], config: Any) -> bool:
+    asked = keywords.get("output_attentions")
+    return bool(getattr(config, "_output_attentions", False) if asked is None else asked)
 
 
 def _attend(
@@ -76,7 +87,7 @@ def _attend(
         bias = position_bias if bias is None else bias + position_bias
     ranges = layout.ranges
     if (indices := kwargs.get("indices")) is not None:
-        mask, ranges = _both(_both(mask, _selected(indices, q, k)), ranges and _seen(ranges)), None
+        mask, ranges = _both(_both(mask, _selected(indices, q, k)), None if ranges is None else _seen(ranges)), None
     mask, token_sinks = _both(mask, layout.keys), kwargs.get("sinks")
     window = window if layout.reach is None else (layout.reach, layout.reach)
     options = {**options, "causal": layout.causal, "window": window}
@@ -191,7 +202,8 @@ def _across_ranks(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], *oth
         )
     k, v = [x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v)]
     arguments = {"dropout_p": options["dropout"], "is_causal": options["causal"], "scale": options["scale"]}
-    return F.scaled_dot_product_attention(*[x.transpose(1, 2) for x in (q, k, v)], **arguments).transpose(1, 2)
+    q, k, v = [x.transpose(1, 2) for x in (q, k, v)]
+    return F.scaled_dot_product_attention(q, k, v, **arguments).transpose(1, 2)
 
 
 def _selected(indices: Tensor, q: Tensor, k: Tensor) -> Tensor:

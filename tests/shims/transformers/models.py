@@ -153,8 +153,9 @@ def unpadded(name, kind=None, logits=True, **changes):
 
 
 def tokens_seen(module):
-    """How many tokens each later call of the module gets."""
+    """How many tokens each later call of the module's first part gets. A hook on a layer would keep it padded."""
     seen = []
+    module = next(x for x in module.modules() if hasattr(x, "weight"))
     module.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[:-1].numel()))
     return seen
 

@@ -324,6 +324,25 @@ def test_a_convolution_beside_attention(order, padding):
     assert handle.unpadded == [f"model.layers.{order.index('full_attention')}"]
 
 
+def test_a_hook_on_a_layer_sees_the_padded_shape():
+    (ours, eager, handle), inputs, states = unpadded("llama"), batch(), []
+    for model in (ours, eager):
+        model.model.layers[0].register_forward_hook(lambda *seen: states.append(seen[2][:, 2]))
+    assert_step(ours, eager, inputs)
+    assert_near(*states)
+    assert handle.unpadded == ["model.layers.1"]
+
+
+def test_attention_weights():
+    (ours, eager, _), inputs = unpadded("gemma2"), batch() | {"output_attentions": True}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # transformers 4 expects none
+        got, expected = assert_step(ours, eager, inputs)
+    keep = inputs["attention_mask"].bool()
+    for a, b in zip(got.attentions, expected.attentions, strict=True):
+        assert_near(a.transpose(1, 2)[keep], b.transpose(1, 2)[keep])
+
+
 def test_what_the_model_does_between_its_layers_counts():
     (ours, eager, _), inputs, shift = unpadded("llama"), batch(), torch.randn(5, 10, 32, device=DEVICE)
 

@@ -17,8 +17,8 @@ from anyattn.shims.transformers.forward import UNPADDING
 from anyattn.shims.transformers.registration import adopt, register
 from anyattn.shims.transformers.unpadding.evidence import ALWAYS
 from anyattn.shims.transformers.unpadding.head import after_head, before_head
-from anyattn.shims.transformers.unpadding.layers import Layers
-from anyattn.shims.transformers.unpadding.state import Unpadding, device_of, hook_head
+from anyattn.shims.transformers.unpadding.layers import Layers, is_hooked
+from anyattn.shims.transformers.unpadding.state import Unpadding, hook_head
 
 
 def unpad_model(model: nn.Module, *, logits: bool = True, share_prefixes: bool = False) -> "Unpadded":
@@ -50,7 +50,7 @@ def unpad_model(model: nn.Module, *, logits: bool = True, share_prefixes: bool =
         handle = Unpadded(undo.pop_all(), model)
     # Now, if that is cheap and needs no other rank, so that hooks added later see only the caller's batches.
     here = {parameter.device.type for parameter in model.parameters()} == {current_platform().device.type}
-    if here and not (dist.is_available() and dist.is_initialized()):
+    if here and not _has_ranks():
         handle._findings()
     return handle
 
@@ -93,15 +93,21 @@ class Unpadded(Undo):
                 continue
             modules = walk(part)
             # A sharded model may run only when every rank runs it.
-            may_run = not (dist.is_available() and dist.is_initialized()) and device_of(part).type != "meta"
-            if (evidence := state.evidence(part, modules, may_run)) is None:
+            device = next(part.parameters()).device
+            may_run = not _has_ranks() and device.type != "meta"
+            if (evidence := state.evidence(part, modules, device if may_run else None)) is None:
                 layers = [layer for module in modules if isinstance(module, Layers) for layer in module]
                 found |= dict.fromkeys(map(id, layers), "it will be examined at the model's first call")
                 continue
+            hooked = "it has a hook, which may expect the padded shape"
             always = "the model reads its states at the padding" if ALWAYS in evidence.unsafe else None
-            found |= {id(modules[place]): always for place in evidence.plans}
+            found |= {id(modules[place]): hooked if is_hooked(modules[place]) else always for place in evidence.plans}
             found |= {id(modules[place]): reason for place, reason in evidence.reasons.items()}
         return {name: found[id(module)] for name, module in self._model.named_modules() if id(module) in found}
+
+
+def _has_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized()
 
 
 def _outermost(module: nn.Module) -> list[Any]:

@@ -53,4 +53,5 @@ class Evidence:
     targets: frozenset[str] = frozenset()
     head: bool = False
     causal: bool = True
+    takes_use_cache: bool = False
     parameters: int = 0

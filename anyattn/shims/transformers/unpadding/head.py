@@ -77,7 +77,9 @@ class Source:
         if len(pieces) <= 2 or type(head) is not nn.Linear or hook_count(head) > 2 or "forward" in vars(head):
             return pieces, self.call_head
         # Through a float32 copy, the pieces' gradients add up in float32.
-        weight, bias, dtype = head.weight, head.bias, head.weight.dtype
+        weight: Tensor = head.weight
+        bias: Tensor | None = head.bias
+        dtype = weight.dtype
         if weight.requires_grad and dtype.itemsize < 4:
             weight, bias = weight.float(), None if bias is None else bias.float()
         return pieces, lambda rows: F.linear(rows, weight.to(dtype), None if bias is None else bias.to(dtype))

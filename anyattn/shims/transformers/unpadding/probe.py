@@ -17,6 +17,7 @@ from transformers.utils import logging
 
 from anyattn.compat.modules import buffers_by_name, walk
 from anyattn.shims.transformers.calls import Call, running
+from anyattn.shims.transformers.layer import wants_weights
 from anyattn.shims.transformers.unpadding.evidence import (
     ALWAYS,
     NOT_RIGHT_PADDED,
@@ -42,6 +43,7 @@ _DECODER = "11111111111 11111110000 11111000000 11100000000 11100000000"
 def examine(model: Any, device: torch.device) -> Evidence:
     modules = walk(model)
     evidence = Evidence(targets=_targets(model, modules), parameters=model.num_parameters())
+    evidence.takes_use_cache = _takes_use_cache(model)
     with _undisturbed(modules, device):
         run = functools.partial(_run, model, device)
         try:
@@ -163,8 +165,10 @@ def _run(model: Any, device: torch.device, probe: Pass, conditions: set[str], us
     if "labels" in parameters and model.get_output_embeddings() is not None:
         predicted = masks[-1] & masks[-1].roll(1, 1) & (torch.arange(masks[-1].shape[1], device=device) % 3 == 2)
         inputs["labels"] = text["input_ids"].masked_fill(~predicted, IGNORED)
-    if getattr(config, "use_cache", None) is not None and "use_cache" in parameters:
+    if _takes_use_cache(model):
         inputs["use_cache"] = use_cache
+    if wants_weights({}, config):
+        inputs["output_attentions"] = False
     if ROUTER_LOGITS in conditions:
         inputs[ROUTER_LOGITS] = True
     running.probe = probe
@@ -173,6 +177,10 @@ def _run(model: Any, device: torch.device, probe: Pass, conditions: set[str], us
     finally:
         running.probe = None
     return [_real_part(x, masks) for x in leaves(result.values() if isinstance(result, dict) else [result])]
+
+
+def _takes_use_cache(model: Any) -> bool:
+    return "use_cache" in inspect.signature(model.forward).parameters
 
 
 def _text(config: Any, pattern: str, conditions: set[str], device: torch.device) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Decides, from one transfer to the host, whether a call may be unpadded and which rows its head needs."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ from transformers.cache_utils import DynamicCache
 from anyattn.compat.modules import in_context_parallel
 from anyattn.shims.transformers import stated
 from anyattn.shims.transformers.calls import Call, cache_of
+from anyattn.shims.transformers.layer import wants_weights
 from anyattn.shims.transformers.unpadding.batch import Batch
 from anyattn.shims.transformers.unpadding.evidence import (
     ALWAYS,
@@ -19,6 +20,8 @@ from anyattn.shims.transformers.unpadding.evidence import (
     Evidence,
 )
 from anyattn.shims.transformers.unpadding.head import IGNORED
+
+TOO_SMALL = "the host bounds a step of this size, so unpadding would save no time"
 
 # These arguments decide no token's state.
 _NOT_INPUTS = "attention_mask", "labels", "shift_labels", "logits_to_keep", "num_items_in_batch"
@@ -108,10 +111,7 @@ class Reading:
         return f"the loss on {given[0]} may read the states at the padding" if given else None
 
 
-TOO_SMALL = "the host bounds a step of this size, so unpadding would save no time"
-
-
-def is_padding_mask(mask: Any) -> bool:
+def is_padding_mask(mask: Any) -> TypeGuard[Tensor]:
     return isinstance(mask, Tensor) and mask.dim() == 2 and mask.numel() > 0
 
 
@@ -130,6 +130,8 @@ def _ruled_out(call: Call) -> str | None:
         return "it has no attention_mask of one row for each sequence"
     if any(call.arguments.get(name) is not None for name in stated.KEYWORDS):
         return "it is packed already"
+    if wants_weights(call.arguments, call.model.config.get_text_config()):
+        return "it asks for the attention weights"
     if holds_tokens(call):
         return "it continues a cache, or fills one of a fixed size"
     return "it runs under context_parallel" if in_context_parallel() else None
@@ -158,7 +160,7 @@ def _keys(call: Call) -> Tensor | None:
     ids, mask = call.arguments.get("input_ids"), call.arguments["attention_mask"]
     if not isinstance(ids, Tensor) or ids.shape != mask.shape:
         return None
-    keys = []
+    keys: list[Tensor] = []
     for name, x in call.arguments.items():
         if name in _NOT_INPUTS or x is None or isinstance(x, (int, float, str, DynamicCache)):
             continue

@@ -12,6 +12,7 @@ from anyattn.shims.transformers.pattern import Pattern
 from anyattn.shims.transformers.unpadding.batch import Batch, SharedBatch
 from anyattn.shims.transformers.unpadding.evidence import Evidence, LayerPlan
 from anyattn.shims.transformers.unpadding.head import Logits, Source
+from anyattn.shims.transformers.unpadding.layers import is_hooked
 from anyattn.shims.transformers.unpadding.reading import Reading, Wanted, holds_tokens, is_padding_mask
 from anyattn.shims.transformers.unpadding.stream import Stream, map_results
 
@@ -52,9 +53,8 @@ class Pass:
             call.batch = parent.batch  # the outer model has already made the masks
         # A cache that nobody asked for would hold every layer's keys and values, padded again.
         asked = cache_of(arguments) is not None or arguments.get("use_cache") is not None
-        if parent is None and model.training and not asked and self.evidence.plans:
-            return {"use_cache": False} if getattr(model.config.get_text_config(), "use_cache", False) else {}
-        return {}
+        may_drop = parent is None and model.training and self.evidence.plans and self.evidence.takes_use_cache
+        return {"use_cache": False} if may_drop and not asked else {}
 
     def needs_eagers(self, mask: Mask) -> bool:
         """A padded query that sees no key has eager's result only under eager's mask."""
@@ -70,7 +70,7 @@ class Pass:
     def runner(self, layer: nn.Module, call: Call) -> Callable[..., Any] | None:
         """What to call in place of the layer, with its positional and its keyword arguments."""
         plan = self.evidence.plans.get(self.places.get(id(layer), -1))
-        return None if plan is None else functools.partial(self._run_layer, layer, plan, call)
+        return None if plan is None or is_hooked(layer) else functools.partial(self._run_layer, layer, plan, call)
 
     def _run_layer(
         self, layer: nn.Module, plan: LayerPlan, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]

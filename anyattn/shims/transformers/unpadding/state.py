@@ -11,7 +11,7 @@ from anyattn.shims.transformers.registration import register
 from anyattn.shims.transformers.unpadding.evidence import Evidence
 from anyattn.shims.transformers.unpadding.head import ACCELERATOR_CHUNK_ELEMENTS, after_head, before_head
 from anyattn.shims.transformers.unpadding.probe import examine
-from anyattn.shims.transformers.unpadding.reading import TOO_SMALL, Wanted, holds_tokens
+from anyattn.shims.transformers.unpadding.reading import TOO_SMALL, Wanted, holds_tokens, is_padding_mask
 from anyattn.shims.transformers.unpadding.run import Pass
 from anyattn.shims.transformers.unpadding.saving import Choice, device_share
 
@@ -25,27 +25,28 @@ class Unpadding:
         self._known: dict[tuple[type, ...], Evidence] = {} if earlier is None else earlier._known
         self._choice = Choice()
 
-    def evidence(self, model: Any, modules: list[nn.Module], may_run: bool) -> Evidence | None:
-        """A model whose modules change, as when it gets adapters, is examined again."""
+    def evidence(self, model: Any, modules: list[nn.Module], device: torch.device | None) -> Evidence | None:
+        """It is found on `device`, if one is given; and again once the modules change, as with adapters."""
         structure = tuple(map(type, modules))
-        if (evidence := self._known.get(structure)) is None and may_run:
+        if (evidence := self._known.get(structure)) is None and device is not None:
             hook_head(model)
-            evidence = self._known[structure] = examine(model, device_of(model))
+            evidence = self._known[structure] = examine(model, device)
         return evidence
 
     def begin(self, call: Call) -> Pass | None:
         model, mask, drops_logits = call.model, call.arguments.get("attention_mask"), self._drops_logits(call)
-        if not drops_logits and mask is None:
+        if not drops_logits and not isinstance(mask, Tensor):
             self.padded_because = "it has no attention_mask"
             return None
         modules = walk(model)
-        evidence = self.evidence(model, modules, may_run=True)
+        device = next(x for x in call.arguments.values() if isinstance(x, Tensor)).device
+        evidence = self.evidence(model, modules, device)
         assert evidence is not None
         steps_aside = False
-        if isinstance(mask, Tensor) and mask.dim() == 2 and not self.share_prefixes and not holds_tokens(call):
+        if is_padding_mask(mask) and not self.share_prefixes and not holds_tokens(call):
             weight = next(model.parameters())
             tokens = max(mask.numel(), getattr(call.arguments.get("labels"), "shape", torch.Size()).numel())
-            share = device_share(evidence.parameters, len(modules), tokens, weight.dtype, weight.device)
+            share = device_share(evidence.parameters, len(modules), tokens, weight.dtype, device)
             steps_aside = self._choice.steps_aside(share)
             if steps_aside and drops_logits:  # logits that are one chunk anyway are left to the model
                 drops_logits = tokens * getattr(model.config, "vocab_size", 2**18) > ACCELERATOR_CHUNK_ELEMENTS
@@ -71,10 +72,6 @@ class Unpadding:
         """A copy has no handle, so it keeps anyattn registered for good."""
         vars(self).update(state)
         register()
-
-
-def device_of(model: Any) -> torch.device:
-    return next(model.parameters(), torch.empty(0)).device
 
 
 def hook_head(model: Any) -> None:

@@ -90,8 +90,8 @@ class Trial:
             raise Unsafe("its number of attention calls depends on the batch's shape")
         for got, padded in zip(calls, expected):
             self._check_attention(plan, got, padded, masks)
-        for got, padded in zip(leaves([flat]), leaves([result]), strict=True):
-            self._check_equal(got, padded)
+        for ours, theirs in zip(leaves([flat]), leaves([result]), strict=True):
+            self._check_equal(ours, theirs)
         if not (plan.packs or plan.repads):
             raise Unsafe("its attention needs the padded batch, and it does not hand keywords on")
         self._check_isolation(plan, state)
@@ -127,11 +127,9 @@ class Trial:
             raise Unsafe("it selects keys, or has a sink, for each token")
         path = next((path for path, x in self._tensors.items() if x is got.mask and len(path) == 1), None)
         bias = got.keywords.get("position_bias")
-        for ours, theirs in ((got.mask, padded.mask), (bias, padded.keywords.get("position_bias"))):
-            if ours is not None and all(ours is not x for x in self._tensors.values()):
+        for given, before in ((got.mask, padded.mask), (bias, padded.keywords.get("position_bias"))):
+            if (given is None) != (before is None) or all(given is not x for x in (None, *self._tensors.values())):
                 raise Unsafe("it builds a mask or a bias from the batch's shape")
-            if (ours is None) != (theirs is None):
-                raise Unsafe("its attention's arguments depend on the batch's shape")
         mask = masks.get(id(got.mask))
         is_own = mask is not None and mask.keep is not None and torch.equal(mask.keep.cpu(), self.batch.keep)
         plan.packs &= is_own and path is not None and not crosses and bias is None
