@@ -300,6 +300,7 @@ class Machine:
             max=lambda x, axis: value(np.fmax.reduce(x, axis)),
             sum=lambda x, axis: value(np.sum(x, axis, x.dtype)),
             to_tensor=value,
+            cast=Value.to,
             cdiv=lambda a, b: (a + b - 1) // b,
             arange=lambda start, end, layout=None: value(np.arange(start, end, dtype=np.int32)),
             full=lambda shape, x, dtype, layout: value(np.full(shape, x, dtype)),

@@ -6,8 +6,6 @@ in the forward while the scores' matmul runs, and in the backward, where that is
 producer sends a slope in place of its row.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -77,15 +75,15 @@ def _read_bias(bias: Scores, rows: tl.tensor, mask: tl.tensor, heads: tl.tensor,
 
 
 @triton.jit
-def row_of(terms: Any, sequence: tl.tensor, head: tl.tensor) -> tl.tensor:
-    return sequence * terms.batch_stride.to(tl.int32) + head * terms.head_stride.to(tl.int32)
+def row_of(terms: Stats, sequence: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return sequence * tl.cast(terms.batch_stride, tl.int32) + head * tl.cast(terms.head_stride, tl.int32)
 
 
 @gluon.jit
-def load_slopes(terms: Any, row: gl.tensor, spec: Config, COLUMNS: gl.constexpr) -> gl.tensor:
+def load_slopes(terms: Stats, row: gl.tensor, spec: Config, COLUMNS: gl.constexpr) -> gl.tensor:
     """For each row of a block."""
     head = wgmma.row_index(COLUMNS) % spec.PACK_GQA
-    return gl.load(terms.data + (row + head * terms.head_stride.to(gl.int32))).to(gl.float32)[:, None]
+    return gl.load(terms.data + (row + head * gl.cast(terms.head_stride, gl.int32))).to(gl.float32)[:, None]
 
 
 @gluon.jit
