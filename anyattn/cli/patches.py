@@ -4,6 +4,7 @@ import functools
 import importlib
 import sys
 import warnings
+from collections.abc import Callable
 from importlib.machinery import PathFinder
 from typing import Any, cast
 
@@ -26,18 +27,20 @@ def patch_varlen(options: list[str]) -> None:
 
 
 def patch_transformers(options: list[str]) -> None:
+    share_prefixes = "share-prefixes" in options
+    unpad = share_prefixes or "unpad" in options
     try:
         shim = importlib.import_module("anyattn.shims.transformers")
         shim.register()
     except Exception as error:  # a transformers that is too old, or broken, must run as it would have
-        report = warnings.warn if "unpad" in options else settings.logger().info
+        report = warnings.warn if unpad else settings.logger().info
         report(f"anyattn run: this transformers runs without anyattn: {error}")
         return
-    if "unpad" in options:
-        _unpad_new_models(shim)
+    if unpad:
+        _unpad_new_models(functools.partial(shim.unpad_model, share_prefixes=share_prefixes))
 
 
-def _unpad_new_models(shim: Any) -> None:
+def _unpad_new_models(unpad_model: Callable[[Any], object]) -> None:
     """A model is unpadded once it is whole: after `from_pretrained`, or else at the end of its constructor."""
     base = sys.modules["transformers.modeling_utils"].PreTrainedModel
     load, finish = base.from_pretrained.__func__, base.post_init
@@ -54,7 +57,7 @@ def _unpad_new_models(shim: Any) -> None:
         if is_part_of_another(model):
             return
         try:
-            outcome = shim.unpad_model(model)
+            outcome = unpad_model(model)
             if model.device.type != current_platform().device_type:  # printing the handle would run it on the host
                 outcome = "it will be examined at its first call"
         except ValueError as error:

@@ -22,17 +22,18 @@ Runs the program, and its child processes, with torch's attention functions rout
 `import flash_attn` served by anyattn's shim. Arguments and the exit status pass through untouched.
 
 options:
-  --unpad      make every transformers model that the program loads skip its padding
-  --xformers   serve `import xformers` by anyattn's shim too"""
+  --unpad            make every transformers model that the program loads skip its padding
+  --share-prefixes   as --unpad, and rows that begin alike compute that beginning once
+  --xformers         serve `import xformers` by anyattn's shim too"""
 
-_OPTIONS = ("--unpad", "--xformers")
+_OPTIONS = ("--unpad", "--share-prefixes", "--xformers")
 _PYTHONS_LONG_OPTIONS = ("--", "--version", "--help", "--check-hash-based-pycs")
 _STARTUP = str(Path(__file__).resolve().parent / "startup")
 
 
 def main(arguments: list[str]) -> int:
     """Where the system can, the program replaces this process, so that signals reach it and this never returns."""
-    options = list(itertools.takewhile(lambda word: word.lower() in _OPTIONS, arguments))
+    options = list(itertools.takewhile(lambda word: _spelled(word) in _OPTIONS, arguments))
     arguments = arguments[len(options) :]
     if arguments[:1] in (["-h"], ["--help"]):
         print(_USAGE)
@@ -48,6 +49,10 @@ def main(arguments: list[str]) -> int:
         return 126  # as a shell does
 
 
+def _spelled(option: str) -> str:
+    return option.lower().replace("_", "-")
+
+
 def _start(command: list[str], environment: dict[str, str]) -> int:
     if os.name == "posix":
         os.execve(command[0], command, environment)
@@ -58,7 +63,7 @@ def _start(command: list[str], environment: dict[str, str]) -> int:
 
 def _command(arguments: list[str]) -> list[str]:
     if arguments and arguments[0].startswith("--") and arguments[0] not in _PYTHONS_LONG_OPTIONS:
-        raise ValueError(f"there is no option {arguments[0]}; the options are {' and '.join(_OPTIONS)}")
+        raise ValueError(f"there is no option {arguments[0]}; the options are {', '.join(_OPTIONS)}")
     arguments = arguments[1:] if arguments[:1] == ["--"] else arguments
     if not arguments:
         raise ValueError(f"name a program\n{_USAGE}")
@@ -116,7 +121,7 @@ def _check_options(arguments: list[str]) -> None:
 
 def _environment(*options: str) -> dict[str, str]:
     """A run inside another keeps the outer one's options."""
-    chosen = {*os.environ.get("ANYATTN_RUN", "").split(","), *(option.lower().lstrip("-") for option in options)}
+    chosen = {*os.environ.get("ANYATTN_RUN", "").split(","), *(_spelled(option).lstrip("-") for option in options)}
     others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != _STARTUP]
     path = os.pathsep.join([_STARTUP, *(others if os.environ.get("PYTHONPATH") else [])])
     return {**os.environ, **launch_environment(), "PYTHONPATH": path, "ANYATTN_RUN": ",".join(sorted(chosen - {""}))}

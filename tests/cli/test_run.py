@@ -169,7 +169,7 @@ def test_only_a_program_that_would_fail_gets_fa3_and_only_one_that_asks_gets_xfo
 
 def test_nested_runs_keep_their_options(monkeypatch):
     monkeypatch.setenv("ANYATTN_RUN", run._environment("--XFormers")["ANYATTN_RUN"])
-    assert run._environment("--unpad")["ANYATTN_RUN"] == "unpad,xformers"
+    assert run._environment("--share_prefixes")["ANYATTN_RUN"] == "share-prefixes,xformers"
 
 
 def test_nested_runs_do_not_grow_the_path(monkeypatch):

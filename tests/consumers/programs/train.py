@@ -75,7 +75,7 @@ def sft(folder):
 
 def dpo(folder):
     answers = {"chosen": lambda row: " " + text(row, 40), "rejected": lambda row: " " + text(row + 1, 9)}
-    rows = table(prompt=lambda row: text(row, 12), **answers)
+    rows = table(prompt=lambda row: text(row, 24), **answers)
     adapter = peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True, task_type="CAUSAL_LM")
     return trl.DPOTrainer(DECODER, args=settings(trl.DPOConfig, folder), train_dataset=rows, peft_config=adapter)
 
