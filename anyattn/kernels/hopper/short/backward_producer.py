@@ -106,6 +106,7 @@ def produce(
         tile = scheduler.tile_of(table, sizes, work_id, 1, False)[0]
         if learned is not None and learned.by_head != 0:
             unit = tile.sequence * sizes.kv_heads + tile.head
+            sequence, head = unit % sizes.sequences, unit // sizes.sequences
             tile = Work(*tile[:4], unit % sizes.sequences, tile.first, unit // sizes.sequences)
         begin, finish = split, gl.cdiv(tile.q_len, ROWS)
         if splits is not None:
