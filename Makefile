@@ -34,3 +34,9 @@ $(VENV)/.dev: $(VENV)/.demo
 	$(PIP) --editable ".[dev]"
 	"$(BIN)/python" -m pip show --quiet triton 2>/dev/null || $(PIP) "$(TRITON)"
 	touch "$@"
+
+# The other versions that CI tests, which .ci/oldest.txt and .ci/newest.txt name.
+.venv-%/.installed: .ci/%.txt pyproject.toml
+	$(PYTHON) -m venv "$(@D)"
+	"$(@D)/bin/python" -m pip install --quiet --no-compile --requirement $< --editable . pytest pytest-xdist accelerate
+	touch "$@"

@@ -83,7 +83,7 @@ def _describe(platform: Platform, report: dict[str, Any]) -> None:
         passed_over = reason or f"present, but {platform.name} is chosen: {why}"
         report["platforms"][name] = "chosen" if selection.platforms()[name] is platform else passed_over
     report["devices"] = [platform.properties(index)._asdict() for index in range(platform.device_count())]
-    devices = dict.fromkeys([torch.empty(0, device=platform.device).device, torch.device("cpu")])
+    devices = dict.fromkeys([platform.device, torch.device("cpu")])
     report["profiles"] = [_profile(device) for device in devices]
     report["patches"] = [{"name": patch.name, "purpose": patch.purpose} for patch in selection.patches_of(platform)]
     backends = aa.list_backends()
