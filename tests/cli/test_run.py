@@ -228,7 +228,7 @@ TRANSFORMERS = """
     with mock.patch.object(import_utils, "is_torch_cuda_available"), mock.patch("torch.cuda.is_available"):
         with mock.patch("torch.version.cuda", "12"):  # transformers offers flash attention only beside a GPU
             assert import_utils.is_flash_attn_2_available()
-    utilities.lazy_import_flash_attention("flash_attention_2")  # as loading a model on it does
+            utilities.lazy_import_flash_attention("flash_attention_2")  # as loading a model on it does
     models = build("flash_attention_2"), build("eager").float(), build("eager")
     ids = torch.randint(99, (2, 24), device=device)
     mask = torch.arange(24, device=device) >= torch.tensor([[0], [7]], device=device)
