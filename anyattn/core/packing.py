@@ -13,7 +13,7 @@ from torch import Tensor
 
 from anyattn.compat.modes import eager_stream, is_capturing, is_eager, is_transformed
 from anyattn.compat.tensors import as_list, check_size, version
-from anyattn.core import trees
+from anyattn.core import positions, trees
 from anyattn.core.edits import RequireSame, Watch, require_same
 from anyattn.core.integers import MAX_TOKENS, Integers, as_int, as_integers, on_host, require
 from anyattn.core.offsets import (
@@ -339,7 +339,7 @@ class Packing:
     @property
     def previous(self) -> Tensor:
         """int64 `[T]`: the token whose logits predict each token, or -1."""
-        return self.cached("previous", self._previous)
+        return self.cached("previous", lambda: positions.previous(self.parts[0], self.parts[1], self.total))
 
     @property
     def indices(self) -> Tensor:
@@ -348,14 +348,7 @@ class Packing:
 
     def positions(self, total: int) -> Tensor:
         """`position_ids` for a token axis of `total`, with no sync."""
-
-        def build() -> Tensor:
-            sequence, index = self._locate(total)
-            if (groups := self.parts[1]) is not None:
-                index = index + F.pad(groups[:, 1], (0, 1))[sequence]
-            return torch.where(sequence < self.count, index, 0)
-
-        return self.cached(("positions", total), build)
+        return self.cached(("positions", total), lambda: positions.position_ids(self.parts[0], self.parts[1], total))
 
     def padded_maps(self, width: int | None = None) -> tuple[Tensor, Tensor]:
         """`indices` `[T]`, and the token at each padded position `[rows, width]`; both int64, -1 where there is none.
@@ -524,35 +517,12 @@ class Packing:
         self.parts, self._mask_maps, self._responses = copy.parts, copy._mask_maps, copy._responses
         self._derived, self._edits, self._shown = {}, version(copy.parts[0]), True
 
-    def _locate(self, total: int) -> tuple[Tensor, Tensor]:
-        """Each token's sequence (`count` past the last one) and its index there."""
-        tokens = torch.arange(total, device=self.device)
-        offsets = self.parts[0].long()
-        sequence = torch.searchsorted(offsets, tokens, right=True) - 1
-        return sequence, tokens - offsets[sequence]
-
-    def _previous(self) -> Tensor:
-        total = self.total
-        sequence, index = self._locate(total)
-        before = torch.arange(total, device=self.device) - 1
-        if (groups := self.parts[1]) is not None:
-            prompt_end = F.pad(groups[:, :2].sum(1), (0, 1))[sequence]
-            before = torch.where(index == 0, prompt_end - 1, before)
-        return torch.where(self.positions(total) > 0, before, -1)
-
     def _right_padded(self, width: int) -> tuple[Tensor, Tensor]:
-        column = torch.arange(width, device=self.device)
-        starts, lengths, groups = self.parts[0][:-1, None], self.lengths[:, None], self.parts[1]
-        sequence, index = self._locate(self.total)
+        offsets, groups, _, _ = self.parts
         if groups is None:
-            require(lengths <= width, "the padded length must be at least the longest sequence", lengths)
-            return sequence * width + index, torch.where(column < lengths, starts + column, -1)
-        leaves, positions = self._responses, self.position_ids
-        assert leaves is not None
-        ends = (groups[:, 1:2] + lengths)[leaves, 0]
-        require(ends <= width, "the padded length must be at least the longest prompt plus response", ends)
-        slots = trees.path_slots(positions, self.parts[0][leaves + 1], ends, width)
-        return torch.searchsorted(leaves, sequence) * width + positions, slots
+            return positions.row_maps(offsets, self.total, width)
+        assert self._responses is not None
+        return positions.leaf_maps(offsets, groups, self._responses, self.total, width)
 
     def _roots(self, offsets: Tensor) -> "Packing":
         return Packing._owning(offsets)

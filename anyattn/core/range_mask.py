@@ -61,6 +61,7 @@ class RangeMask:
         length, block = as_int("length", length), as_int("block", block, 1)
         if 2 * length > MAX_TOKENS:
             raise ValueError(f"length must be at most {MAX_TOKENS // 2}, got {length}")
+        block = min(block, length + 1)
         first = torch.arange(length, device="cpu") // block * block
         end, zero = (first + block).clamp(max=length), torch.zeros_like(first)
         starts = torch.cat([torch.stack([first, zero], 1), torch.stack([end, length + first], 1)])

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn.compat.tensors import is_wrapper
+from anyattn.compat.tensors import is_wrapper, is_zeros
 
 CONSTANTS = frozenset((type(None), bool, int, float, str, torch.dtype))
 
@@ -20,7 +20,7 @@ def signature(values: Iterable[Any]) -> tuple[Any, ...]:
     try:
         return tuple(
             [
-                (x.shape, x.stride(), x.dtype, x.device, (address := x.data_ptr()) and address % 16 + 16)
+                (x.shape, x.stride(), x.dtype, x.device, at % 16 + 16 if (at := x.data_ptr()) else _no_address(x))
                 if (type(x) is Tensor and not x.is_neg()) or (type(x) not in CONSTANTS and _has_memory(x))
                 else x
                 for x in values
@@ -28,6 +28,12 @@ def signature(values: Iterable[Any]) -> tuple[Any, ...]:
         )
     except RuntimeError as error:  # it is nested, sparse, or a transform's wrapper
         raise UnsignedError(error) from None
+
+
+def _no_address(x: Tensor) -> int:
+    if is_zeros(x):
+        raise UnsignedError("autograd's tensor of zeros has no memory")
+    return 0
 
 
 def _has_memory(x: Any) -> bool:

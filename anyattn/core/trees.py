@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyattn.core.integers import MAX_TOKENS, Integers, as_integers
-from anyattn.core.offsets import check_mask
+from anyattn.core.integers import MAX_TOKENS, Integers, as_integers, on_host
+from anyattn.core.offsets import MASK_RULE, check_mask
 
 
 class Found(NamedTuple):
@@ -101,7 +101,12 @@ def _on_host(input_ids: Integers, mask: Tensor | None, position_ids: Integers | 
     mask = ids.new_ones(shape) if mask is None else torch.as_tensor(mask).to(ids.device)
     if mask.shape != shape:
         raise ValueError(f"attention_mask must have input_ids' shape {tuple(shape)}, got {tuple(mask.shape)}")
-    parts = [mask.sign().long()[..., None], ids if ids.dim() == 3 else ids[..., None]]
+    flags = mask.bool().long()
+    if on_host(mask):
+        check_mask(mask)
+    elif mask.dtype.is_signed:  # the flags carry a fault to the host
+        flags = torch.where(mask >= 0, flags, -1)
+    parts = [flags[..., None], ids if ids.dim() == 3 else ids[..., None]]
     if position_ids is not None:
         positions = as_integers("position_ids", position_ids, (1, 2, 3)).to(ids.device)
         positions = positions[(None,) * (3 - positions.dim())]
@@ -109,7 +114,8 @@ def _on_host(input_ids: Integers, mask: Tensor | None, position_ids: Integers | 
             raise ValueError(f"position_ids must end in input_ids' shape {tuple(shape)}, got {tuple(positions.shape)}")
         parts.append(positions.long().movedim(0, 2).expand(*shape, -1))
     together = torch.cat(parts, 2).cpu()
-    check_mask(together[..., 0])
+    if (together[..., 0] < 0).any():
+        raise ValueError(MASK_RULE)
     return together[..., 0] > 0, together[..., 1:]
 
 

@@ -47,7 +47,8 @@ def attend(
             if extras:
                 tensors += [x if type(x) is Tensor else _tensor_of(x, q) for x in extras if x is not None]
                 kinds = kinds, *[x if x is None else _kind(x, grad) for x in extras]
-            key = signature(tensors), kinds, options, name, neighborhood, is_deterministic(), cache.epoch
+            types = (*map(type, options),)  # equal values can differ in what is refused, as 1 and 1 + 0j do
+            key = signature(tensors), kinds, options, types, name, neighborhood, is_deterministic(), cache.epoch
             snapshot: Any = None if packing is None else snapshot_of(packing, q.device)
             table = cache.entries if snapshot is None else snapshot.plans
             routed, sequences = table.get(key), snapshot

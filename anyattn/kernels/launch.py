@@ -237,7 +237,7 @@ def _filled(x: Any, tensors: list[Any]) -> Any:
         return x.plan.getter(x)(tensors)
     if isinstance(x, tuple):
         return x._make([_filled(field, tensors) for field in x])  # type: ignore[attr-defined]
-    return with_base(x, _filled(x.base, tensors)) if _SIGNERS[type(x)] is _sign_descriptor else x
+    return with_base(x, _filled(x.base, tensors)) if hasattr(x, "block_shape") else x
 
 
 def _interpretable(value: Any) -> Any:

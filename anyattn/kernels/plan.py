@@ -163,7 +163,7 @@ class Plan:
         if x.device != self.device:
             raise ValueError(f"a kernel's tensors must be on one device, got {self.device} and {x.device}")
         if not address and isinstance(x, Tensor) and x.numel() and not x.is_meta:
-            raise ValueError(f"a tensor of shape {tuple(x.shape)} has no memory: its storage was freed")
+            raise ValueError(f"a tensor of shape {tuple(x.shape)} has no memory: it was freed, or never had any")
         return self._new_slot(x.shape, x.stride(), x.dtype, address % 16)
 
     def _new_slot(self, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, alignment: int) -> Buffer:

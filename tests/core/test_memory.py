@@ -89,8 +89,23 @@ def test_other_tensors_are_refused_by_name(wrap, named, backend):
         aa.attention(q, wrap(k), v, backend=backend)
 
 
-def test_a_float_window_is_refused_whatever_came_before():
+def test_padding_refuses_a_nested_tensor_by_name():
+    nested = torch.nested.nested_tensor([torch.ones(3, 2), torch.ones(1, 2)], layout=torch.jagged)
+    with pytest.raises(TypeError, match="nested"):
+        aa.unpad(nested, aa.Packing.from_lengths([3, 1]))
+
+
+@pytest.mark.parametrize("function", [aa.attention, aa.sdpa])
+def test_autograds_zeros_get_memory(function):
+    q, k, v = inputs(device_for("triton"), (1, 9), heads=2, kv_heads=2, size=16)
+    zeros = torch._efficientzerotensor(q.shape, dtype=q.dtype, device=q.device)
+    with aa.use_backends("triton"):
+        assert torch.equal(function(zeros, k, v), function(torch.zeros_like(q), k, v))
+
+
+@pytest.mark.parametrize("name, good, bad", [("window", (3, 0), (3.0, 0)), ("softcap", 1.0, 1 + 0j)])
+def test_an_option_of_the_wrong_type_is_refused_whatever_came_before(name, good, bad):
     tensors = inputs(DEVICE, (1, 9))
-    aa.attention(*tensors, window=(3, 0))
-    with pytest.raises(TypeError, match="must be an integer"):
-        aa.attention(*tensors, window=(3.0, 0))
+    aa.attention(*tensors, **{name: good})
+    with pytest.raises(TypeError, match=name):
+        aa.attention(*tensors, **{name: bad})

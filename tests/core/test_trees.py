@@ -66,3 +66,21 @@ def test_tokens_are_shared_only_where_all_that_is_given_is_equal():
     assert aa.Packing.from_shared_prefixes(torch.stack([ids, positions], -1)).total == 6
     with pytest.raises(ValueError, match="additive"):
         aa.Packing.from_shared_prefixes(ids, -1e4 * ids)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.uint16, torch.int64, torch.float16])
+def test_found_prefixes_take_a_mask_of_any_type(dtype):
+    mask = torch.tensor([[1, 0, 1]]).to(dtype)
+    assert aa.Packing.from_shared_prefixes([[4, 5, 6]], mask).indices.tolist() == [0, 2]
+
+
+def test_found_prefixes_refuse_an_additive_mask():
+    with pytest.raises(ValueError, match="additive"):
+        aa.Packing.from_shared_prefixes(torch.ones(1, 3, device=DEVICE).long(), torch.tensor([[0, 0, -10000]]))
+
+
+def test_shifting_the_position_ids_in_place_changes_nothing_else():
+    packing = aa.Packing.from_groups([2], [[1, 1]])
+    packing.position_ids.add_(2)
+    assert packing.previous.tolist() == [-1, 0, 1, 1]
+    assert aa.pad(torch.arange(4), packing).tolist() == [[0, 1, 2], [0, 1, 3]]

@@ -48,6 +48,8 @@ def packing_of_mask(mask: Tensor) -> tuple[Packing, Tensor]:
 def check_rank(name: str, x: Tensor, rank: int, layout: str) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor {layout}, got {type(x).__name__}")
+    if x.is_nested:
+        raise TypeError(f"{name} must be an ordinary dense tensor {layout}, got a nested tensor")
     if x.dim() < rank:
         raise ValueError(f"{name} must be {layout}, got shape {tuple(x.shape)}")
 
