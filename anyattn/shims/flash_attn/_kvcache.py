@@ -98,7 +98,9 @@ class _Options(NamedTuple):
     return_lse: bool
 
     def call(self, q: Tensor, step: _Step, packing: Packing) -> Call:
-        return call_of(q, step.k_cache, step.v_cache, (None, packing), 0.0, *self[:5], return_lse=self.return_lse)
+        return call_of(
+            q, step.k_cache, step.v_cache, (None, packing), 0.0, *tuple(self)[:5], return_lse=self.return_lse
+        )
 
     def to_turn(self, q: Tensor) -> Tensor:
         """As heads of one token, all the queries get the same position."""
@@ -107,7 +109,7 @@ class _Options(NamedTuple):
 
 def _check(step: _Step, options: _Options, packing: Packing) -> int:
     """All that the host can check before anything is written. Returns the last position that a row may be filled to."""
-    q, k_cache, v_cache, k, v, cos, sin = step[:7]
+    q, k_cache, v_cache, k, v, cos, sin = tuple(step)[:7]  # torch 2.7 cannot trace a slice of a named tuple
     for name, new, held in (("k", k, k_cache), ("v", v, v_cache)) if k is not None else ():
         _check_new(name, new, (q.shape[0], *k.shape[1:2], *held.shape[2:]), held)
     options.call(q, step, packing)
