@@ -47,11 +47,10 @@ def _properties(q, k, v, options):
     square = q.shape[1] == k.shape[1] if keys is None else keys is packing
     head, causal, rocm = max(q.shape[-1], v.shape[-1]), options.get("causal"), torch.version.hip is not None
     learned = "bias" in given and options["bias"].requires_grad
-    has_ranges = is_ranges or (keys is not None and keys.groups is not None)
     holds = {
         "packed": packing is not None,
         "packed diagonal": packing is not None and _is_diagonal(options.get("window"), causal),
-        "ranges": has_ranges,
+        "ranges": is_ranges or (keys is not None and keys.groups is not None),
         "cache": keys is not None and keys.starts is not None,
         "paged": keys is not None and keys.block_table is not None,
         "a huge batch": (len(q) if keys is None else keys.count) > 2**15,
@@ -67,7 +66,7 @@ def _properties(q, k, v, options):
         "fixed bias by query": "bias" in given and not learned and options["bias"].shape[-2:-1].numel() > 1,
         "learned bias at head > 64": learned and head > 64,
         "dropout at head > 64": "dropout" in given and head > 64,
-        "scores at head > 128": (given & _SCORES or has_ranges) and head > 128,
+        "scores at head > 128": given & _SCORES and head > 128,
         "causal and not square": causal is True and not square,
         "top-left and not square": causal == "top_left" and not square,
         "window and not square": "window" in given and not causal and not square,

@@ -55,7 +55,7 @@ def check_packed_ranges(backend, device, seed, size=64):
     )
 
 
-def check_tree(backend, device, seed, size=64, **options):
+def check_tree(backend, device, seed, size=64, deterministic=False, **options):
     lengths, parents = random_tree(random.Random(seed), 7, 150)
     packing, paths = aa.Packing.from_tree(lengths, parents), paths_of(lengths, parents)
 
@@ -64,16 +64,15 @@ def check_tree(backend, device, seed, size=64, **options):
         return torch.cat([out[len(out) - length :] for out, length in zip(alone, lengths)]), torch.zeros(())
 
     tensors = inputs(device, (sum(lengths),), heads=2, kv_heads=1, size=size)
-    compare(
-        lambda *x: (harness.attend(backend, *x, packing=packing, causal=True, **options), None), definition, tensors
-    )
+    given = {"packing": packing, "causal": True, "deterministic": deterministic, **options}
+    compare(lambda *x: (harness.attend(backend, *x, **given), None), definition, tensors)
 
 
-def check_hidden_nan(backend, device, packed):
+def check_hidden_nan(backend, device, packed, size=64):
     """In keys that no query sees, and in the neighbouring sequence."""
     starts, ends = torch.zeros(230, 1, dtype=torch.int64), torch.full((230, 1), 230)
     ends[[3, 70, 139]] = 0
-    tensors = inputs(device, (230,) if packed else (1, 230), heads=2, kv_heads=1)
+    tensors = inputs(device, (230,) if packed else (1, 230), heads=2, kv_heads=1, size=size)
     options = {
         "mask": aa.RangeMask(starts, ends),
         "packing": aa.Packing.from_lengths([30, 150, 50]) if packed else None,

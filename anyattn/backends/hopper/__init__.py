@@ -52,8 +52,6 @@ def _limits(traits: Traits) -> Iterator[str]:
         yield f"with a learned bias, head size {size} is above {_MAX_LEARNED_BIAS_HEAD_SIZE}"
     if traits.alibi_slopes and size > _MAX_MASKED_HEAD_SIZE:
         yield f"with ALiBi, head size {size} is above {_MAX_MASKED_HEAD_SIZE}"
-    if traits.ranges and size > _MAX_MASKED_HEAD_SIZE:
-        yield f"with ranges, head size {size} is above {_MAX_MASKED_HEAD_SIZE}"
     if traits.ranges and max(traits.q_length, traits.k_length) > _MAX_MASKED_LENGTH:
         yield f"with ranges, up to {max(traits.q_length, traits.k_length)} tokens are above {_MAX_MASKED_LENGTH}"
     if traits.mask or traits.block_mask or traits.key_bias:

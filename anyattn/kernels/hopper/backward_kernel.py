@@ -109,7 +109,8 @@ def _step(
         if mask_blocks is None or not MASK:
             words = None
         elif spec.RANGES:
-            words = word, HALF * ROWS, pipeline.read_message(shared.commands, c)[4] + chunk * ROWS
+            queries = pipeline.read_message(shared.commands, c)[4] + chunk * ROWS + wgmma.column_index(ROWS)
+            words = word + HALF, wgmma.row_index(ROWS)[:, None], queries[None, :]
         else:
             words = wgmma.load_bits(mask_blocks.bits, word, 2 * chunk, HALF * ROWS, 1, ROWS)
         if chunk == 0:

@@ -86,11 +86,12 @@ def _visit(
         rank = tile.first // TILE - first
         last = rank == count - 1
     else:
-        entry = gl.load(_query_list(mask_blocks, tile)[1] + 1 + block // (TILE // M))
-        row = (entry & masks.INDEX) * TILE + block % (TILE // M) * M
+        entry, row = masks.step_at(_query_list(mask_blocks, tile)[1], block, M)
         rank, last, count = entry >> masks.RANK & masks.INDEX, entry & masks.IS_LAST != 0, block * 0
-        mask_block = masks.stored_block(mask_blocks, tile, entry & masks.INDEX, tile.first // TILE)
-        word = mask_block if spec.RANGES else mask_block * TILE * 4 + row % TILE // 32
+        if spec.RANGES:
+            word = masks.range_run(mask_blocks, tile, tile.first)
+        else:
+            word = masks.stored_block(mask_blocks, tile, row // TILE, tile.first // TILE) * TILE * 4 + row % TILE // 32
         word = gl.where(entry & masks.IS_PARTIAL != 0, word, -1)
         hidden = (entry & masks.IS_LOWER != 0) & (row % TILE + M <= ROWS)
     return row, rank, last, count, word, hidden
@@ -169,6 +170,8 @@ def produce(
                     slot = scheduler.sum_slot(table, sizes, tile.sequence, tile.q_start, tile.k_start, row, head, M)
                     at = tma_copy.coords(q, tile.sequence, tile.q_start, tile.q_len, row, head)
                     role = reduction.role(slot, rank, last, split.ordered)
+                    if spec.RANGES:
+                        role = reduction.without_waiting(role, split.ordered)
                     if table is None and mask_blocks is None:
                         line = tile.sequence * sizes.heads + head
                         reused = line % split.reuse_after * gl.cdiv(sizes.q_len, M) + row // M

@@ -256,7 +256,7 @@ def attention_forward(
     scales: Scales,
     spec: Config,
 ) -> None:
-    """In a dense call with `mask_blocks`, `out_rows` is `out`."""
+    """Given `out_rows`, which is `out`, the scheduler warp writes the tiles that a mask leaves no keys."""
     LAST: gl.constexpr = len(k.block_shape) - 1
     D: gl.constexpr = k.block_shape[LAST]
     Q_STAGES: gl.constexpr = 256 // D

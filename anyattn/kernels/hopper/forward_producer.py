@@ -37,7 +37,8 @@ class Shared(NamedTuple):
 
 @gluon.jit
 def _key_list(mask_blocks: MaskBlocks, tile: Work, spec: Config) -> gl.tuple:
-    return masks.list_of(mask_blocks, tile, tile.head, tile.q_start, tile.first // spec.PACK_GQA)
+    count, entries = masks.list_of(mask_blocks, tile, tile.head, tile.q_start, tile.first // spec.PACK_GQA)
+    return masks.steps_of(count, entries, tile.k_len, spec.BLOCK), entries
 
 
 @gluon.jit
@@ -150,16 +151,16 @@ def produce(
             shift = scheduler.diagonal(tile.q_len, tile.k_len, sizes)
             block, word, line = first + count - 1 - step, gl.to_tensor(-1), gl.to_tensor(-1)
             if mask_blocks is not None:
-                entries, ahead = listed + (count - step), 1 + gl.arange(0, 32, LANES)
-                entry, later = (
-                    gl.load(entries, count > 0, 0),
-                    gl.load(entries + -ahead, ahead < count - step, masks.IS_PARTIAL),
-                )
-                block = entry & masks.INDEX
-                mask_block = masks.stored_block(mask_blocks, tile, token // TILE, block)
-                word = mask_block if spec.RANGES else (mask_block * TILE + token % TILE) * 4
-                word = gl.where(entry & masks.IS_PARTIAL != 0, word, -1)
-                line = gl.where(word >= 0, masks.spoiled_line(mask_blocks, sizes, tile, block * TILE, kv_head), -1)
+                ahead = 1 + gl.arange(0, 32, LANES)
+                entry, key = masks.step_at(listed, count - 1 - step, spec.BLOCK)
+                later, later_key = masks.step_at(listed, count - 1 - step - ahead, spec.BLOCK)
+                block = key // spec.BLOCK
+                if spec.RANGES:
+                    word = masks.range_run(mask_blocks, tile, key)
+                else:
+                    word = (masks.stored_block(mask_blocks, tile, token // TILE, block) * TILE + token % TILE) * 4
+                word = gl.where((entry & masks.IS_PARTIAL != 0) & (count > 0), word, -1)
+                line = gl.where(word >= 0, masks.spoiled_line(mask_blocks, sizes, tile, key, kv_head), -1)
             key = gl.where(count > 0, block * spec.BLOCK, sizes.k_len)
             at, diagonal = (
                 tma_copy.coords(k, tile.sequence, tile.k_start, tile.k_len, key, kv_head),
@@ -170,7 +171,7 @@ def produce(
                 within = -(left + TILE // spec.PACK_GQA - 1) // spec.BLOCK  # the window's edge is this many blocks on
                 clear = gl.where(diagonal + sizes.right >= -1, gl.maximum(gl.minimum(blocks - 1 - step, within), 0), 0)
             else:
-                seen = token + shift - (later & masks.INDEX) * spec.BLOCK
+                seen = token + shift - later_key
                 edge = (seen + sizes.right < spec.BLOCK - 1) | (seen - sizes.left + TILE // spec.PACK_GQA - 1 > 0)
                 clear = gl.min(gl.where(edge | (later & masks.IS_PARTIAL != 0), ahead - 1, 32), 0)
             fields: gl.tuple = (diagonal + sizes.right, left, tile.k_len - 1 - key, word, clear)

@@ -3,6 +3,7 @@
 import math
 
 from anyattn.core.call import Call
+from anyattn.kernels.hopper import masks
 from anyattn.kernels.hopper.arguments import TILE, BackwardSplit, Config, Scales, Sizes
 from anyattn.kernels.launch import cdiv
 from anyattn.kernels.portable.arguments import UNBOUNDED, band, head_parts
@@ -54,7 +55,7 @@ def config(call: Call, backward: bool) -> Config:
         VALUE_WIDTH=_width(call.v.shape[-1]),
         RANGES=0 if call.ranges is None else call.ranges.shape[2],
         POSITIONS=call.is_tree and call.left is not None,
-        SPOILED=call.mask is not None or (call.ranges is not None and not call.is_tree),
+        SPOILED=masks.finds_spoiled(call),
         ALIBI=call.alibi_slopes is not None,
         EXACT_SCALE=backward and math.frexp(scales(call).logits)[0] == 0.5,
     )
@@ -117,7 +118,7 @@ def one_pass(
     if packing is not None and spread > 1 and not call.is_tree:  # about what one SM has to do in all
         per_sm = tiles * sizes.heads * blocks // num_sms
         longest = min(max(per_sm, _SHORTEST_WALK), _LONGEST_WALK)
-    unmasked = packing is None and call.mask is None and call.block_mask is None and call.ranges is None
+    unmasked = packing is None and not masks.is_masked(call)
     # The last tiles are cut into parts, or the SMs that do not get one would idle.
     cut, parts = 0, 1
     even = packing is None and spread == 1 and call.left is None and call.right is None

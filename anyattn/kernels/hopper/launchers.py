@@ -11,6 +11,7 @@ from anyattn.kernels.common.tiles import tile_list
 from anyattn.kernels.hopper import (
     additive,
     backward_kernel,
+    dq_sums,
     ds_workspace,
     forward_kernel,
     heuristics,
@@ -39,11 +40,9 @@ def serves(call: Call) -> bool:
 def forward(call: Call, sizes: Sizes) -> Attended:
     size, value_size = heuristics.padded_sizes(call)
     call, terms = additive.prepare(call)
-    q, k, v = map(with_aligned_rows, call[:3])
-    block, (mask_blocks, _, saved) = (
-        128 if size < 256 else 64,
-        masks.scan(call._replace(bias=None), sizes, backward=False),
-    )
+    scanned = masks.scan(call._replace(bias=None), sizes, backward=False)
+    q, k, v = map(with_aligned_rows, masks.without_hidden_keys(call, scanned)[:3])
+    block, mask_blocks = 128 if size < 256 else 64, scanned.blocks
     # A descriptor's box is a power of two.
     pack_gqa = 1 if mask_blocks and mask_blocks.head_stride else min(sizes.group & -sizes.group, _MOST_PACKED_HEADS)
     tiles = tile_list(call, "q", _TILE, pack_gqa)
@@ -65,7 +64,7 @@ def forward(call: Call, sizes: Sizes) -> Attended:
         counter=lse.new_zeros(1, dtype=torch.int32),
         mask_blocks=mask_blocks,
         terms=terms,
-        out_rows=strided(out) if mask_blocks and call.packing is None else None,
+        out_rows=strided(out) if mask_blocks and call.packing is None and size < 256 else None,
         split=split,
         sizes=sizes,
         scales=heuristics.scales(call),
@@ -73,7 +72,7 @@ def forward(call: Call, sizes: Sizes) -> Attended:
     )
     if split:
         split_kv.join(split, out, lse, sizes, pack_gqa)
-    return Attended(out, lse, saved if call.training else None)
+    return Attended(out, lse, scanned.saved if call.training else None)
 
 
 class _Backward(NamedTuple):
@@ -83,6 +82,7 @@ class _Backward(NamedTuple):
     grad_lse: Tensor | None
     grads: list[Tensor]
     terms: Stats | None
+    scanned: masks.Scanned | None = None  # above head size 128
 
     def preprocess(
         self, sizes: Sizes, block: int, key_lists: BlockLists | None, counters: int
@@ -153,7 +153,7 @@ def backward(call: Call, sizes: Sizes, attended: Attended, grad_out: Tensor, gra
 def _one_pass(job: _Backward, sizes: Sizes, size: int) -> Tensor | None:
     call, block, saved = job.call, 2 * _ROWS * _ROWS // size, job.attended.saved
     sizes, tiles = heuristics.with_slots(call, sizes, block), tile_list(call, "k", _TILE)
-    mask_blocks, key_lists, _ = masks.scan(call._replace(bias=None), sizes, backward=True, saved=saved)
+    mask_blocks, key_lists, *_ = masks.scan(call._replace(bias=None), sizes, backward=True, saved=saved)
     num_sms = target(call.q.device).num_sms
     sizes, split, shared_tiles = heuristics.one_pass(
         call, sizes, tiles.size, block, sizes.heads if mask_blocks and mask_blocks.head_stride else 1, num_sms
@@ -161,6 +161,7 @@ def _one_pass(job: _Backward, sizes: Sizes, size: int) -> Tensor | None:
     pieces = 2 * max(1, split.key_slots + shared_tiles * 2 * size // _ROWS)
     slots = call.q.new_empty((pieces * reduction.BOX[0], reduction.BOX[1]), dtype=torch.float32)
     statistics, counters, grad_sinks = job.preprocess(sizes, block, key_lists, 1 + pieces)
+    dq_sums.launch(call, sizes, block, key_lists, slots, None)
     plan_of(call.q).launch(
         backward_kernel.attention_backward,
         (min(split.intact + (sizes.work_count - split.intact) * split.parts, num_sms),),
@@ -180,13 +181,17 @@ def _one_pass(job: _Backward, sizes: Sizes, size: int) -> Tensor | None:
         scales=heuristics.scales(call),
         spec=heuristics.config(call, backward=True)._replace(BLOCK=block),
     )
+    dq_sums.launch(call, sizes, block, key_lists, slots, job.grads[0])
     return grad_sinks
 
 
 def _three_passes(job: _Backward, sizes: Sizes) -> Tensor | None:
     call, plan = job.call, plan_of(job.call.q)
-    statistics, zeros, grad_sinks = job.preprocess(sizes, _ROWS, None, 4 * sizes.kv_heads)
-    if call.deterministic and call.packing is not None:  # a sequence's bits must not depend on the others
+    scanned = masks.scan(call, sizes, backward=True)
+    job = job._replace(call=masks.without_hidden_keys(call, scanned), scanned=scanned)
+    statistics, zeros, grad_sinks = job.preprocess(sizes, _ROWS, scanned.key_lists, 4 * sizes.kv_heads)
+    # The host cannot size a workspace for ranges, and a sequence's bits must not depend on the others.
+    if call.ranges is not None or (call.deterministic and call.packing is not None):
         _recomputing(job, sizes, statistics)
     elif room := ds_workspace.room(call, sizes, target(call.q.device).num_sms):
         _through_workspace(job, sizes, statistics, zeros, *room)
@@ -224,6 +229,9 @@ def _wide_pass(job: _Backward, sizes: Sizes, statistics: Tensor, workspace: DsWo
     tiles, units = tile_list(call, "q" if by_query else "k", _TILE), sizes.heads if by_query else sizes.kv_heads
     streamed = 2 * (size + value_size) * (1 / sizes.group if by_query else sizes.group)
     config = heuristics.config(call, backward=True)
+    mask_blocks, key_lists, *_ = job.scanned or masks.Scanned()
+    if mask_blocks and key_lists and by_query:
+        mask_blocks = mask_blocks._replace(**key_lists._asdict())
     recomputes = workspace is None or gradient == wide_kernel.VALUES.value
     plan_of(call.q).launch(
         wide_kernel.wide_backward,
@@ -234,6 +242,7 @@ def _wide_pass(job: _Backward, sizes: Sizes, statistics: Tensor, workspace: DsWo
         statistics_data=statistics,
         workspace=workspace,
         table=tiles.table,
+        mask_blocks=mask_blocks,
         sizes=heuristics.independent(sizes, tiles.size, units, streamed),
         scales=heuristics.scales(call),
         GRADIENT=gradient,

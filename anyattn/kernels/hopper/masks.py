@@ -15,7 +15,7 @@ from torch import Tensor
 from anyattn.core.call import Call
 from anyattn.kernels.common.tiles import Work, tile_list, work
 from anyattn.kernels.hopper import scheduler
-from anyattn.kernels.hopper.arguments import TILE, Config, MaskBlocks, Sizes
+from anyattn.kernels.hopper.arguments import ROWS, TILE, Config, MaskBlocks, Sizes
 from anyattn.kernels.plan import plan_of
 from anyattn.kernels.portable import arguments, mask_blocks, memory, scores
 from anyattn.kernels.portable.arguments import BlockLists, Features, Rows, Scores, rows
@@ -33,10 +33,17 @@ class Scanned(NamedTuple):
     blocks: MaskBlocks | None = None
     key_lists: BlockLists | None = None
     saved: list[Tensor] | None = None  # it spares a backward most of the work
+    live: Scores | None = None
 
 
 def is_masked(call: Call) -> bool:
     return call.mask is not None or call.block_mask is not None or call.ranges is not None
+
+
+def finds_spoiled(call: Call) -> bool:
+    """Whether a producer clears the keys that no query sees, if their values would spread. A tree has none."""
+    hides = call.mask is not None or (call.ranges is not None and not call.is_tree)
+    return hides and max(call.q.shape[-1], call.v.shape[-1]) <= TILE.value
 
 
 def can_scan(call: Call) -> bool:
@@ -63,8 +70,8 @@ def scan(call: Call, sizes: Sizes, backward: bool, saved: list[Tensor] | None = 
         strides = stored[1] * stored[2] if stored[0] > 1 else 0, stored[2] if mask.ROWS else 0, int(mask.KEYS > 0)
     elif features.ranges is not None:
         planes = features.ranges.COUNT + (features.positions is not None)
-        bits, strides = call.q.new_empty((batch * slots, planes, tile), dtype=torch.int64), (slot_stride, 0, 1)
-    if found.live is not None:
+        bits = call.q.new_empty((batch * slots, planes, tile), dtype=torch.int64)
+    if finds_spoiled(call):
         spoiled = call.q.new_empty((batch * slots, sizes.kv_heads, tile), dtype=torch.int8)
     if call.block_mask is None:
         tiles, heads = tile_list(call, "k", tile), 1 if spoiled is None else sizes.kv_heads
@@ -89,7 +96,22 @@ def scan(call: Call, sizes: Sizes, backward: bool, saved: list[Tensor] | None = 
     blocks = MaskBlocks(
         *lists, bits, *strides, lists.data if spoiled is None else spoiled, slot_stride, positions, sizes.k_len - 1
     )
-    return Scanned(blocks, key_lists, found.saved)
+    return Scanned(blocks, key_lists, found.saved, found.live)
+
+
+def without_hidden_keys(call: Call, scanned: Scanned) -> Call:
+    """Above head size 128 no warp has room to clear spoiled keys, so the kernels get copies without any hidden ones."""
+    if scanned.live is None or finds_spoiled(call):
+        return call
+    live, copies = scanned.live.data.narrow(3, 0, call.k.shape[-3]), [x.new_empty(x.shape) for x in call[1:3]]
+
+    def clear(k_copy: Tensor, v_copy: Tensor, k: Tensor, v: Tensor, live: Tensor) -> None:
+        shown, zero = (live != 0).view(*live.shape[: k.dim() - 3], -1, 1, 1), k.new_zeros(())
+        torch.where(shown, k, zero, out=k_copy)
+        torch.where(shown, v, zero, out=v_copy)
+
+    plan_of(call.q).apply(clear, *copies, call.k, call.v, live)
+    return call._replace(k=copies[0], v=copies[1])
 
 
 @triton.jit
@@ -100,9 +122,34 @@ def list_of(lists: BlockLists, tile: Work, head: tl.tensor, start: tl.tensor, to
 
 
 @triton.jit
+def steps_of(count: tl.tensor, entries: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """How many blocks of `BLOCK` tokens a list covers, less any that start past `length`."""
+    steps = count
+    if BLOCK < TILE:
+        last = tl.load(entries + count, count > 0, 0) & INDEX
+        steps = tl.maximum(count - 1, 0) * (TILE // BLOCK) + tl.cdiv(tl.minimum(length - last * TILE, TILE), BLOCK)
+        steps = tl.where(count > 0, steps, 0)
+    return steps
+
+
+@triton.jit
+def step_at(entries: tl.tensor, step: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+    """A step's entry and its first token. One below 0 counts as partial."""
+    place = tl.maximum(step, 0)
+    entry = tl.load(entries + 1 + place // (TILE // BLOCK), step >= 0, IS_PARTIAL)
+    return entry, (entry & INDEX) * TILE + place % (TILE // BLOCK) * BLOCK
+
+
+@triton.jit
+def range_run(blocks: MaskBlocks, tile: Work, key: tl.tensor) -> tl.tensor:
+    """Which run of `ROWS` keys in `MaskBlocks.bits` starts at that key."""
+    return _key_slot(blocks.slot_stride, tile, key) * (TILE // ROWS) + key % TILE // ROWS
+
+
+@triton.jit
 def stored_block(blocks: MaskBlocks, tile: Work, row: tl.tensor, key: tl.tensor) -> tl.tensor:
     batch = tile.sequence * blocks.bits_batch.to(tl.int32)
-    return batch + row * blocks.bits_row.to(tl.int32) + (tile.k_start // TILE + key) * blocks.bits_key.to(tl.int32)
+    return batch + row * blocks.bits_row.to(tl.int32) + key * blocks.bits_key.to(tl.int32)
 
 
 @triton.jit
@@ -116,9 +163,10 @@ def spoiled_line(blocks: MaskBlocks, sizes: Sizes, tile: Work, key: tl.tensor, k
 
 
 @triton.jit
-def in_ranges(blocks: MaskBlocks, slot: tl.tensor, keys: tl.tensor, queries: tl.tensor, spec: Config) -> tl.tensor:
-    """Whether each of `queries`, along the token axis, sees each of a slot's `keys`. The two broadcast."""
-    ranges = blocks.bits + slot.to(tl.int64) * ((spec.RANGES + spec.POSITIONS) * TILE) + keys
+def in_ranges(blocks: MaskBlocks, run: tl.tensor, keys: tl.tensor, queries: tl.tensor, spec: Config) -> tl.tensor:
+    """Whether each of `queries`, along the token axis, sees each of `keys`, from a `range_run`. They broadcast."""
+    slot, first = run // (TILE // ROWS), run % (TILE // ROWS) * ROWS
+    ranges = blocks.bits + slot.to(tl.int64) * ((spec.RANGES + spec.POSITIONS) * TILE) + first + keys
     start, end = scores.bounds(tl.load(ranges))
     visible = (queries >= start) & (queries < end)
     if spec.RANGES > 1:

@@ -39,6 +39,13 @@ def role(slot: gl.tensor, rank: gl.tensor, last: gl.tensor, ordered: gl.tensor) 
 
 
 @gluon.jit
+def without_waiting(role: gl.tuple, ordered: gl.tensor) -> gl.tuple:
+    """Unless `ordered`, every sender of a shared piece only adds to its slot, which `dq_sums` clears and finishes."""
+    adds = (ordered == 0) & (role[0] != ALONE)
+    return gl.where(adds, ADD, role[0]), role[1], gl.where(adds, 0, role[2]), gl.where(adds, 0, role[3])
+
+
+@gluon.jit
 def with_reuse(role: gl.tuple, slot: gl.tensor, lap: gl.tensor, senders: gl.tensor) -> gl.tuple:
     """A role in a slot that has already served `lap` pieces with as many senders, the last of them counted too."""
     shared = (senders > 1).to(gl.int32)

@@ -29,9 +29,7 @@ def _masked(
             blocks = _only(wgmma.between(None, gl.minimum(high + row, columns - 1), ROWS), blocks)
         if words is not None and partial:
             if spec.RANGES:
-                slot, key, query = words
-                queries = (query + wgmma.column_index(ROWS))[None, :]
-                visible = masks.in_ranges(mask_blocks, slot, (key + row)[:, None], queries, spec)
+                visible = masks.in_ranges(mask_blocks, words[0], words[1], words[2], spec)
             else:
                 visible = wgmma.has_bits(words, ROWS)
             blocks = _only(visible, blocks)
@@ -54,7 +52,7 @@ def recompute(
     """From `q . k` and their LSE: the weights, and the weights times the soft cap's slope.
 
     `edges` is (low, high, rows, columns): row 0 sees the columns `low` to `high`, and only so many of each exist.
-    `words` are a `partial` mask block's bits or, with ranges, (its slot, the first key in that, the first query).
+    `words` are a `partial` mask block's bits or, with ranges, the run, keys and queries for `in_ranges`.
     `terms` is None, or ALiBi's (slopes, position), or the keys' (biases, shift).
     """
     if spec.SOFTCAP:

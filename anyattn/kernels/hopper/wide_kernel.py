@@ -17,8 +17,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from anyattn.kernels.common.tiles import Work
-from anyattn.kernels.hopper import ds_workspace, heads, pipeline, scheduler, tma_copy, weights, wgmma
-from anyattn.kernels.hopper.arguments import ROWS, RUN, TILE, Config, Scales, Sizes
+from anyattn.kernels.hopper import ds_workspace, heads, masks, pipeline, scheduler, tma_copy, weights, wgmma
+from anyattn.kernels.hopper.arguments import ROWS, RUN, TILE, Config, MaskBlocks, Scales, Sizes
 from anyattn.kernels.hopper.ds_workspace import DsWorkspace
 from anyattn.kernels.hopper.pipeline import Pipeline, release, stage, wait
 from anyattn.kernels.hopper.preprocess import pointers
@@ -42,16 +42,21 @@ class _Walk(NamedTuple):
     last_block: Any  # the last streamed block, which goes first
     steps: Any
     entry: Any  # the first step's, in a workspace
+    listed: Any  # with ranges, the place before the tile's list
 
 
 @gluon.jit
-def _visit(walk: _Walk, sizes: Sizes, n: gl.tensor, GRADIENT: gl.constexpr) -> gl.tuple:
-    """A step's first token, and its head."""
+def _visit(walk: _Walk, sizes: Sizes, n: gl.tensor, GRADIENT: gl.constexpr, spec: Config) -> gl.tuple:
+    """A step's first token, its head, and whether ranges hide some of it."""
     if GRADIENT == QUERIES:
         block, head = walk.last_block - n, walk.tile.head // sizes.group
     else:
         block, head = walk.last_block - n // sizes.group, walk.tile.head * sizes.group + n % sizes.group
-    return block * ROWS, head
+    token, partial = block * ROWS, False
+    if spec.RANGES:
+        entry, token = masks.step_at(walk.listed, block, ROWS)
+        partial = entry & masks.IS_PARTIAL != 0
+    return token, head, partial
 
 
 @gluon.jit
@@ -79,6 +84,7 @@ def _produce(
     walk: _Walk,
     shared: _Shared,
     GRADIENT: gl.constexpr,
+    spec: Config,
 ) -> None:
     tile = walk.tile
     for half in gl.static_range(2):
@@ -87,7 +93,7 @@ def _produce(
             buffer = _leading(shared.own[which].index(half), own[which])
             tma_copy.fetch(own[which], at, shared.own_full.index(half), buffer)
     for n in range(walk.steps):
-        token, head = _visit(walk, sizes, n, GRADIENT)
+        token, head = _visit(walk, sizes, n, GRADIENT, spec)[:2]
         rows = _place(streamed[0], tile, token, head, GRADIENT != QUERIES)
         pipeline.reclaim(shared.first, n)
         full = stage(shared.first.full, n)
@@ -148,11 +154,23 @@ def _consume_workspace(
 
 
 @gluon.jit
+def _ranges(mask_blocks: MaskBlocks, tile: Work, own: gl.tensor, token: gl.tensor, GRADIENT: gl.constexpr) -> gl.tuple:
+    """What `masks.in_ranges` needs for a step."""
+    rows, columns = wgmma.row_index(ROWS)[:, None], wgmma.column_index(ROWS)[None, :]
+    if GRADIENT == QUERIES:
+        found = masks.range_run(mask_blocks, tile, token), columns, tile.q_start + own + rows
+    else:
+        found = masks.range_run(mask_blocks, tile, own), rows, tile.q_start + token + columns
+    return found
+
+
+@gluon.jit
 def _consume(
     grad: tma.tensor_descriptor,
     workspace: DsWorkspace,
     statistics_data: gl.tensor,
     table: gl.tensor,
+    mask_blocks: MaskBlocks,
     sizes: Sizes,
     scales: Scales,
     walk: _Walk,
@@ -169,11 +187,13 @@ def _consume(
         run = scheduler.first_run(table, sizes, tile.sequence, tile.q_start, tile.head)
         row = own + wgmma.row_index(ROWS)
         senders = scheduler.key_blocks(own, ROWS, tile.q_len, tile.k_len, walk.shift, sizes, TILE)[1]
+        if spec.RANGES:
+            senders = walk.steps
         at_lse, exists = pointers(statistics_data, run, row), (row < tile.q_len) & (senders > 0)
         row_lse, delta = gl.load(at_lse, exists, float("inf"))[:, None], gl.load(at_lse + RUN, exists, 0.0)[:, None]
     mbarrier.wait(shared.own_full.index(HALF), 0)
     for n in range(walk.steps):
-        token = _visit(walk, sizes, n, GRADIENT)[0]
+        token, _, partial = _visit(walk, sizes, n, GRADIENT, spec)
         first, second = stage(shared.first.buffers, n), stage(shared.second.buffers, n)
         wait(shared.first.full, n)
         if GRADIENT == VALUES:  # behind the matmul, this would wait for it to have read its operands
@@ -200,7 +220,8 @@ def _consume(
         x = warpgroup_mma_wait(0, deps=[scores])
         if GRADIENT == VALUES:
             release(shared.first, n)
-        kept, sloped = weights.recompute(x, row_lse, None, edges, None, None, False, scales, spec, grad.dtype)
+        words = _ranges(mask_blocks, tile, own, token, GRADIENT) if spec.RANGES else None
+        kept, sloped = weights.recompute(x, row_lse, None, edges, mask_blocks, words, partial, scales, spec, grad.dtype)
         if GRADIENT == VALUES:
             wait(shared.second.full, n)
         left = wgmma.operand(kept if GRADIENT == VALUES else sloped * grad_kept, grad.dtype, acc[0].shape[1])
@@ -220,6 +241,7 @@ def _run(
     workspace: DsWorkspace,
     statistics_data: gl.tensor,
     table: gl.tensor,
+    mask_blocks: MaskBlocks,
     sizes: Sizes,
     scales: Scales,
     walk: _Walk,
@@ -231,7 +253,9 @@ def _run(
     if workspace is not None and GRADIENT == KEYS:
         _consume_workspace(grad, v, workspace, scales, walk, shared, spec, HALF)
     else:
-        _consume(grad, workspace, statistics_data, table, sizes, scales, walk, shared, GRADIENT, spec, HALF)
+        _consume(
+            grad, workspace, statistics_data, table, mask_blocks, sizes, scales, walk, shared, GRADIENT, spec, HALF
+        )
 
 
 @gluon.jit
@@ -251,6 +275,7 @@ def wide_backward(
     statistics_data: gl.tensor,
     workspace: DsWorkspace,
     table: gl.tensor,
+    mask_blocks: MaskBlocks,
     sizes: Sizes,
     scales: Scales,
     GRADIENT: gl.constexpr,
@@ -271,6 +296,11 @@ def wide_backward(
             else:
                 own, streamed = (k,) if GRADIENT == VALUES else (k, v), (q, grad_out)
             first, count = scheduler.query_blocks(tile.first, tile.q_len, tile.k_len, shift, sizes, ROWS)
+        listed = shift
+        if spec.RANGES:
+            start, length = (tile.q_start, tile.k_len) if GRADIENT == QUERIES else (tile.k_start, tile.q_len)
+            count, listed = masks.list_of(mask_blocks, tile, tile.head, start, tile.first)
+            first, count = count * 0, masks.steps_of(count, listed, length, ROWS)
         steps, entry = count if GRADIENT == QUERIES else count * sizes.group, count * 0
         if workspace is not None:
             noted = ds_workspace.start_of(workspace, table, sizes, tile, tile.head, tile.first)
@@ -279,7 +309,7 @@ def wide_backward(
                 gl.store(noted, entry, steps > 0)
             else:
                 entry = gl.load(noted, steps > 0, 0)
-        walk = _Walk(tile, shift, first + count - 1, steps, entry)
+        walk = _Walk(tile, shift, first + count - 1, steps, entry, listed)
         SECONDS: gl.constexpr = 2 if len(own) == 1 or v.block_type.nbytes < k.block_type.nbytes else 1
         shared = _Shared(
             (_allocate(k, 2),) if len(own) == 1 else (_allocate(own[0], 2), _allocate(own[1], 2)),
@@ -301,6 +331,7 @@ def wide_backward(
                         workspace,
                         statistics_data,
                         table,
+                        mask_blocks,
                         sizes,
                         scales,
                         walk,
@@ -318,6 +349,7 @@ def wide_backward(
                         workspace,
                         statistics_data,
                         table,
+                        mask_blocks,
                         sizes,
                         scales,
                         walk,
@@ -327,7 +359,7 @@ def wide_backward(
                         gl.constexpr(1),
                     ),
                 ),
-                (_produce, (own, streamed, statistics, table, sizes, walk, shared, GRADIENT)),
+                (_produce, (own, streamed, statistics, table, sizes, walk, shared, GRADIENT, spec)),
             ],
             [4, 1],
             [240, 24],
