@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from anyattn.backends.common.torch_gpu import GpuBackend, aligned
+from anyattn.backends.efficient import backend as efficient
 from anyattn.backends.torch_flash import backend as torch_flash
 from anyattn.compat import operators
 from anyattn.core.call import Attended, Call, Gradients, Traits, empty_output
@@ -43,7 +44,8 @@ class Cudnn(GpuBackend):
     def differentiate(self, call: Call, attended: Attended, grad_out: Tensor) -> Gradients:
         if call.k.shape[1] % _TILE:
             # Its backward gives the keys that fill up the last tile a logit of 0. Beside very low ones that is NaN.
-            return torch_flash.backward(call, attended, grad_out, None)
+            top_left = call.right == 0 and call.q.shape[1] != call.k.shape[1]  # which flash's mask is not
+            return (efficient if top_left else torch_flash).backward(call, attended, grad_out, None)
         q, k, v = map(_operand, call[:3])
         # Plans are cached by the strides of q, k and v alone, so these two must always be laid out as q is.
         out, grad_out = (_laid_out_like(q.transpose(1, 2), x).transpose(1, 2) for x in (attended.out, grad_out))

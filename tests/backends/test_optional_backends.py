@@ -75,6 +75,7 @@ FLEX = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 @pytest.mark.parametrize("options", FLEX)
 def test_flex_uncompiled(options):
     with lending("flex") as patch:

@@ -96,7 +96,7 @@ class TestEveryBackend:
     def test_packed_ranges(self, backend, seed):
         check_packed_ranges(backend, device_for(backend), seed)
 
-    @pytest.mark.parametrize("seed, options", enumerate([{}, {}, {"window": (90, 0)}, {"softcap": 5.0}]))
+    @pytest.mark.parametrize("seed, options", [*enumerate([{}, {}, {"window": (90, 0)}, {"softcap": 5.0}])])
     def test_trees(self, backend, seed, options):
         check_tree(backend, device_for(backend), seed, **options)
 
