@@ -1,10 +1,10 @@
-"""Fine-tunes a pretrained causal language model on packed text with transformers' own Trainer.
+"""Fine-tunes a pretrained causal language model on padded batches with transformers' own Trainer.
 
 python examples/finetune_transformers.py                       # on the Python manual that ships with Python
 python examples/finetune_transformers.py --text notes.txt --output tuned
 
-Each paragraph is a document. The collator lays a batch of them end to end, with no padding, and anyattn keeps them
-apart by their position ids. It needs the transformers and accelerate packages.
+Each paragraph is a row, padded to the batch's longest. One call of `unpad_model` makes the model skip that padding, and
+nothing else changes. It needs the transformers and accelerate packages.
 """
 
 import argparse
@@ -15,10 +15,10 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorWithFlattening, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
 import anyattn as aa
-from anyattn.shims.transformers import register
+from anyattn.shims.transformers import unpad_model
 
 
 def paragraphs(path: Path | None) -> list[str]:
@@ -43,12 +43,13 @@ def main() -> None:
     if len(texts) < 2:
         parser.error(f"--text needs at least two paragraphs, got {len(texts)}")
 
-    register()
     on_cpu = aa.current_platform().device.type == "cpu"
-    model = AutoModelForCausalLM.from_pretrained(args.model, attn_implementation="anyattn", dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    print(unpad_model(model, logits=False))
+    tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="right")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     encoded = tokenizer(texts, truncation=True, max_length=args.max_length - 1)["input_ids"]
-    documents = [{"input_ids": [*ids, tokenizer.eos_token_id]} for ids in encoded]
+    documents = [{name: [*ids, tokenizer.eos_token_id] for name in ("input_ids", "labels")} for ids in encoded]
     held_out = min(2 * args.documents, len(documents) // 2)
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -68,7 +69,7 @@ def main() -> None:
         trainer = Trainer(
             model,
             settings,
-            data_collator=DataCollatorWithFlattening(),
+            data_collator=DataCollatorForSeq2Seq(tokenizer),
             train_dataset=documents[held_out:],
             eval_dataset=documents[:held_out],
             processing_class=tokenizer,

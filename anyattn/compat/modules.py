@@ -20,12 +20,13 @@ def walk(root: nn.Module) -> list[nn.Module]:
     return [module for module in found if module is not None]
 
 
+def hook_tables(modules: list[nn.Module]) -> list[dict[int, Any]]:
+    """The modules' own tables of forward hooks and pre-hooks, without the empty ones. No two hooks share a key."""
+    return [table for module in modules for table in (module._forward_pre_hooks, module._forward_hooks) if table]
+
+
 def hook_count(*modules: nn.Module) -> int:
-    return sum([len(module._forward_pre_hooks) + len(module._forward_hooks) for module in modules])
-
-
-def forward_hooks(module: nn.Module) -> list[Any]:
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    return sum(map(len, hook_tables([*modules])))
 
 
 def surround(module: nn.Module, before: Any, after: Any) -> None:
@@ -39,7 +40,7 @@ def surround(module: nn.Module, before: Any, after: Any) -> None:
 
 def remove_hook(module: nn.Module, hook: Any) -> None:
     """By its function, since a handle does not follow a module into its copies."""
-    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+    for hooks in hook_tables([module]):
         for key in [key for key, value in hooks.items() if value is hook]:
             del hooks[key]
 

@@ -1,7 +1,8 @@
 """What is known while a model's `forward` runs. It decides which mask is made; layers never depend on it."""
 
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +10,8 @@ from torch import Tensor
 from anyattn.shims.transformers.host import Host
 
 NAME = "anyattn"
+
+_Value = TypeVar("_Value")
 
 
 class _Running(threading.local):
@@ -26,6 +29,16 @@ def cache_of(arguments: dict[str, Any]) -> Any:
     return next((cache for cache in caches if cache is not None), None)
 
 
+def once_in_a_step(build: Callable[[Host], _Value], *sources: Tensor) -> _Value:
+    """What `build` derives from the tensors. Within a forward, every layer shares it."""
+    call = None if torch.compiler.is_compiling() else running.call
+    if call is None:
+        return build(Host())
+    if (key := tuple(map(id, sources))) not in call.step.built:
+        call.step.built[key] = build(call.step.host), sources  # which keeps their ids taken
+    return call.step.built[key][0]
+
+
 class Step:
     """What the outermost call shares with the calls of the models within it.
 
@@ -39,6 +52,7 @@ class Step:
     def __init__(self, has_positions: bool, watch: Any = None) -> None:
         self.has_positions, self.documents_used = has_positions, False
         self.host = Host()
+        self.built: dict[tuple[int, ...], tuple[Any, Any]] = {}
         self.watch = watch
         self.unpadding: Any = None
 

@@ -59,15 +59,16 @@ def _run_outermost(model: Any, arguments: dict[str, Any], run: Callable[[dict[st
         raise ValueError("an attention_mask of rank 4 must be bool or additive, got torch.int32")
     unpadding, tensors = model.__dict__.get(UNPADDING), [x for x in arguments.values() if isinstance(x, Tensor)]
     is_eager = not torch.compiler.is_compiling() and not any([must_not_sync(x) for x in tensors[:1]])
-    watch = Watch.if_new(model, arguments) if is_eager else None
+    modules = walk(model) if is_eager else []
+    watch = Watch.if_new(model, modules, arguments) if is_eager else None
 
     def forward() -> Any:
         step = Step(arguments.get("position_ids") is not None, watch)
         call = Call(model, arguments, step)
         if is_eager:
-            step.unpadding = running.probe or (unpadding and unpadding.begin(call))
+            step.unpadding = running.probe or (unpadding and unpadding.begin(call, modules))
         result = _run(call, None, run)
-        if is_eager and not step.documents_used and _has_documents(call) and not any(map(is_compiled, walk(model))):
+        if is_eager and not step.documents_used and _has_documents(call) and not any(map(is_compiled, modules)):
             raise ValueError(
                 f"{type(model).__name__} does not hand packing on to its attention, nor offsets or position ids, "
                 "so its documents would see each other; give each a row"

@@ -12,7 +12,7 @@ from anyattn.compat.tensors import is_fake
 def must_not_sync(x: Tensor) -> bool:
     """Whether the values of `x` are out of reach: it is being traced, captured or mapped over, or has none."""
     traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    return traced or x.is_meta or is_fake(x) or is_capturing(x.device) or is_transformed()
+    return traced or x.is_meta or (type(x) is not Tensor and is_fake(x)) or is_capturing(x.device) or is_transformed()
 
 
 class Host:

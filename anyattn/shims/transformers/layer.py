@@ -7,16 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anyattn.compat.modules import in_context_parallel
-from anyattn.core.memo import TensorMemo
 from anyattn.core.packing import Packing
 from anyattn.core.range_mask import RangeMask
 from anyattn.ops.attention import attention
 from anyattn.ops.padding import pad, unpad
 from anyattn.shims.transformers import stated
-from anyattn.shims.transformers.calls import running
+from anyattn.shims.transformers.calls import once_in_a_step, running
 from anyattn.shims.transformers.compact import Layout, decode, is_compact
 from anyattn.shims.transformers.documents import as_packing, fitting_ids, restarts, same_document
-from anyattn.shims.transformers.host import Host
 
 # A layer keyword, the `Packing` of the batch's rows: the layer's tokens are unpadded, but its masks and biases are not.
 UNPADDED = "unpadded_rows"
@@ -28,7 +26,6 @@ _REFUSED = {
     "head_mask": "a factor on each head's weights",
     "read_index": "continuous batching's paged cache",
 }
-_from_ids: TensorMemo[tuple[int, Packing | None]] = TensorMemo()
 
 
 def attend(
@@ -176,10 +173,7 @@ def _sign() -> bool:
 
 def _documents_of(ids: Tensor, batch: int) -> Packing | None:
     _sign()
-    if (known := _from_ids.get(ids)) is None or known[0] != batch:
-        known = batch, as_packing(restarts(Host().read(ids)[0], None, batch, decoder=True), None)
-        _from_ids.put(ids, known)
-    return known[1]
+    return once_in_a_step(lambda host: as_packing(restarts(host.read(ids)[0], None, batch, decoder=True), None), ids)
 
 
 def _as_mask(packing: Packing, kv_packing: Packing, q: Tensor, k: Tensor) -> Tensor:

@@ -131,7 +131,7 @@ class Mask:
         if call is not None and call.tokens is not None and (self.decoder or call.reads_only_text()):
             arguments = call.arguments  # a mask that may be for cross attention takes no documents from them
             ids = fitting_ids(arguments.get("position_ids"), batch, length) if call.step.has_positions else None
-        if call is not None and (packings := stated.packings(arguments, call.step.host, self.keep)) is not None:
+        if call is not None and (packings := stated.packings(arguments, self.keep)) is not None:
             packing, ids = self._stated(call, *packings, ids), None
             if packing is not None and pattern.chunk is None and _all(call.step.host.read(self.keep)[0]):
                 self.packing = packing

@@ -8,20 +8,16 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from anyattn.core.integers import on_host, require
-from anyattn.core.memo import TensorMemo
 from anyattn.core.packing import Packing
-from anyattn.shims.transformers.calls import NAME, Call
+from anyattn.shims.transformers.calls import NAME, Call, once_in_a_step
 from anyattn.shims.transformers.host import Host
 
 KEYWORDS = "packing", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
 
 _ATTENTION_LAYERS = "full_attention", "sliding_attention", "chunked_attention", "attention"
-_from_offsets: TensorMemo[Packing] = TensorMemo()
 
 
-def packings(
-    keywords: dict[str, Any], host: Host | None = None, keep: Tensor | None = None
-) -> tuple[Packing, Packing] | None:
+def packings(keywords: dict[str, Any], keep: Tensor | None = None) -> tuple[Packing, Packing] | None:
     """The queries' and the keys' packing, if the keywords state them; one object if they are known to be equal.
 
     `keep` comes to the host with the offsets, to save a transfer.
@@ -36,15 +32,14 @@ def packings(
     if cu_q is None or cu_k is None:
         raise ValueError("cu_seq_lens_q and cu_seq_lens_k must be given together, got only one")
     same, cu_q, cu_k = cu_q is cu_k, torch.as_tensor(cu_q), torch.as_tensor(cu_k)
-    packing, kv_packing = _from_offsets.get(cu_q), _from_offsets.get(cu_k)
-    if packing is None or kv_packing is None:
-        q_offsets, k_offsets, _ = (host or Host()).read(cu_q, cu_k, keep)
-        same = same or (on_host(q_offsets) and q_offsets.tolist() == k_offsets.tolist())
-        packing = Packing.from_cu_seqlens(q_offsets.clone())
-        kv_packing = packing if same else Packing.from_cu_seqlens(k_offsets.clone())
-        _from_offsets.put(cu_q, packing)
-        _from_offsets.put(cu_k, kv_packing)
-    return packing, kv_packing
+
+    def build(host: Host) -> tuple[Packing, Packing]:
+        q_offsets, k_offsets, _ = host.read(cu_q, cu_k, keep)
+        packing = Packing.from_cu_seqlens(q_offsets)
+        is_one = same or (on_host(q_offsets) and q_offsets.tolist() == k_offsets.tolist())
+        return packing, packing if is_one else Packing.from_cu_seqlens(k_offsets)
+
+    return once_in_a_step(build, cu_q, cu_k)
 
 
 def is_padded(packing: Packing, batch: int, length: int) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from anyattn.compat.modules import hook_count, is_compiled, walk
+from anyattn.compat.modules import hook_count, is_compiled
 from anyattn.shims.transformers.calls import Call
 
 _VERDICT = "_anyattn_reads_mask"
@@ -26,6 +26,12 @@ def reads_mask(call: Call) -> bool:
     if verdict is None:
         return call.step.watch is None and not getattr(call.model, "_supports_flash_attn", False)
     return verdict
+
+
+def forget(model: nn.Module) -> None:
+    """Drops all that watching has found out."""
+    vars(model).pop(_VERDICT, None)
+    _watched.pop(model, None)
 
 
 def leaves(values: Iterable[Any]) -> Iterable[Tensor]:
@@ -55,9 +61,8 @@ class Watch(TorchFunctionMode):
         self._masks: dict[int, tuple[Tensor, nn.Module, Callable[[], Tensor]]] = {}
 
     @classmethod
-    def if_new(cls, model: nn.Module, arguments: dict[str, Any]) -> "Watch | None":
+    def if_new(cls, model: nn.Module, modules: list[nn.Module], arguments: dict[str, Any]) -> "Watch | None":
         """A watch, unless the model has had one with these arguments, modules and hooks."""
-        modules = walk(model)
         given = [name for name, value in arguments.items() if value is not None and value is not False]
         kind = hash((*given, model.training, *map(type, modules), hook_count(*modules)))
         if kind in _watched.setdefault(model, set()):

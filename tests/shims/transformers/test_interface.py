@@ -232,6 +232,13 @@ def test_documents_are_refused_where_tokens_mix_outside_attention(marks):
     assert_near(ours(ids, position_ids=positions(6)).logits, eager(ids).logits)
 
 
+def test_offsets_that_are_rewritten_unseen_count():
+    (ours, eager), ids, cu = pair("llama"), tokens(1, 6), torch.tensor([0, 2, 6], device=DEVICE)
+    for first in (2, 5):
+        cu.data[1] = first
+        assert_near(ours(ids, cu_seq_lens_q=cu, cu_seq_lens_k=cu).logits, separately(eager, ids, [first, 6 - first]))
+
+
 def test_a_row_may_end_in_padding_after_its_packing():
     (ours, eager), ids, mask = pair("llama"), tokens(1, 12), rows("111111111100")
     got = ours(ids, mask, packing=aa.Packing.from_lengths([4, 6])).logits

@@ -4,13 +4,14 @@ import copy
 import re
 import runpy
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.harness import DEVICE
-from tests.shims.transformers.models import assert_near, assert_same, positions, separately, transformers
+from tests.shims.transformers.models import assert_near, assert_same, positions, separately, transformers, unpad_model
 
 ROOT = Path(__file__).parents[3]
 TEXTS = ["Attention is all you need, or so the title says.", "Padding is waste.", "Two documents never meet."]
@@ -48,6 +49,8 @@ def test_smollm2(calls):
     ids, lengths = batch.input_ids[keep][None], keep.sum(1).tolist()
     with torch.no_grad():
         assert_near(ours(ids, position_ids=positions(*lengths)).logits, separately(eager, ids, lengths))
+    assert len(unpad_model(ours).unpadded) == 30
+    assert_same(ours, ours(**batch).logits[keep], eager, eager(**batch).logits[keep])
     assert torch.equal(*(model.generate(**batch, max_new_tokens=4, do_sample=False) for model in (ours, eager)))
 
 
@@ -74,9 +77,9 @@ def test_vit(calls):
     assert_same(ours, got, eager, expected)
 
 
-def run_example(monkeypatch, capsys, name, arguments):
+def run_script(monkeypatch, capsys, name, arguments):
     monkeypatch.setattr(sys, "argv", [name, *arguments.split()])
-    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    runpy.run_path(str(ROOT / name), run_name="__main__")
     return capsys.readouterr().out
 
 
@@ -84,13 +87,35 @@ def run_example(monkeypatch, capsys, name, arguments):
 def test_finetune_example(monkeypatch, capsys, calls):
     pytest.importorskip("accelerate")
     arguments = "--model distilbert/distilgpt2 --steps 3 --documents 4 --max-length 24"
-    printed = run_example(monkeypatch, capsys, "finetune_transformers.py", arguments)
+    printed = run_script(monkeypatch, capsys, "examples/finetune_transformers.py", arguments)
     before, after = map(float, re.search(r"held-out loss: (\S+) -> (\S+)", printed).groups())
     assert after < before
-    assert {call["packing"].count for call in calls} == {4}
+    assert "6 of 6 layers skip the padding" in printed
+    assert calls
+    assert all(call["packing"].count >= 4 for call in calls)
 
 
 def test_grpo_example(monkeypatch, capsys):
     """The example itself exits with an error if the two ways disagree."""
-    printed = run_example(monkeypatch, capsys, "grpo_shared_prefix.py", "--prompt-length 48 --response-length 8")
+    printed = run_script(
+        monkeypatch, capsys, "examples/grpo_shared_prefix.py", "--prompt-length 48 --response-length 8"
+    )
     assert int(re.search(r"(-?\d+)% of the memory", printed)[1]) > 50
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="it is for a CPU")
+def test_the_survey_of_architectures(monkeypatch, capsys, tmp_path):
+    arguments = f"{tmp_path / 'results.jsonl'} --only llama bloom vit"
+    with warnings.catch_warnings():  # it changes the filters
+        printed = run_script(monkeypatch, capsys, "benchmarks/transformers_architectures.py", arguments)
+    assert "1 unpadded, 1 padded, 1 not text" in printed
+
+
+def test_the_benchmark_of_shared_prefixes(monkeypatch, capsys):
+    losses = [
+        *map(
+            float,
+            re.findall(r"loss (\S+)", run_script(monkeypatch, capsys, "benchmarks/shared_prefix_step.py", "--tiny")),
+        )
+    ]
+    assert losses == pytest.approx(losses[:1] * 3, abs=2e-2)

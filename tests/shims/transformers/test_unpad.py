@@ -150,6 +150,8 @@ def test_auxiliary_loss_hidden_states_and_item_count():
 )
 def test_the_loss_in_chunks(name, changes, monkeypatch):
     monkeypatch.setitem(head.CHUNK_ELEMENTS, DEVICE.type, 0)
+    if name in ("gemma2", "bert"):
+        monkeypatch.setattr(head, "_TORCH_LOSS", ())  # as on an accelerator
     sizes = {"vocab_size": 4096, "max_position_embeddings": 128}
     (ours, eager, _), mask = unpadded(name, logits=False, **changes | sizes), rows(*["1" * 100 + "0" * 20] * 5)
     ids = tokens(*mask.shape)
@@ -333,6 +335,80 @@ def test_a_hook_on_a_layer_sees_the_padded_shape():
     assert handle.unpadded == ["model.layers.1"]
 
 
+def add_first_token(module, args, out):
+    return out + out[:, :1]
+
+
+def add_in_place(module, args, out):
+    out[:, 2] += 1
+
+
+def need_three_rows(module, args, out):
+    return out + torch.ones(3, 10, 1, device=DEVICE)
+
+
+@pytest.mark.parametrize("hook", [add_first_token, add_in_place, need_three_rows])
+def test_a_later_hook_that_changes_a_tensor_keeps_its_layer_padded(hook):
+    (ours, eager, handle), inputs = unpadded("llama"), batch()
+    hooks = [model.model.layers[0].mlp.register_forward_hook(hook) for model in (ours, eager)]
+    seen = tokens_seen(ours.model.layers[1])
+    got, expected = assert_step(ours, eager, inputs)
+    caches = [getattr(out, "cache", None) or out.past_key_values for out in (got, expected)]
+    assert caches[0].layers[0].keys.shape == caches[1].layers[0].keys.shape
+    assert (seen, handle.unpadded) == ([20], ["model.layers.1"])
+    hooks[0].remove()
+    assert len(handle.unpadded) == 2
+
+
+@pytest.mark.parametrize("owner", ["instance", "class"])
+def test_a_forward_that_is_replaced_later_is_examined(owner, monkeypatch):
+    (ours, eager, _), inputs = unpadded("llama"), batch()
+    ours(**inputs)
+    if owner == "class":
+        monkeypatch.setattr(type(ours.model.layers[0].mlp), "forward", lambda self, x: x.cumsum(1))
+    else:
+        ours.model.layers[0].mlp.forward = eager.model.layers[0].mlp.forward = lambda x: x.cumsum(1)
+    assert_step(ours, eager, inputs)
+
+
+def test_a_layer_that_reads_the_padding_only_in_training():
+    (ours, eager, handle), inputs = unpadded("llama"), batch()
+    for model in (ours, eager):
+        model.model.layers[1].mlp = Before(model.model.layers[1].mlp, lambda self, x: x + self.training * x.roll(1, 1))
+    assert_step(ours.train(), eager.train(), inputs)
+    assert "reads its states at the padding" in handle.last_call
+
+
+def test_noise_on_the_embeddings_rules_out_sharing():
+    (ours, eager), inputs, noise = pair("llama"), alike("right"), torch.randn(5, 10, 32, device=DEVICE)
+    handle = unpad_model(ours, share_prefixes=True)
+    for model in (ours, eager):
+        model.model.embed_tokens.register_forward_hook(lambda module, args, out: out + noise)
+    seen = tokens_seen(last_layer(ours, handle))
+    assert_step(ours, eager, inputs)
+    assert seen == [26]
+
+
+def test_a_configuration_that_asks_for_router_logits():
+    ours, eager, handle = unpadded("mixtral", output_router_logits=True, output_hidden_states=True)
+    got, expected = assert_step(ours, eager, batch())
+    assert_near(got.aux_loss, expected.aux_loss)
+    assert (len(handle.unpadded), handle.last_call) == (2, None)
+
+
+@pytest.mark.skipif(OLD, reason="in transformers 4, these models make their own masks")
+@pytest.mark.parametrize(("name", "kind"), [("bart", "SequenceClassification"), ("bert", "MultipleChoice")])
+def test_heads_that_take_other_input(name, kind):
+    (ours, eager, handle), inputs = unpadded(name, kind), batch()
+    if name == "bart":
+        inputs["input_ids"][:, 2], inputs["labels"] = 2, torch.tensor([0, 1, 1], device=DEVICE)
+    else:
+        inputs = {name: x[None] for name, x in inputs.items()} | {"labels": torch.tensor([1], device=DEVICE)}
+    seen = tokens_seen(ours.get_submodule(handle.unpadded[0]))
+    assert_step(ours, eager, inputs, ...)
+    assert seen == [20]
+
+
 def test_attention_weights():
     (ours, eager, _), inputs = unpadded("gemma2"), batch() | {"output_attentions": True}
     with warnings.catch_warnings():
@@ -401,6 +477,7 @@ def test_copies_saving_and_undo(tmp_path):
         copies = copy.deepcopy(ours).eval(), pickle.loads(pickle.dumps(ours)).eval()
         ours.save_pretrained(tmp_path)
     assert (ours.config._attn_implementation, {type(x) for x in ours.modules()}) == ("sdpa", before[1])
+    assert b"anyattn" not in pickle.dumps(ours)
     assert "anyattn" not in (tmp_path / "config.json").read_text()
     for model, count in ((ours, 30), (copies[0], 20), (copies[1], 20)):
         seen = tokens_seen(model.model.layers[1]), tokens_seen(model.lm_head)

@@ -17,8 +17,9 @@ from anyattn.shims.transformers.forward import UNPADDING
 from anyattn.shims.transformers.registration import adopt, register
 from anyattn.shims.transformers.unpadding.evidence import ALWAYS
 from anyattn.shims.transformers.unpadding.head import after_head, before_head
-from anyattn.shims.transformers.unpadding.layers import Layers, is_hooked
+from anyattn.shims.transformers.unpadding.layers import Layers
 from anyattn.shims.transformers.unpadding.state import Unpadding, hook_head
+from anyattn.shims.transformers.watch import forget
 
 
 def unpad_model(model: nn.Module, *, logits: bool = True, share_prefixes: bool = False) -> "Unpadded":
@@ -46,6 +47,7 @@ def unpad_model(model: nn.Module, *, logits: bool = True, share_prefixes: bool =
             adopt(part)
             replace(undo, part, UNPADDING, Unpadding(logits, share_prefixes, vars(part).get(UNPADDING)))
             hook_head(part)
+            undo.callback(forget, part)
         _prepare_layers(undo, model, is_layer=False)
         handle = Unpadded(undo.pop_all(), model)
     # Now, if that is cheap and needs no other rank, so that hooks added later see only the caller's batches.
@@ -99,9 +101,8 @@ class Unpadded(Undo):
                 layers = [layer for module in modules if isinstance(module, Layers) for layer in module]
                 found |= dict.fromkeys(map(id, layers), "it will be examined at the model's first call")
                 continue
-            hooked = "it has a hook, which may expect the padded shape"
             always = "the model reads its states at the padding" if ALWAYS in evidence.unsafe else None
-            found |= {id(modules[place]): hooked if is_hooked(modules[place]) else always for place in evidence.plans}
+            found |= {id(modules[place]): always or evidence.hook_refusal(modules[place]) for place in evidence.plans}
             found |= {id(modules[place]): reason for place, reason in evidence.reasons.items()}
         return {name: found[id(module)] for name, module in self._model.named_modules() if id(module) in found}
 

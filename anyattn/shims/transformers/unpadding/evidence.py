@@ -3,6 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
+
+from anyattn.compat.modules import walk
+from anyattn.shims.transformers.unpadding.hooks import own_hooks
+
 Path = tuple[Any, ...]  # an argument's position or name, then its places within tuples
 
 # What can make a model read its states at the padding.
@@ -44,6 +49,8 @@ class Evidence:
         targets: arguments for the model's own head, other than `labels`, that a loss may be computed from.
         head: the head and the loss can run on unpadded rows.
         causal: it has only a decoder, so a label may be predicted from the position before it.
+        hooks: the keys of the caller's hooks that it was examined with.
+        changers: those of later hooks that have been seen to change a tensor.
         parameters: how many it has.
     """
 
@@ -54,4 +61,14 @@ class Evidence:
     head: bool = False
     causal: bool = True
     takes_use_cache: bool = False
+    hooks: frozenset[int] = frozenset()
+    changers: set[int] = field(default_factory=set)
     parameters: int = 0
+
+    def hook_refusal(self, layer: nn.Module) -> str | None:
+        """Why the caller's hooks keep a safe layer padded, if they do."""
+        if own_hooks([layer]):
+            return "it has a hook, which may expect the padded shape"
+        if self.changers and not self.changers.isdisjoint(own_hooks(walk(layer))):
+            return "a hook within it changes a tensor, and was added after the model was examined"
+        return None

@@ -15,7 +15,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from anyattn.backends.triton import runs_kernels
 from anyattn.compat.modules import hook_count, map_nested
 from anyattn.core.integers import require
 from anyattn.ops.cross_entropy import Labelling, cross_entropy
@@ -25,6 +24,8 @@ from anyattn.shims.transformers.unpadding.batch import Batch
 IGNORED = -100
 CHUNK_ELEMENTS = {"cpu": 2**22}  # of logits at a time: a CPU wants them in cache, and an accelerator few launches
 ACCELERATOR_CHUNK_ELEMENTS = 2**29
+
+_TORCH_LOSS = {"cpu"}  # elsewhere ours saves a float32 copy of the logits
 
 Operation = Callable[[Tensor], Tensor]
 
@@ -265,7 +266,7 @@ def _summed_loss(logits: Tensor, labels: Tensor) -> Tensor:
     """logits: `[1, N, V]`, labels: `[N]` -> a scalar of at least float32."""
     logits = logits.squeeze(0)
     labels = labels.to(logits.device)
-    if running.probe is not None or not runs_kernels(logits):
+    if running.probe is not None or logits.device.type in _TORCH_LOSS:
         return F.cross_entropy(logits.to(torch.promote_types(logits.dtype, torch.float32)), labels, reduction="sum")
     require((labels == IGNORED) | ((labels >= 0) & (labels < logits.shape[1])), "a label is outside the vocabulary")
     return cross_entropy(logits, labels, None, Labelling(1.0, 1.0, 0.0, IGNORED, 0), 0.0, False, None)[0].sum()

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from anyattn.compat.modules import forward_hooks
 from anyattn.shims.transformers.calls import running
 
 
@@ -26,15 +25,6 @@ class Layers(nn.ModuleList):
 
     def _get_name(self) -> str:
         return "ModuleList"
-
-
-def is_hooked(layer: nn.Module) -> bool:
-    """Whether a hook may expect the layer's states in their padded shape. These libraries' hooks take any."""
-    for hook in forward_hooks(layer):
-        home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-        if home.partition(".")[0] not in ("torch", "transformers", "accelerate", "deepspeed"):
-            return True
-    return False
 
 
 def _is_unpadding() -> bool:

@@ -7,7 +7,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -17,7 +17,6 @@ from transformers.utils import logging
 
 from anyattn.compat.modules import buffers_by_name, walk
 from anyattn.shims.transformers.calls import Call, running
-from anyattn.shims.transformers.layer import wants_weights
 from anyattn.shims.transformers.unpadding.evidence import (
     ALWAYS,
     NOT_RIGHT_PADDED,
@@ -26,29 +25,23 @@ from anyattn.shims.transformers.unpadding.evidence import (
     Evidence,
     LayerPlan,
 )
-from anyattn.shims.transformers.unpadding.head import IGNORED
+from anyattn.shims.transformers.unpadding.hooks import own_hooks
 from anyattn.shims.transformers.unpadding.layers import Layers
 from anyattn.shims.transformers.unpadding.reading import Wanted
 from anyattn.shims.transformers.unpadding.run import Pass
-from anyattn.shims.transformers.unpadding.stream import map_results
-from anyattn.shims.transformers.unpadding.trial import Trial, summary
+from anyattn.shims.transformers.unpadding.sample import FORMS, sample, takes_use_cache
+from anyattn.shims.transformers.unpadding.stream import map_arguments, map_results
+from anyattn.shims.transformers.unpadding.trial import Trial, summary, training
 from anyattn.shims.transformers.watch import leaves
-
-# The numbers of rows, columns and real tokens are distinct primes, by which the axes of any tensor are known.
-_RIGHT_PADDED = "1111111 1111100 1111000 1111000 1110000"
-_LOOSE = "1111111 0011111 0001111 1100110 0111000"
-_DECODER = "11111111111 11111110000 11111000000 11100000000 11100000000"
 
 
 def examine(model: Any, device: torch.device) -> Evidence:
     modules = walk(model)
     evidence = Evidence(targets=_targets(model, modules), parameters=model.num_parameters())
-    evidence.takes_use_cache = _takes_use_cache(model)
-    with _undisturbed(modules, device):
-        run = functools.partial(_run, model, device)
+    evidence.takes_use_cache, evidence.hooks = takes_use_cache(model), frozenset(own_hooks(modules))
+    with _undisturbed(modules):
         try:
-            trials = _Trials(evidence, modules)
-            run(_Probe(Evidence(), modules), set())  # it settles which mask the model gets
+            run, trials = _runner(model, modules, device), _Trials(evidence, modules)
             run(trials, set(), use_cache=True)
             evidence.causal = trials.is_causal and not model.config.is_encoder_decoder
             _find_reads_of_padding(evidence, modules, run, model)
@@ -64,9 +57,23 @@ def examine(model: Any, device: torch.device) -> Evidence:
     return evidence
 
 
+def _runner(model: Any, modules: list[nn.Module], device: torch.device) -> Callable[..., list[Tensor]]:
+    """`_run` with the first form of input that the model takes. Trying it also settles which mask the model gets."""
+    errors = []
+    for form in FORMS:
+        run = functools.partial(_run, model, form, device)
+        try:
+            run(_Probe(Evidence(), modules), set())
+            return run
+        except Exception as error:
+            errors.append(error)
+    raise errors[0]
+
+
 class _Probe(Pass):
     def __init__(self, evidence: Evidence, modules: list[nn.Module], drops_logits: bool = False) -> None:
         super().__init__(evidence, modules, Wanted(drops_logits, exact_totals=True))
+        self.hooks = {}  # they are being examined with the rest
 
     def attend(self, *arguments: Any) -> Tensor | None:
         """A stand-in for attention's result, or None for the real one."""
@@ -109,24 +116,45 @@ class _Trials(_Probe):
 class _Blanking(_Probe):
     """Runs padded, but loses the states that unpadding would. With the same shapes, any change is a read of them."""
 
+    def __init__(self, evidence: Evidence, modules: list[nn.Module]) -> None:
+        super().__init__(evidence, modules)
+        self._whole: dict[int, tuple[Tensor, Tensor, Tensor]] = {}  # a blanked state, a copy, and what it was
+
     def _run_layer(
         self, layer: nn.Module, plan: LayerPlan, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         batch = call.batch
 
+        def unblank(path: Any, x: Any) -> Any:
+            """A safe layer reads no padding, but its experts round differently if that goes to other ones."""
+            known = self._whole.get(id(x))
+            return known[2] if known is not None and torch.equal(x, known[1]) else x
+
         def blank(x: Tensor) -> Tensor:
             axes = [axis for axis in range(x.dim() - 1) if x.shape[axis : axis + 2] == batch.shape]
-            return batch.restore(batch.flatten(x, axes[0]), axes[0]).contiguous() if axes else x
+            if not axes:
+                return x
+            blanked = batch.restore(batch.flatten(x, axes[0]), axes[0]).contiguous()
+            self._whole[id(blanked)] = blanked, blanked.clone(), x
+            return blanked
 
-        return map_results(layer(*args, **kwargs), blank)
+        positional, keywords = map_arguments(args, kwargs, unblank)
+        return map_results(layer(*positional, **keywords), blank)
 
 
 def _find_reads_of_padding(evidence: Evidence, modules: list[nn.Module], run: Callable[..., Any], model: Any) -> None:
     layers = Evidence(plans=evidence.plans, causal=evidence.causal)
 
-    def reads(conditions: set[str]) -> bool:
+    def reads_in_this_mode(conditions: set[str]) -> bool:
         expected = run(_Probe(Evidence(), modules), conditions)
         return not _agree(run(_Blanking(layers, modules), conditions), expected, exactly=True)
+
+    def reads(conditions: set[str]) -> bool:
+        if reads_in_this_mode(conditions):
+            return True
+        with training(model), suppress(ValueError):  # some models train only with labels
+            return reads_in_this_mode(conditions)
+        return False
 
     def may_read(conditions: set[str]) -> bool:
         try:
@@ -153,46 +181,25 @@ def _can_unpad_head(evidence: Evidence, modules: list[nn.Module], run: Callable[
         return False
 
 
-def _run(model: Any, device: torch.device, probe: Pass, conditions: set[str], use_cache: bool = False) -> list[Tensor]:
+def _run(
+    model: Any, form: str, device: torch.device, probe: Pass, conditions: set[str], use_cache: bool = False
+) -> list[Tensor]:
     """The model's results: its loss first, and only the real tokens of those that have a value for each."""
-    config, parameters = model.config.get_text_config(), inspect.signature(model.forward).parameters
-    inputs = _text(config, _LOOSE if NOT_RIGHT_PADDED in conditions else _RIGHT_PADDED, conditions, device)
-    text, masks = inputs, [inputs["attention_mask"].bool()]
-    if model.config.is_encoder_decoder and "decoder_input_ids" in parameters:
-        text = _text(config, _DECODER, conditions, device)
-        inputs |= {f"decoder_{name}": x for name, x in text.items()}
-        masks.append(text["attention_mask"].bool())
-    if "labels" in parameters and model.get_output_embeddings() is not None:
-        predicted = masks[-1] & masks[-1].roll(1, 1) & (torch.arange(masks[-1].shape[1], device=device) % 3 == 2)
-        inputs["labels"] = text["input_ids"].masked_fill(~predicted, IGNORED)
-    if _takes_use_cache(model):
+    inputs, masks = sample(model, form, conditions, device)
+    if takes_use_cache(model):
         inputs["use_cache"] = use_cache
-    if wants_weights({}, config):
-        inputs["output_attentions"] = False
-    if ROUTER_LOGITS in conditions:
-        inputs[ROUTER_LOGITS] = True
     running.probe = probe
     try:
-        result = type(model).forward(model, **inputs)
+        # Every run draws the same dropout, and the caller's generators stay as they were.
+        with (
+            torch.random.fork_rng([])
+            if device.type == "cpu"
+            else torch.random.fork_rng([device], device_type=device.type)
+        ):
+            result = type(model).forward(model, **inputs)
     finally:
         running.probe = None
     return [_real_part(x, masks) for x in leaves(result.values() if isinstance(result, dict) else [result])]
-
-
-def _takes_use_cache(model: Any) -> bool:
-    return "use_cache" in inspect.signature(model.forward).parameters
-
-
-def _text(config: Any, pattern: str, conditions: set[str], device: torch.device) -> dict[str, Any]:
-    mask = torch.tensor([[int(digit) for digit in row] for row in pattern.split()], device="cpu")
-    size = getattr(config, "vocab_size", None) or 64
-    special = {value for name, value in vars(config).items() if "token_i" in name and isinstance(value, int)}
-    words = torch.tensor([word for word in range(min(size // 4, 1000), min(size, 1100)) if word not in special])
-    ids = words.cpu()[(torch.arange(mask.numel(), device="cpu") * 13 % len(words)).view_as(mask)]
-    pad_id = getattr(config, "pad_token_id", None)
-    if OTHER_PAD_IDS not in conditions and isinstance(pad_id, int) and 0 <= pad_id < size:
-        ids = ids.masked_fill(mask == 0, pad_id)
-    return {"input_ids": ids.to(device), "attention_mask": mask.to(device)}
 
 
 def _real_part(x: Tensor, masks: list[Tensor]) -> Tensor:
@@ -211,7 +218,7 @@ def _agree(got: list[Tensor], expected: list[Tensor], exactly: bool) -> bool:
         half = a.dtype.itemsize < 4 or torch.is_autocast_enabled(a.device.type) or not exactly
         finite = b.isfinite()
         error, scale = (a.float() - b.float())[finite].norm(), b.float()[finite].norm()
-        return a.shape == b.shape and bool(error <= (1e-2 if half else 1e-5) * scale)
+        return bool(error <= (1e-2 if half else 1e-5) * scale)
 
     return len(got) == len(expected) and all(a.shape == b.shape and close(a, b) for a, b in zip(got, expected))
 
@@ -229,12 +236,11 @@ def _targets(model: Any, modules: list[nn.Module]) -> frozenset[str]:
 
 
 @contextmanager
-def _undisturbed(modules: list[nn.Module], device: torch.device) -> Iterator[None]:
-    """Evaluation mode, with nothing compiled, logged or recorded, and the model and the generators put back."""
+def _undisturbed(modules: list[nn.Module]) -> Iterator[None]:
+    """Evaluation mode, with nothing compiled, logged or recorded, and the model put back."""
     tables = [(table, dict(table)) for module in modules for table in (vars(module), buffers_by_name(module))]
-    verbosity, devices = logging.get_verbosity(), [] if device.type == "cpu" else [device]
-    generators = torch.random.fork_rng(devices, device_type="cuda" if device.type == "cpu" else device.type)
-    with torch.no_grad(), generators, torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
+    verbosity = logging.get_verbosity()
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         logging.set_verbosity_error()
         for module in modules:

@@ -40,7 +40,7 @@ class Reading:
     Attributes:
         padded_because: why it runs padded, if it does.
         reads_padding: that is because its result depends on the states at the padding.
-        batches: each padding mask and its batch, by the mask's id.
+        batches: each padding mask and its batch, by `place_of`.
         real: the batch that the head predicts from.
         labelled: the positions from which a label is predicted, if the loss is to be computed apart from the logits.
         keys: `[B, S, n]` on the host, all that decides each token's state, if prefixes may be shared.
@@ -48,7 +48,7 @@ class Reading:
 
     def __init__(self, call: Call, evidence: Evidence, wanted: Wanted) -> None:
         self.wanted, self.padded_because, self.reads_padding = wanted, _ruled_out(call), False
-        self.batches: dict[int, tuple[Tensor, Batch]] = {}
+        self.batches: dict[Any, tuple[Tensor, Batch]] = {}
         self.real: Batch | None = None
         self.labelled: Batch | None = None
         self.keys: Tensor | None = None
@@ -78,7 +78,7 @@ class Reading:
         for mask, keep in zip(masks, keeps):
             self.add(mask, keep, device)
         own = arguments.get("decoder_attention_mask" if call.model.config.is_encoder_decoder else "attention_mask")
-        real = self.batches[id(own)][1] if id(own) in self.batches else None
+        real = self.batches[place_of(own)][1] if is_padding_mask(own) else None
         self.padded_because = self._read_of_padding(call, evidence, other_ids) or _labels_on_padding(
             labels if labelled is None else labelled, real
         )
@@ -89,7 +89,7 @@ class Reading:
             self.real, self.keys = real, keys
 
     def add(self, mask: Tensor, keep: Tensor, device: torch.device) -> None:
-        self.batches[id(mask)] = mask, Batch(keep, device, self.wanted.exact_totals)
+        self.batches[place_of(mask)] = mask, Batch(keep, device, self.wanted.exact_totals)
 
     @property
     def right_padded(self) -> bool:
@@ -121,8 +121,16 @@ def holds_tokens(call: Call) -> bool:
     return cache is not None and (type(cache) is not DynamicCache or cache.get_seq_length() > 0)
 
 
+def place_of(mask: Tensor) -> tuple[Any, ...]:
+    """Equal for a mask and a view of it that a model hands on."""
+    return mask.data_ptr(), mask.shape, mask.stride(), mask.dtype
+
+
 def _padding_masks(call: Call) -> list[Any]:
-    return [x for x in map(call.arguments.get, ("attention_mask", "decoder_attention_mask")) if is_padding_mask(x)]
+    mask, ids = call.arguments.get("attention_mask"), call.arguments.get("input_ids")
+    if isinstance(mask, Tensor) and isinstance(ids, Tensor) and mask.dim() == 3 and mask.shape == ids.shape:
+        mask = mask.flatten(0, 1)  # rows of choices
+    return [x for x in (mask, call.arguments.get("decoder_attention_mask")) if is_padding_mask(x)]
 
 
 def _ruled_out(call: Call) -> str | None:
@@ -150,15 +158,15 @@ def _labels_on_padding(labels: Any, real: Batch | None) -> str | None:
 
 def _has_other_ids(call: Call, keep: Tensor) -> Tensor:
     ids, pad_id = call.arguments.get("input_ids"), getattr(call.model.config.get_text_config(), "pad_token_id", None)
-    if pad_id is None or not isinstance(ids, Tensor) or ids.shape != keep.shape:
+    if pad_id is None or not isinstance(ids, Tensor) or ids.numel() != keep.numel():
         return (~keep).any()
-    return ((ids != pad_id) & ~keep).any()
+    return ((ids.reshape(keep.shape) != pad_id) & ~keep).any()
 
 
 def _keys(call: Call) -> Tensor | None:
     """None if the call has an input that is not an integer for each token, such as an image."""
     ids, mask = call.arguments.get("input_ids"), call.arguments["attention_mask"]
-    if not isinstance(ids, Tensor) or ids.shape != mask.shape:
+    if not isinstance(ids, Tensor) or ids.shape != mask.shape or ids.dim() != 2:
         return None
     keys: list[Tensor] = []
     for name, x in call.arguments.items():

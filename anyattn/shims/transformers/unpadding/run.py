@@ -6,15 +6,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from anyattn.compat.modules import is_compiled, walk
 from anyattn.shims.transformers.calls import Call, cache_of
 from anyattn.shims.transformers.mask import Mask
 from anyattn.shims.transformers.pattern import Pattern
 from anyattn.shims.transformers.unpadding.batch import Batch, SharedBatch
 from anyattn.shims.transformers.unpadding.evidence import Evidence, LayerPlan
 from anyattn.shims.transformers.unpadding.head import Logits, Source
-from anyattn.shims.transformers.unpadding.layers import is_hooked
-from anyattn.shims.transformers.unpadding.reading import Reading, Wanted, holds_tokens, is_padding_mask
+from anyattn.shims.transformers.unpadding.hooks import finding_changers, own_hooks
+from anyattn.shims.transformers.unpadding.reading import Reading, Wanted, holds_tokens, is_padding_mask, place_of
 from anyattn.shims.transformers.unpadding.stream import Stream, map_results
+from anyattn.shims.transformers.watch import leaves
 
 
 class Pass:
@@ -25,6 +27,7 @@ class Pass:
     def __init__(self, evidence: Evidence, modules: list[nn.Module], wanted: Wanted) -> None:
         self.evidence, self.wanted = evidence, wanted
         self.places = dict(zip(map(id, modules), range(len(modules))))
+        self.hooks = own_hooks(modules)
         self.masks: dict[int, Mask] = {}  # by the id of the tensor that the model got
         self._made: list[Tensor] = []  # so that those ids stay taken
         self._streams: dict[Batch, Stream] = {}
@@ -46,9 +49,9 @@ class Pass:
         if reading.padded_because is not None or tokens is None or mask is None or holds_tokens(call):
             return {}
         if is_padding_mask(mask) and mask.shape == tokens.shape[:2]:
-            if id(mask) not in reading.batches:  # the model has made a mask of its own
+            if place_of(mask) not in reading.batches:  # the model has made a mask of its own
                 reading.add(mask, call.step.host.read(mask.bool())[0], tokens.device)
-            call.batch = reading.batches[id(mask)][1]
+            call.batch = reading.batches[place_of(mask)][1]
         elif parent is not None and parent.batch and parent.batch.shape == tokens.shape[:2]:
             call.batch = parent.batch  # the outer model has already made the masks
         # A cache that nobody asked for would hold every layer's keys and values, padded again.
@@ -70,26 +73,48 @@ class Pass:
     def runner(self, layer: nn.Module, call: Call) -> Callable[..., Any] | None:
         """What to call in place of the layer, with its positional and its keyword arguments."""
         plan = self.evidence.plans.get(self.places.get(id(layer), -1))
-        return None if plan is None or is_hooked(layer) else functools.partial(self._run_layer, layer, plan, call)
+        return (
+            None
+            if plan is None or (self.hooks and self.evidence.hook_refusal(layer))
+            else functools.partial(self._run_layer, layer, plan, call)
+        )
 
     def _run_layer(
         self, layer: nn.Module, plan: LayerPlan, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         if call.batch not in self._streams:
-            self._streams[call.batch] = Stream(self._shared(call.batch), self.masks, self._keeps_states)
+            self._streams[call.batch] = Stream(self._shared(call, args, kwargs), self.masks, self._keeps_states)
         self._ran_layers.add(id(call.model))
-        return self._streams[call.batch].run(layer, plan, call, args, kwargs)
+        stream = self._streams[call.batch]
+        if self.hooks.keys() <= self.evidence.hooks or any(map(is_compiled, modules := walk(layer))):
+            return stream.run(layer, plan, call, args, kwargs)
+        # Most new hooks only look, and examining the model again would show them made-up tokens.
+        new = {key: table for key, table in own_hooks(modules).items() if key not in self.evidence.hooks}
+        with finding_changers(new) as changers:
+            try:
+                result = stream.run(layer, plan, call, args, kwargs, keeps=lambda: not changers)
+            except Exception:
+                if not changers:
+                    raise
+        self.evidence.changers |= changers
+        return layer(*args, **kwargs) if changers else result
 
-    def _shared(self, batch: Batch) -> Batch:
+    def _shared(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
         """The batch as a tree, if that is wanted and no token sees a later one. The masks are made by now."""
-        reading, masks = self.reading, self.masks.values()
+        batch, reading, masks = call.batch, self.reading, self.masks.values()
+        if reading.keys is None or batch is not reading.real or not batch.keep.any():
+            return batch
         causal = bool(masks) and all(x.pattern is not None and x.pattern.causal and x.starts is None for x in masks)
-        if reading.keys is None or batch is not reading.real or not causal or not batch.keep.any():
+        if not causal or not all(plan.repads for plan in self.evidence.plans.values()):  # the tree is a keyword
             return batch
-        if not all(plan.repads for plan in self.evidence.plans.values()):  # the tree travels as a keyword
-            return batch
-        reading.real = SharedBatch(batch, reading.keys)
-        return reading.real
+        shared = SharedBatch(batch, reading.keys)
+        if self.hooks.keys() & own_hooks(walk(call.model.get_input_embeddings())):  # such as NEFTune's noise
+            states = next(leaves([*args, *kwargs.values()])).detach()
+            differs = (shared.restore(shared.flatten(states, 0), 0) != states).flatten(2).any(2)
+            if (differs.cpu() & batch.keep).any():
+                return batch
+        reading.real = shared
+        return shared
 
     def before_head(self, head: nn.Module, states: Tensor) -> Tensor | None:
         real, labelled = [

@@ -1,11 +1,12 @@
 """What `unpad_model` keeps on a model between calls."""
 
+import inspect
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from anyattn.compat.modules import surround, walk
+from anyattn.compat.modules import surround
 from anyattn.shims.transformers.calls import Call, running
 from anyattn.shims.transformers.registration import register
 from anyattn.shims.transformers.unpadding.evidence import Evidence
@@ -22,23 +23,22 @@ class Unpadding:
     def __init__(self, logits: bool, share_prefixes: bool, earlier: "Unpadding | None") -> None:
         self.logits, self.share_prefixes = logits, share_prefixes
         self.padded_because: str | None = None
-        self._known: dict[tuple[type, ...], Evidence] = {} if earlier is None else earlier._known
+        self._known: dict[Any, Evidence] = {} if earlier is None else earlier._known
         self._choice = Choice()
 
     def evidence(self, model: Any, modules: list[nn.Module], device: torch.device | None) -> Evidence | None:
-        """It is found on `device`, if one is given; and again once the modules change, as with adapters."""
-        structure = tuple(map(type, modules))
+        """It is found on `device`, if one is given; and again once the modules or their code change."""
+        structure = _structure(modules)
         if (evidence := self._known.get(structure)) is None and device is not None:
             hook_head(model)
             evidence = self._known[structure] = examine(model, device)
         return evidence
 
-    def begin(self, call: Call) -> Pass | None:
+    def begin(self, call: Call, modules: list[nn.Module]) -> Pass | None:
         model, mask, drops_logits = call.model, call.arguments.get("attention_mask"), self._drops_logits(call)
         if not drops_logits and not isinstance(mask, Tensor):
             self.padded_because = "it has no attention_mask"
             return None
-        modules = walk(model)
         device = next(x for x in call.arguments.values() if isinstance(x, Tensor)).device
         evidence = self.evidence(model, modules, device)
         assert evidence is not None
@@ -72,6 +72,20 @@ class Unpadding:
         """A copy has no handle, so it keeps anyattn registered for good."""
         vars(self).update(state)
         register()
+
+
+def _structure(modules: list[nn.Module]) -> Any:
+    """Adapters change the modules, and Liger replaces `forward`, on a class or on an instance."""
+    kinds = tuple(map(type, modules))
+    replaced = [(place, vars(module)["forward"]) for place, module in enumerate(modules) if "forward" in vars(module)]
+    of_instances = [(place, _code(x)) for place, x in replaced if place and _code(x) != _code(kinds[place].forward)]
+    return kinds, tuple(of_instances), tuple([_code(kind.forward) for kind in dict.fromkeys(kinds)])
+
+
+def _code(function: Any) -> int:
+    """A number, so that it can be pickled."""
+    function = getattr(function, "func", function)
+    return hash(tuple([getattr(x, "__code__", type(x)) for x in (function, inspect.unwrap(function))]))
 
 
 def hook_head(model: Any) -> None:

@@ -40,14 +40,27 @@ class Stream:
         self._flat_masks: dict[int, Tensor | None] = {}
         self._documents: dict[int, Packing] = {}
 
-    def run(self, layer: nn.Module, plan: LayerPlan, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(
+        self,
+        layer: nn.Module,
+        plan: LayerPlan,
+        call: Call,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        keeps: Callable[[], bool] = lambda: True,
+    ) -> Any:
+        """The layer's result, padded. Its keys and values go to the cache only if it then `keeps()` them."""
         untouched: set[int] = set()
         try:
             flat_args, flat_kwargs = self._arguments(plan, call, args, kwargs, untouched)
         except _Unsuited:
             return layer(*args, **kwargs)
+        result = layer(*flat_args, **flat_kwargs)
+        for cache in (*flat_args, *flat_kwargs.values()):
+            if type(cache) is PaddingCache and keeps():
+                cache.store(self.batch)
         self._latest = {}
-        return map_results(layer(*flat_args, **flat_kwargs), lambda x: x if id(x) in untouched else self._restore(x))
+        return map_results(result, lambda x: x if id(x) in untouched else self._restore(x))
 
     def _arguments(
         self, plan: LayerPlan, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], untouched: set[int]
@@ -64,7 +77,7 @@ class Stream:
             if not isinstance(x, Tensor):
                 if not plan.caches or type(x) is not DynamicCache:
                     raise _Unsuited
-                return PaddingCache(x, batch)
+                return PaddingCache(x)
             if packs and path in masks:
                 return masks[path]
             if path in plan.axes:
@@ -151,19 +164,24 @@ class Stream:
 
 
 class PaddingCache:
-    """Stands in for an empty cache, which gets the keys and values padded. With `stores=False` it gets nothing."""
+    """Stands in for an empty cache, and notes the keys and values that it is to get."""
 
-    def __init__(self, cache: Any, batch: Batch, stores: bool = True) -> None:
-        self._cache, self._batch, self._stores = cache, batch, stores
+    def __init__(self, cache: Any) -> None:
+        self._cache = cache
+        self.updates: list[Any] = []
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return 0
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        padded = [self._batch.restore(x.transpose(1, 2), 0).transpose(1, 2) for x in (keys, values)]
-        if self._stores:
-            self._cache.update(*padded, *args, **kwargs)
+        self.updates.append((keys, values, args, kwargs))
         return keys, values
+
+    def store(self, batch: Batch) -> None:
+        for keys, values, args, kwargs in self.updates:
+            padded = [batch.restore(x.transpose(1, 2), 0).transpose(1, 2) for x in (keys, values)]
+            self._cache.update(*padded, *args, **kwargs)
+        self.updates = []
 
 
 def is_cache(value: Any) -> bool:

@@ -17,6 +17,8 @@ from anyattn.shims.transformers.unpadding.mixing import Mixing
 from anyattn.shims.transformers.unpadding.stream import PaddingCache, is_cache, map_arguments
 from anyattn.shims.transformers.watch import leaves
 
+_LARGE = 2**20  # a larger buffer is a table or a quantized weight, not a statistic
+
 
 class Unsafe(Exception):
     """Why a layer must keep its padding."""
@@ -102,7 +104,7 @@ class Trial:
     def _run_flat(self, plan: LayerPlan, poisoned: Path | None = None) -> tuple[Any, list[Attended]]:
         def change(path: Path, x: Any) -> Any:
             if is_cache(x):
-                return PaddingCache(x, self.batch, stores=False) if plan.caches and poisoned is None else None
+                return PaddingCache(x) if plan.caches and poisoned is None else None
             if (axis := plan.axes[path]) is None:
                 return x
             flat = self.batch.flatten(x, axis)
@@ -115,6 +117,8 @@ class Trial:
         with mixing:
             result = self.layer(*args, **kwargs)
         self._mixing = self._mixing or mixing.found
+        stored = [x for cache in (*args, *kwargs.values()) if type(cache) is PaddingCache for x in cache.updates]
+        plan.caches &= all(x.shape[:3:2] == (1, self.batch.total) for update in stored for x in update[:2])
         return result, self._calls
 
     def _check_attention(self, plan: LayerPlan, got: Attended, padded: Attended, masks: dict[int, Any]) -> None:
@@ -154,7 +158,7 @@ class Trial:
 
     def _check_isolation(self, plan: LayerPlan, state: Path) -> None:
         """NaN shows a path between tokens exactly, in any precision, and even through a weight that is still 0."""
-        with _training(self.layer):
+        with training(self.layer):
             result, calls = self._run_flat(plan, poisoned=state)
         clean = torch.ones(self.batch.total, dtype=torch.bool).index_fill(0, self._poisoned(), False)
         for x in [*leaves([result]), *(x for call in calls for x in call[:3])]:
@@ -192,9 +196,9 @@ def _parameters(layer: nn.Module) -> set[str]:
 
 
 @contextmanager
-def _training(layer: nn.Module) -> Iterator[None]:
+def training(root: nn.Module) -> Iterator[None]:
     """Capacity limits, batch statistics and auxiliary losses act only in training. Buffers are put back."""
-    modules, buffers = walk(layer), [(x, x.clone()) for x in layer.buffers() if not x.is_meta]
+    modules, buffers = walk(root), [(x, x.clone()) for x in root.buffers() if x.numel() < _LARGE and not x.is_meta]
     for module in modules:
         module.training = True
     try:
