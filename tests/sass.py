@@ -34,7 +34,7 @@ def _destination(opcode, operands):
 
 def undefined_reads(listing):
     """The offending instructions of a `cuobjdump -sass` listing. It goes by the order of the text, not of branches."""
-    written, found = set(), []
+    written, found, copies = set(), [], {}  # a copy does no harm if it is overwritten before anything may read it
     for address, opcode, text in _INSTRUCTION.findall(listing):
         operands = [operand.strip() for operand in text.split(",")]
         place = _destination(opcode, operands)
@@ -45,11 +45,21 @@ def undefined_reads(listing):
             for number in re.findall(r"UR(\d+)", operand)
             for offset in ((2, 3) if "gdesc" in operand else (0,))  # the second operand's descriptor is always read
         }
+        span = 8 if "[" in text else 2 if ".64" in opcode or "WIDE" in opcode else 1
+        for number in re.findall(r"UR(\d+)", " ".join(operands)):
+            found += [copies.pop(one) for one in range(int(number), int(number) + span) if one in copies]
+        if opcode.startswith(("BRA", "BRX")):
+            found, copies = found + list(copies.values()), {}
+        copies.pop(destination, None)
         if opcode.startswith(_FEED_DESCRIPTORS) and not read <= written:
-            found.append(f"{address} {opcode} {text}".strip())
+            fault = f"{address} {opcode} {text}".strip()
+            if opcode == "UMOV":
+                copies[destination] = fault
+            else:
+                found.append(fault)
         if destination is not None:
             written |= {destination, destination + (".64" in opcode or "WIDE" in opcode)}
-    return found
+    return found + list(copies.values())
 
 
 def _successors(instructions):

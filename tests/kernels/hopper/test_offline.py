@@ -36,3 +36,14 @@ def test_a_descriptor_that_only_the_other_branch_builds_is_found():
     """
     assert sass.stray_descriptors(listing.format("UMOV UR7, 0x40000040 ;")) == []
     assert [found.split()[0] for found in sass.stray_descriptors(listing.format("NOP ;"))] == ["70"]
+
+
+def test_a_copy_of_an_undefined_register_is_found_unless_it_is_overwritten():
+    listing = """
+        /*0000*/  UMOV UR6, 0x400 ;
+        /*0010*/  UMOV UR7, UR45 ;
+        /*0020*/  {}
+        /*0030*/  HGMMA.64x32x16.F32.BF16 R24, R8, gdesc[UR4], R24 ;
+    """
+    assert sass.undefined_reads(listing.format("UMOV UR7, 0x40000040 ;")) == []
+    assert sass.undefined_reads(listing.format("NOP ;")) == ["0010 UMOV UR7, UR45"]

@@ -107,7 +107,7 @@ def produce(
         if learned is not None and learned.by_head != 0:
             unit = tile.sequence * sizes.kv_heads + tile.head
             sequence, head = unit % sizes.sequences, unit // sizes.sequences
-            tile = Work(*tile[:4], unit % sizes.sequences, tile.first, unit // sizes.sequences)
+            tile = Work(tile.q_start, tile.q_len, tile.k_start, tile.k_len, sequence, tile.first, head)
         begin, finish = split, gl.cdiv(tile.q_len, ROWS)
         if splits is not None:
             begin, finish = part_of(finish, split, splits)
