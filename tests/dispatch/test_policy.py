@@ -59,6 +59,11 @@ def test_on_hopper_only_calls_that_fill_its_tiles_take_its_kernels(served_by):
     assert [served_by(HOPPER, call(tokens)) for tokens in ((4, 4096), (4096, 1), (1, 256))] == [*OURS, "triton"]
 
 
+def test_on_hopper_many_tiny_windows_take_its_kernels_for_a_learned_bias(served_by):
+    bias = torch.empty(1, 1, 49, 49, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    assert [served_by(HOPPER, call((4096, 49), 32, **options)) for options in ({"bias": bias}, {})] == [*OURS]
+
+
 @pytest.mark.parametrize("rules", [BLACKWELL, OTHER])
 def test_where_ours_were_not_measured_the_vendor_serves_what_it_can(served_by, rules):
     packing, slopes = aa.Packing.from_lengths([700, 300]), torch.empty(16, device="meta")

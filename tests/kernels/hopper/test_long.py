@@ -183,7 +183,7 @@ def test_a_workspace_has_room_for_every_step(seed):
     q, steps = torch.empty(sum(lengths), 1, 256), 0
     for length in lengths:
         seen = torch.ones(length, length).tril(right).triu(-left)
-        steps += sum(bool(cell.any()) for block in seen.split(64) for cell in block.split(128, 1))
+        steps += sum(bool(tile.any()) for block in seen.split(64) for tile in block.split(128, 1))
     packing = aa.Packing.from_lengths(lengths).snapshot(q.device)
     for kv_packing, fits in ((packing, steps.__eq__), (aa.Packing.from_lengths(lengths), steps.__le__)):
         call = describe(q, q, q, packing=packing, window=(left, right))._replace(kv_packing=kv_packing)
@@ -192,7 +192,7 @@ def test_a_workspace_has_room_for_every_step(seed):
 
 @pytest.mark.parametrize("heads", [1, 4])
 def test_a_causal_mask_with_left_padding(heads):
-    """Whole tiles with no keys, runs of full cells, and cells whose corner is hidden."""
+    """Whole tiles with no keys, runs of full blocks, and blocks whose corner is hidden."""
     key = torch.arange(528, device=DEVICE)
     mask = (key <= key[:, None]) & (key >= torch.tensor([0, 290], device=DEVICE).view(2, 1, 1, 1))
     tensors = inputs(DEVICE, (2, 528), heads=heads, kv_heads=1, size=96)
