@@ -73,7 +73,7 @@ class Packing:
         """Shares these int32 tensors with the caller."""
         self.parts: _Parts = cu_seqlens, groups, starts, block_table  # for our own code, which only reads them
         self._mask_maps: tuple[Tensor, Tensor] | None = None
-        self._responses: Tensor | None = None  # of a tree, the leaves
+        self._leaves: Tensor | None = None  # of a tree
         self._shown = True  # someone else can reach the parts, so each use looks for edits
         self._watch: Watch | None = None
         self._forget()
@@ -189,7 +189,7 @@ class Packing:
         offsets = cls.from_lengths(listed).parts[0]
         rows, leaves = trees.segment_table(listed, as_integers("parents", parents).tolist())
         packing = cls._owning(offsets, torch.tensor(rows, dtype=torch.int32, device="cpu").view(-1, 3))
-        packing._responses = torch.tensor(leaves, dtype=torch.int64, device="cpu")
+        packing._leaves = torch.tensor(leaves, dtype=torch.int64, device="cpu")
         packing._learn_sizes()
         return packing.to(lengths.device) if isinstance(lengths, Tensor) else packing
 
@@ -417,13 +417,13 @@ class Packing:
 
     def __getstate__(self) -> dict[str, Any]:
         self._follow_edits()
-        known = {name: getattr(self, name) for name in ("_mask_maps", "_responses", "_total", "_longest")}
+        known = {name: getattr(self, name) for name in ("_mask_maps", "_total", "_longest")}
         cache = {} if self._host_offsets is None else {"host_offsets": self._host_offsets}
-        return dict(zip(_PART_NAMES, self.parts), **known, _cache=cache)
+        return dict(zip(_PART_NAMES, self.parts), **known, _responses=self._leaves, _cache=cache)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Packing.__init__(self, *[None if state[name] is None else _own(state[name], True) for name in _PART_NAMES])  # type: ignore[arg-type]
-        self._shown, self._mask_maps, self._responses = False, state["_mask_maps"], state["_responses"]
+        self._shown, self._mask_maps, self._leaves = False, state["_mask_maps"], state["_responses"]
         self._total, self._longest = state["_total"], state["_longest"]
         self._host_offsets = state["_cache"].get("host_offsets")
 
@@ -489,7 +489,7 @@ class Packing:
             self.host_offsets  # noqa: B018 (they cost nothing to read here, and a snapshot knows what its packing did)
         stays = device == self.device
         copy = kind._owning(*[x if x is None else x.clone() if stays else there(x) for x in self.parts])  # type: ignore[arg-type]
-        copy._total, copy._longest, copy._responses = self._total, self._longest, there(self._responses)
+        copy._total, copy._longest, copy._leaves = self._total, self._longest, there(self._leaves)
         copy._host_offsets, copy._root_offsets = self._host_offsets, self._root_offsets
         if (groups := self.parts[1]) is not None and _is_readable(groups):
             copy._root_offsets = trees.root_offsets(self.parts[0], groups).unique_consecutive().tolist()
@@ -504,7 +504,7 @@ class Packing:
         if device != self.device:
             self._move_for_graph(device)
         live = Snapshot(*self.parts)
-        live._total, live._longest, live._responses = self._total, self._longest, self._responses
+        live._total, live._longest, live._leaves = self._total, self._longest, self._leaves
         live._mask_maps = self._mask_maps
         return live
 
@@ -514,15 +514,15 @@ class Packing:
         if self._shown or not copies:
             raise RuntimeError(graph_rule(device))
         copy = min(copies, key=lambda x: isinstance(x, Snapshot))  # one from `to` may be the caller's too
-        self.parts, self._mask_maps, self._responses = copy.parts, copy._mask_maps, copy._responses
+        self.parts, self._mask_maps, self._leaves = copy.parts, copy._mask_maps, copy._leaves
         self._derived, self._edits, self._shown = {}, version(copy.parts[0]), True
 
     def _right_padded(self, width: int) -> tuple[Tensor, Tensor]:
         offsets, groups, _, _ = self.parts
         if groups is None:
             return positions.row_maps(offsets, self.total, width)
-        assert self._responses is not None
-        return positions.leaf_maps(offsets, groups, self._responses, self.total, width)
+        assert self._leaves is not None
+        return positions.leaf_maps(offsets, groups, self._leaves, self.total, width)
 
     def _roots(self, offsets: Tensor) -> "Packing":
         return Packing._owning(offsets)
@@ -537,7 +537,7 @@ class Snapshot(Packing):
     is_lasting = False
 
     _shown = False
-    _mask_maps = _responses = _watch = _host_offsets = _root_offsets = _total = _longest = None
+    _mask_maps = _leaves = _watch = _host_offsets = _root_offsets = _total = _longest = None
     _source: tuple[Tensor, int | None] | None = None
 
     def __init__(self, cu_seqlens: Tensor, groups: Any = None, starts: Any = None, block_table: Any = None) -> None:

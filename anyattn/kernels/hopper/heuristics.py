@@ -104,7 +104,7 @@ def one_pass(
     blocks, whole = cdiv(min(length, width), block), tiles * sizes.kv_heads
     spread = sizes.group if planes > 1 else 1
     if planes == 1 and (packing is None or not call.deterministic):  # a sequence's bits must not depend on the others
-        most = _LONGEST_WALK * (2 if call.is_tree else 1)  # a prompt's tiles cost alike, and so end together
+        most = _LONGEST_WALK // (2 if call.is_tree else 1)  # a tree's few long tiles would end last
         for spread in (factor for factor in range(1, sizes.group + 1) if sizes.group % factor == 0):
             steps = blocks * sizes.group // spread
             if steps <= most and (whole * spread >= 4 * num_sms or steps < 4 * _SHORTEST_PART):

@@ -37,6 +37,7 @@ class Kind(NamedTuple):
     extras: int  # a rough count of the registers that options need: 1 fits under a cap
     dense: bool  # and without a window
     large_blocks: bool  # a block mask alone decides, and its blocks are whole large mask blocks
+    only_ranges: bool  # ranges alone fill the lists
 
 
 class Pass(NamedTuple):
@@ -84,6 +85,7 @@ def passes(call: Call) -> Passes:
         + 2 * (call.alibi_slopes is not None or call.softcap is not None),
         call.kv_packing is None and call.left is None,
         only_blocks and not any(size % _LARGE_MASK_BLOCK for size in blocks.block_size),  # type: ignore[union-attr]
+        call.ranges is not None and not scanned,
     )
 
 
@@ -91,7 +93,13 @@ def passes(call: Call) -> Passes:
 def _passes(measured: profile.Profile, *fields: Any) -> Passes:
     kind = Kind(*fields)
     family, wide = tables.family(target(kind.device)), tables.head_bytes(kind.size, kind.dtype)
-    classes = {"blocks": kind.large_blocks, "listed": kind.listed, "bias": kind.bias, "dense": kind.dense}
+    classes = {
+        "blocks": kind.large_blocks,
+        "ranges": kind.only_ranges,
+        "listed": kind.listed,
+        "bias": kind.bias,
+        "dense": kind.dense,
+    }
     name = next((name for name, fits in classes.items() if fits and (family, wide, name) in tables.CLASSES), "")
     own = next((name for name, fits in classes.items() if fits), "other")
     if kind.dtype == torch.float32 or tables.row_name(wide, own) not in measured.tiles:

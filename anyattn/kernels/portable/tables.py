@@ -110,8 +110,8 @@ TABLES: dict[str, dict[int, Tiling]] = {
     },
 }
 
-# Rows that replace a table's for a class of call: dense without a window, a learned bias, a scanned mask, or blocks
-# of 128 tokens or more.
+# Rows that replace a table's for a class of call: dense without a window, a learned bias, a scanned mask, ranges,
+# or blocks of 128 tokens or more.
 CLASSES: dict[tuple[str, int, str], Tiling] = {
     ("hopper", 128, "dense"): _HOPPER_64._replace(
         forward=_streamed(64, 64), query=_streamed(64, 64), keys=(_streamed(64, 64, registers=168),)
@@ -126,6 +126,7 @@ CLASSES: dict[tuple[str, int, str], Tiling] = {
     ("hopper", 256, "listed"): _HOPPER_128._replace(
         forward=_two_loops(64, 64, 4, 2), query=_two_loops(64, 64, 4, 2), keys=(_two_loops(64, 64, 4, 2),)
     ),
+    ("hopper", 256, "ranges"): _HOPPER_128._replace(query=_streamed(64, 64)),
 }
 
 # Each target's table and its limit on shared memory, in bytes.
