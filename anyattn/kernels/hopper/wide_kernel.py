@@ -194,14 +194,15 @@ def _consume(
     mbarrier.wait(shared.own_full.index(HALF), 0)
     for n in range(walk.steps):
         token, _, partial = _visit(walk, sizes, n, GRADIENT, spec)
+        count = tile.q_len + token if spec.RANGES else token  # for `resident`: its sign must not be provable
         first, second = stage(shared.first.buffers, n), stage(shared.second.buffers, n)
         wait(shared.first.full, n)
         if GRADIENT == VALUES:  # behind the matmul, this would wait for it to have read its operands
             row_lse = stage(shared.statistics, n).slice(0, ROWS).load(weights.COLUMNS)[None, :]
         else:
             wait(shared.second.full, n)
-            grad_weights = heads.start_scores(pipeline.resident(shared.own[1], half, token), second, spec.VALUE_WIDTH)
-        scores = heads.start_scores(pipeline.resident(shared.own[0], half, token), first, spec.HEAD_WIDTH)
+            grad_weights = heads.start_scores(pipeline.resident(shared.own[1], half, count), second, spec.VALUE_WIDTH)
+        scores = heads.start_scores(pipeline.resident(shared.own[0], half, count), first, spec.HEAD_WIDTH)
         sync_warps()  # or the compiler adds one where it costs time
         if GRADIENT == QUERIES:
             gap = own + walk.shift - token
