@@ -57,7 +57,7 @@ def describe(
     left, right, top_left = _band(causal, window)
     ranges = None
     if isinstance(mask, RangeMask):
-        mask, ranges = None, _checked_ranges(mask, q, k, kv_packing)
+        ranges, mask = _checked_ranges(mask, q, k, kv_packing), None
     if kv_packing is not None:
         if mask is not None or bias is not None or block_mask is not None:
             raise ValueError(

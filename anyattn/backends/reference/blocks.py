@@ -97,7 +97,7 @@ class _Cropper:
             return strip.keys
         starts, ends = self.ranges[batch if len(self.ranges) > 1 else _ALL, strip.keys].unbind(-1)
         met = (starts.clamp(min=strip.rows.start) < ends.clamp(max=strip.rows.stop)).any(2).any(0)
-        if self.positions is not None:
+        if self.positions is not None and self.call.left is not None:
             met &= self.positions[strip.keys] >= self.positions[strip.rows].min() - self.call.left
         keys = met.nonzero()[:, 0] + strip.keys.start
         if len(keys) == 0:

@@ -200,7 +200,7 @@ def _pack(bits: tl.tensor, mask: Scores, states: Scores, sizes: Sizes, index: tl
 
 @triton.jit
 def _copy_ranges(bits: tl.tensor, features: Features, tile: Work, slot: tl.tensor) -> None:
-    COUNT: tl.constexpr = features.ranges.COUNT
+    COUNT: tl.constexpr = features.ranges.COUNT  # type: ignore[union-attr]
     at = mask_blocks.strip_of(tile, tile.first * 0, 1, TILE)
     target = bits + slot.to(tl.int64) * ((COUNT + (features.positions is not None)) * TILE) + at.keys
     for n in tl.static_range(COUNT):

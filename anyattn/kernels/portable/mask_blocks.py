@@ -314,7 +314,7 @@ def _classify_ranges(states: Scores, features: Features, table: tl.tensor, shape
         high = tl.minimum(low + BLOCK, end)
         some = tl.zeros([_RANGE_RUN, BLOCK], tl.int32) != 0
         every, above = some, some
-        for n in tl.static_range(features.ranges.COUNT):
+        for n in tl.static_range(features.ranges.COUNT):  # type: ignore[union-attr]
             start, stop = scores.bounds(scores.load_range(features.ranges, at, n))
             met = tl.maximum(start, low) < tl.minimum(stop, high)
             some, every = some | met, every | ((start <= low) & (stop >= high))
