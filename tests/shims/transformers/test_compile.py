@@ -7,6 +7,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import anyattn as aa
 from tests.shims.transformers.models import (
+    OLD,
     assert_near,
     assert_same,
     batch,
@@ -89,6 +90,7 @@ def test_shared_prefixes_on_layers_compiled_one_by_one():
     assert_same(ours, got[keep], eager, eager(aa.pad(ids, packing)).logits[keep])
 
 
+@pytest.mark.skipif(OLD, reason="transformers 4 evaluates a window under vmap, which torch 2.7 cannot export")
 def test_export():
     (ours, eager), ids, mask = pair("mistral", use_cache=False), tokens(2, 9), rows("111110000", "001111111")
     exported = torch.export.export(ours, (ids, torch.ones_like(mask))).module()

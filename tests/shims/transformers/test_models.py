@@ -197,7 +197,8 @@ def test_dropout_applies_only_in_training(calls):
 def test_image_spans_need_no_square_mask(calls):
     (models, inputs), mask = gemma3(), rows(*PADDINGS["left"])
     assert_match(*models, mask.bool(), attention_mask=mask, **inputs)
-    assert_no_square_mask(calls)
+    if not OLD:  # there, each model has a mask function of its own
+        assert_no_square_mask(calls)
 
 
 def test_packing_describes_only_the_text_of_a_vision_language_model():

@@ -14,6 +14,13 @@ from tests.harness import DEVICE
 from tests.shims.transformers.models import assert_near, batch, pair, positions, rows, tokens, tokens_seen
 
 
+def averages(mesh):
+    """On gloo, torch 2.7's FSDP adds the ranks' gradients up."""
+    layer = fully_shard(torch.nn.Linear(2, 2), mesh=mesh)
+    layer(torch.ones(1, 2)).sum().backward()
+    return layer.bias.grad.full_tensor()[0] == 1
+
+
 def data_parallel(rank, mesh, sharded, logits):
     """One rank's labels read the padding and the other's do not, so they take different paths."""
     (ours, eager), batches = pair("llama", tie_word_embeddings=False), [batch("left"), batch()]
@@ -27,7 +34,8 @@ def data_parallel(rank, mesh, sharded, logits):
     for _ in range(2):
         model(**batches[rank]).loss.backward()
         assert seen[-1] == (19, 30)[rank], handle
-    sum(eager(**inputs).loss for inputs in batches).backward()
+    factor = 2 if sharded and not averages(mesh) else 1
+    sum(factor * eager(**inputs).loss for inputs in batches).backward()
     for (name, a), b in zip(ours.named_parameters(), eager.parameters()):
         assert_near(a.grad.full_tensor() if sharded else a.grad, b.grad, name, 2e-3)
 
