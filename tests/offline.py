@@ -17,7 +17,6 @@ from unittest import mock
 import torch
 import triton
 from triton._C.libtriton import amd, ir, nvidia
-from triton.backends.amd.compiler import HIPBackend
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -210,7 +209,9 @@ def main():
     parser.add_argument("--binaries", action="store_true", help="build every kernel to the end, which shows spills")
     options = parser.parse_args()
     if launch.TRITON_VERSION < (3, 5):  # these link with ROCm's own `ld.lld`, and the assembly tells all that we ask
-        HIPBackend.make_hsaco = staticmethod(lambda *_: b"")
+        amd = triton.backends.backends["amd"].compiler  # 3.3 loads its own copy of the class
+        amd.make_hsaco = staticmethod(lambda *_: b"")
+        amd.hash = lambda backend: str(backend.target)  # it asks the linker for its version
     with tempfile.TemporaryDirectory() as folder:
         compiler = Compiler(folder)
         launch.Variant.compile = lambda variant: compiler(variant)
