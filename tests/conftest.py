@@ -80,6 +80,7 @@ def _only_its_own_kernels(request, monkeypatch):
     """Compiling is most of a GPU test's time."""
     if torch.cuda.is_available() and "rehearsals" not in request.fixturenames:
         monkeypatch.setattr("anyattn.kernels.plan.Plan.rehearse", lambda *given: None)
+        monkeypatch.setattr("anyattn.dispatch.routing.for_other_sizes", lambda *given: [])
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyattn.compat.modes import is_capturing
-from anyattn.core.integers import MAX_TOKENS, Integers, as_integers, require
+from anyattn.compat.modes import is_capturing, is_eager
+from anyattn.core.integers import MAX_TOKENS, Integers, as_integers, on_host, require
 
 MASK_RULE = "mask must be 1 at real tokens and 0 at padding, not an additive mask"
 
@@ -52,7 +52,7 @@ def places_of(ranks: Tensor, size: int, fill: int) -> Tensor:
 
 
 def check_mask(mask: Tensor) -> None:
-    if mask.dtype.is_signed:
+    if mask.dtype.is_signed and not (on_host(mask) and is_eager() and mask.numel() and mask.amin().item() >= 0):
         require(mask >= 0, MASK_RULE, mask)
 
 

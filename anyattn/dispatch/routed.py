@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from anyattn.backends.base import Backend, Passes
+from anyattn.backends.common.kernel_passes import compile_together
 from anyattn.backends.reference import backend as reference
 from anyattn.compat.modes import needs_graph
 from anyattn.compat.tensors import bare_apply, version
@@ -28,13 +29,17 @@ class Routed:
         self._noise_size = noise_size(call.q, call.k) if call.dropout > 0 else 0
         if call.dropout > 0 and call.noise is None:
             call = call._replace(noise=call.q.new_empty(self._noise_size, dtype=torch.int32))
+        traits = call.traits()
         while True:
-            self.backend = routing.route(platform, call.traits(), name)
+            self.backend = routing.route(platform, traits, name)
             try:
-                self.passes = self._plan(self.backend, call).load()
+                passes = self._plan(self.backend, call)
+                if not call.q.is_cpu and (others := routing.for_other_sizes(platform, traits, name)):
+                    compile_together([passes, *[self._plan(one, call) for one in others if one is not self.backend]])
+                self.passes = passes.load()
                 break
             except KernelError as error:
-                routing.refuse(self.backend, call.traits(), str(error))
+                routing.refuse(self.backend, traits, str(error))
         # Autograd does not watch what passes through a checkpoint or hooks.
         self.watched = [at for at, x in enumerate(self.form.names, 3) if x in ("block_mask", "alibi_slopes")]
 

@@ -116,6 +116,17 @@ def route(platform: Platform, traits: Traits, name: str | None) -> Backend:
     return backend
 
 
+def for_other_sizes(platform: Platform, traits: Traits, name: str | None) -> list[Backend]:
+    """Once for each class of training call, the backends that its shortest batches and somewhat larger ones get."""
+    if name is not None or not traits.training or (key := (for_other_sizes, traits.without_sizes())) in cache.entries:
+        return []
+    cache.keep(key, True)
+    shortest = traits._replace(sequences=1, q_length=2, whole_tiles=False)
+    larger = traits._replace(sequences=2 * traits.sequences, q_length=4 * traits.q_length, whole_tiles=False)
+    names = [explain(platform, other, None).backend for other in (shortest, larger)]
+    return [backend for backend in platform.backends if backend.name in names]
+
+
 def refuse(backend: Backend, traits: Traits, reason: str) -> None:
     """From now on, that backend refuses this class of call."""
     _failures[backend.name, traits] = reason

@@ -55,6 +55,21 @@ def test_a_packed_step_makes_no_sync(source, size):
     torch.testing.assert_close(results, expected, atol=3e-2, rtol=3e-2)
 
 
+def test_dense_batches_that_change_backends_compile_nothing(monkeypatch, rehearsals):
+    from anyattn.kernels import launch
+
+    def batch(*tokens):
+        q, k, v = (torch.randn(*tokens, 12, 64, device="cuda").bfloat16().requires_grad_() for _ in range(3))
+        aa.attention(q, k, v).backward(q.detach())
+
+    batch(32, 100)
+    compiled = []
+    monkeypatch.setattr(launch.Variant, "compile", lambda one: compiled.append(one.name))
+    for tokens in ((32, 300), (3, 17), (8, 3000)):
+        batch(*tokens)
+    assert compiled == []
+
+
 @pytest.mark.parametrize("size", [64, 128])
 def test_new_lengths_compile_nothing_and_keep_no_memory(size, monkeypatch, rehearsals):
     from anyattn.kernels import launch

@@ -19,17 +19,18 @@ def call(tokens, size=128, heads=16, training=True, **options):
     return describe(q, q, q, **options)
 
 
+def willing(names):
+    serving = {"operations": ["attention"], "by_name_only": lambda _: None, "refusal": lambda _: None}
+    return SimpleNamespace(backends=[SimpleNamespace(name=name, **serving) for name in names])
+
+
 @pytest.fixture
 def served_by(monkeypatch):
     def choose(rules, call, lacking=()):
         names = [*OURS[rules is not HOPPER :], "cudnn", "torch_flash", "efficient", "reference"]
-        backends = [
-            SimpleNamespace(name=name, operations=["attention"], by_name_only=lambda _: None, refusal=lambda _: None)
-            for name in names
-            if name not in lacking and (name != "cudnn" or call.packing is None)
-        ]
+        platform = willing(name for name in names if name not in lacking and (name != "cudnn" or call.packing is None))
         monkeypatch.setattr(policy, "policy_for", lambda device: rules)
-        return routing.explain(SimpleNamespace(backends=backends), call.traits(), None).backend
+        return routing.explain(platform, call.traits(), None).backend
 
     return choose
 
@@ -80,3 +81,14 @@ def test_where_ours_were_not_measured_the_vendor_serves_what_it_can(served_by, r
 def test_no_time_measured_on_an_h100_hands_another_gpus_call_to_torch(rules):
     small = call((1, 128), 64)
     assert HOPPER.is_host_bound(small) and not rules.is_host_bound(small) and not rules.cudnn_keeps_up(small)
+
+
+@pytest.mark.parametrize(
+    "tokens, expected", [((8, 4096), OURS), ((32, 100), OURS), ((2, 40), ("triton",)), ((4096, 1), ("triton",))]
+)
+def test_a_first_training_step_also_prepares_the_backends_of_nearby_sizes(monkeypatch, rehearsals, tokens, expected):
+    monkeypatch.setattr(policy, "policy_for", lambda device: HOPPER)
+    platform, traits = willing(OURS), call(tokens).traits()
+    assert routing.for_other_sizes(platform, traits._replace(training=False), None) == []
+    assert tuple(backend.name for backend in routing.for_other_sizes(platform, traits, None)) == expected
+    assert routing.for_other_sizes(platform, call((3, 777)).traits(), None) == []

@@ -1,5 +1,6 @@
 """Both passes of a backend that runs our kernels, each as a plan."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from anyattn.backends.base import Backend, Passes
 from anyattn.core.call import Attended, Call, Gradients
+from anyattn.core.errors import KernelError
 from anyattn.core.form import Form, Packings
 from anyattn.core.signature import signature
 
@@ -53,11 +55,14 @@ class KernelPasses(Passes):
         plans = {"forward": self._plan, "backward": self._likely_backward()}
         return {name: plan.launched for name, plan in plans.items() if plan is not None}
 
+    def variants(self) -> list[Any]:
+        """The kernels that both passes compile."""
+        return self._plan.variants + getattr(self._likely_backward(), "variants", [])
+
     def load(self) -> "KernelPasses":
         """The first training call of a class also compiles its backward's kernels, and all of them side by side."""
-        variants = self._plan.variants
-        if self._plan.rehearses or any([not one.is_loaded for one in variants]):
-            variants = variants + getattr(self._likely_backward(), "variants", [])
+        if self._plan.rehearses or any([not one.is_loaded for one in self._plan.variants]):
+            variants = self.variants()
             _kernels().launch.compile_side_by_side(variants)
             for one in variants:
                 one.load()
@@ -96,6 +101,15 @@ class KernelPasses(Passes):
         grad_lse = lse.new_empty(lse.shape) if call.return_lse else None
         arguments = out, grad_lse, out, lse, *self._plan.inputs, *(saved or ())
         return self._plan_backward((call.packing, call.kv_packing), arguments)[0]
+
+
+def compile_together(planned: Sequence[Passes]) -> None:
+    """Compiles the kernels of those that have any. One that fails is reported when a call needs it."""
+    if variants := [one for passes in planned if isinstance(passes, KernelPasses) for one in passes.variants()]:
+        _kernels().launch.compile_side_by_side(variants)
+        for one in variants:
+            with contextlib.suppress(KernelError):
+                one.load()
 
 
 @functools.cache

@@ -107,17 +107,16 @@ class _Options(NamedTuple):
         return q if self.causal or self.window is not None else q.flatten(1, 2)[:, None]
 
 
-def _check(step: _Step, options: _Options, packing: Packing) -> int:
-    """All that the host can check before anything is written. Returns the last position that a row may be filled to."""
+def _check(step: _Step, options: _Options, packing: Packing) -> tuple[Call, int]:
+    """All that the host can check before anything is written. The int is the last position that a row may reach."""
     q, k_cache, v_cache, k, v, cos, sin = tuple(step)[:7]  # torch 2.7 cannot trace a slice of a named tuple
     for name, new, held in (("k", k, k_cache), ("v", v, v_cache)) if k is not None else ():
         _check_new(name, new, (q.shape[0], *k.shape[1:2], *held.shape[2:]), held)
-    options.call(q, step, packing)
-    last_position = _capacity(k_cache, step.table)
+    call, last_position = options.call(q, step, packing), _capacity(k_cache, step.table)
     for x in (options.to_turn(q), k) if cos is not None else ():
         rotation_of(x, cos, sin, 0, options.interleaved)
         last_position = min(last_position, cos.shape[0] - x.shape[1])
-    return last_position
+    return call, last_position
 
 
 def _by_torch(step: _Step, options: _Options) -> tuple[Tensor, Tensor]:
@@ -128,7 +127,7 @@ def _by_torch(step: _Step, options: _Options) -> tuple[Tensor, Tensor]:
         check_rank("k", k, 2, "[B, Sn, Hk, D]")
         lengths = lengths + k.shape[1]
     packing = Packing.from_cache(lengths, starts=starts, block_table=table)
-    _check(step, options, packing)
+    call, _ = _check(step, options, packing)
     if k is not None:
         packing.check_fits(k_cache.shape[:2])
         if cos is not None:
@@ -138,7 +137,8 @@ def _by_torch(step: _Step, options: _Options) -> tuple[Tensor, Tensor]:
             q = turned.reshape(q.shape)
         places = _places(filled, k.shape[1], table, k_cache.shape[1])
         k_cache[places], v_cache[places] = k, v
-    return attend(options.call(q, step, packing))
+    is_as_checked = q is step.q and call.k is k_cache and call.v is v_cache  # a cast would lack the new tokens
+    return attend(call if is_as_checked else options.call(q, step, packing))
 
 
 def _suits_kernels(step: _Step) -> bool:
@@ -157,7 +157,7 @@ def _by_kernels(step: _Step, options: _Options) -> tuple[Tensor, Tensor] | None:
         writes, routed = cache.entries.get(key) or (None, None)
         given = step if step.cos is None else (options.to_turn(q), *step[1:])
         if writes is None:  # the offsets do not exist yet, and only their number is checked
-            last = _check(step, options, Snapshot(step.filled.new_empty(len(q) + 1), None, step.filled, step.table))
+            _, last = _check(step, options, Snapshot(step.filled.new_empty(len(q) + 1), None, step.filled, step.table))
             prepare = functools.partial(
                 kernels("append").prepare_step, last_position=last, interleaved=options.interleaved
             )
