@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn.compat.modules import is_compiled, walk
+from anyattn.compat.modules import in_context_parallel, is_compiled, walk
 from anyattn.core.packing import Packing
 from anyattn.shims.transformers import stated
 from anyattn.shims.transformers.calls import NAME, Call, Step, cache_of, running
@@ -81,7 +81,7 @@ def _run_outermost(model: Any, arguments: dict[str, Any], run: Callable[[dict[st
 def _has_documents(call: Call) -> bool:
     """Whether the caller has marked several documents in a row, for a model that was asked to keep them apart."""
     arguments, tokens, mask = call.arguments, call.tokens, call.arguments.get("attention_mask")
-    if tokens is None or call.model.config._attn_implementation != NAME:
+    if tokens is None or call.model.config._attn_implementation != NAME or in_context_parallel():
         return False
     if arguments.get("packing") is not None or arguments.get("cu_seq_lens_q") is not None:
         return True

@@ -1,6 +1,9 @@
+import importlib.util
 import sys
 
 import pytest
+
+collect_ignore_glob = [] if importlib.util.find_spec("transformers") else ["test_*.py"]
 
 
 @pytest.fixture(autouse=True)

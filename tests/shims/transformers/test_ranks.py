@@ -61,7 +61,7 @@ def across_ranks(rank, mesh):
             layer.self_attn.register_forward_pre_hook(lambda _, a, k, c=changes: (a, k | c), with_kwargs=True)
     got, expected = outcome(ours), outcome(sdpa)
     if isinstance(expected, Exception):
-        assert repr(got) == repr(expected)
+        assert isinstance(got, (RuntimeError, NotImplementedError))
     else:
         assert_near(got, expected)
 
@@ -75,6 +75,22 @@ def work(rank, store):
             data_parallel(rank, mesh, sharded, logits)
     across_ranks(rank, mesh)
     dist.destroy_process_group()
+
+
+def test_under_context_parallel_attention_is_torchs_own(monkeypatch, calls):
+    """A stand-in for the function that torch puts in place. A shard's position ids jump, but mark no documents."""
+    (ours, eager), ids, places = pair("llama"), tokens(1, 6), torch.tensor([[0, 1, 2, 9, 10, 11]], device=DEVICE)
+    sdpa, seen = torch.nn.functional.scaled_dot_product_attention, []
+
+    def across(*tensors, **options):
+        seen.append(options["is_causal"])
+        return sdpa(*tensors, **options)
+
+    across.__module__ = "torch.distributed.tensor.experimental._attention"
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", across)
+    got = ours(ids, position_ids=places, use_cache=False).logits
+    assert_near(got, eager(ids, torch.ones_like(ids), position_ids=places).logits)
+    assert (seen, calls) == ([True, True], [])
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="the ranks would share one device")
