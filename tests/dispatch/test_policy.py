@@ -84,7 +84,7 @@ def test_no_time_measured_on_an_h100_hands_another_gpus_call_to_torch(rules):
 
 
 @pytest.mark.parametrize(
-    "tokens, expected", [((8, 4096), OURS), ((32, 100), OURS), ((2, 40), ("triton",)), ((4096, 1), ("triton",))]
+    "tokens, expected", [((8, 4096), OURS), ((32, 100), OURS), ((1, 40), ("triton",)), ((4096, 1), ("triton",))]
 )
 def test_a_first_training_step_also_prepares_the_backends_of_nearby_sizes(monkeypatch, rehearsals, tokens, expected):
     monkeypatch.setattr(policy, "policy_for", lambda device: HOPPER)
