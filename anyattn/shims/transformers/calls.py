@@ -44,13 +44,15 @@ class Step:
 
     Attributes:
         has_positions: the caller gave position ids. Those that a model makes for itself mark no documents.
+        has_offsets: the caller gave `packing` or `cu_seq_lens_q`.
         documents_used: what the caller said of documents has reached a mask or an attention call.
         watch: a `Watch`, on a model's first call of this kind.
         unpadding: a `Pass`, under `unpad_model`.
     """
 
-    def __init__(self, has_positions: bool, watch: Any = None) -> None:
-        self.has_positions, self.documents_used = has_positions, False
+    def __init__(self, arguments: dict[str, Any], watch: Any = None) -> None:
+        self.has_positions, self.documents_used = arguments.get("position_ids") is not None, False
+        self.has_offsets = arguments.get("packing") is not None or arguments.get("cu_seq_lens_q") is not None
         self.host = Host()
         self.built: dict[tuple[int, ...], tuple[Any, Any]] = {}
         self.watch = watch

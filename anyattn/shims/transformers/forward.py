@@ -63,7 +63,7 @@ def _run_outermost(model: Any, arguments: dict[str, Any], run: Callable[[dict[st
     watch = Watch.if_new(model, modules, arguments) if is_eager else None
 
     def forward() -> Any:
-        step = Step(arguments.get("position_ids") is not None, watch)
+        step = Step(arguments, watch)
         call = Call(model, arguments, step)
         if is_eager:
             step.unpadding = running.probe or (unpadding and unpadding.begin(call, modules))
@@ -83,7 +83,7 @@ def _has_documents(call: Call) -> bool:
     arguments, tokens, mask = call.arguments, call.tokens, call.arguments.get("attention_mask")
     if tokens is None or call.model.config._attn_implementation != NAME or in_context_parallel():
         return False
-    if arguments.get("packing") is not None or arguments.get("cu_seq_lens_q") is not None:
+    if call.step.has_offsets:
         return True
     ids = fitting_ids(arguments.get("position_ids"), tokens.shape[0], tokens.shape[1])
     if ids is None or mask is not None or cache_of(arguments) is not None:
@@ -91,8 +91,14 @@ def _has_documents(call: Call) -> bool:
     return bool(within_rows(restarts(call.step.host.read(ids)[0], None, tokens.shape[0], decoder=False), None).any())
 
 
+def _same_tokens(call: Call, parent: Call) -> bool:
+    return call.tokens is not None and parent.tokens is not None and call.tokens.shape[:2] == parent.tokens.shape[:2]
+
+
 def _run(call: Call, parent: Call | None, run: Callable[[dict[str, Any]], Any]) -> Any:
     changes: dict[str, Any] = {}
+    if parent is not None and call.step.has_offsets and _same_tokens(call, parent):  # the outer model may drop keywords
+        call.arguments = {**{name: parent.arguments.get(name) for name in stated.KEYWORDS}, **call.arguments}
     packing, offsets = call.arguments.get("packing"), call.arguments.get("cu_seq_lens_q")
     if parent is not None and call.tokens is None:  # a vision or audio tower has tokens of its own
         handed_on = [name for name in stated.KEYWORDS if call.arguments.get(name) is parent.arguments.get(name)]

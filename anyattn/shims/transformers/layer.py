@@ -109,10 +109,11 @@ def _attend(
     if packing is not None and kv_packing is not None:
         if mask is None and bias is None and token_sinks is None:
             options = {**options, "packing": packing, "kv_packing": None if kv_packing is packing else kv_packing}
-            return attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), mask=ranges, **options).unflatten(
-                0, q.shape[:2]
-            )
+            out = attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), mask=ranges, **options)
+            return out.unflatten(0, q.shape[:2])
         mask = _both(mask, _as_mask(packing, kv_packing, q, k))
+    if (rows := layout.rows) is not None and mask is layout.keys and bias is None and token_sinks is None:
+        return pad(attention(unpad(q, rows), unpad(k, rows), unpad(v, rows), packing=rows, **options), rows)
     options = {**options, "mask": mask if ranges is None else ranges, "bias": bias}
     if token_sinks is None:
         return attention(q, k, v, **options)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import masking_utils
 
+from anyattn.backends.triton import backend as triton
 from anyattn.compat.modes import is_transformed
 from anyattn.compat.modules import in_context_parallel
 from anyattn.core.integers import on_host, require
@@ -20,6 +21,7 @@ from anyattn.shims.transformers.host import Host, must_not_sync
 from anyattn.shims.transformers.pattern import Pattern, recognise
 from anyattn.shims.transformers.watch import reads_mask
 
+SHORT_ROW = 64  # up to this length, masking the padding costs less than moving the tokens
 _LONG_REACH = 2**16  # a shorter window is kept even where it hides nothing, so that no length changes the kernel
 
 
@@ -64,15 +66,34 @@ class Mask:
         reach = None if self.pattern is None else self.pattern.reach
         return None if reach is None or (reach >= _LONG_REACH and reach >= self.shape[2]) else reach
 
-    def layout(self, host: Host) -> Layout | None:
-        """None if only a full mask can say it."""
+    def layout(self, host: Host, may_skip: bool) -> Layout | None:
+        """None if only a full mask can say it. may_skip: padded queries need no result."""
         if self.pattern is None or (self.starts is not None and self.packing is None):
             found = self.ranges(host)
             return None if found is None else Layout(ranges=RangeMask(found[0][..., None], found[1][..., None]))
         causal, reach = self.pattern.causal, self.reach
         if self.packing is not None:
             return Layout(causal, reach, None, self.packing)
-        return Layout(causal, reach, None if self.keep is None else self.keep[:, None, None])
+        if self.keep is None:
+            return Layout(causal, reach)
+        return Layout(causal, reach, self.keep[:, None, None], rows=self._rows(host) if may_skip else None)
+
+    def _rows(self, host: Host) -> Packing | None:
+        """The real tokens, if a language model's attention gains by moving them together.
+
+        Our kernels skip hidden keys, and would have to compile twice if that depended on the length.
+        """
+        assert self.pattern is not None and self.keep is not None
+        # A text encoder like CLIP's is causal, but its users read the states at the padding.
+        generates = self.pattern.causal and hasattr(self.request.get("config"), "use_cache")
+        if not (generates and self.square) or must_not_sync(self.keep) or triton.serves(self.device):
+            return None
+        if self.shape[1] <= SHORT_ROW:
+            return None
+        (keep,) = host.read(self.keep)
+        resumes = (keep[:, 1:] > keep[:, :-1]).sum(1) + keep[:, 0]
+        widens_window = self.reach is not None and bool((resumes > 1).any())
+        return None if widens_window or keep.all() else Packing.from_mask(keep).to(self.device)
 
     def ranges(self, host: Host) -> ranges.Range | None:
         """For each key, the queries that see it: `[B, S]` twice. None if they may not be one range."""
@@ -138,13 +159,11 @@ class Mask:
                 return
             starts = None if packing is None else stated.starts(packing, batch, length)
         else:
-            if call is not None:
+            if call is not None and not call.step.has_offsets:
                 call.step.documents_used = True
             if pattern.documents:
-                rows, columns = (
-                    torch.arange(batch, device=self.device)[:, None],
-                    torch.arange(length, device=self.device),
-                )
+                rows = torch.arange(batch, device=self.device)[:, None]
+                columns = torch.arange(length, device=self.device)
                 ids, starts = None, ~self.request["mask_function"](rows, 0, columns, (columns - 1).clamp(min=0))
             elif not self.decoder and self.keep is not None:
                 ids = None  # a sentence pair may restart too, but has a mask
@@ -241,7 +260,7 @@ def make_mask(
     unpadding = None if traced else call.step.unpadding
     if unpadding is not None and unpadding.needs_eagers(mask):
         return mask.additive()
-    layout = mask.layout(call.step.host)
+    layout = mask.layout(call.step.host, may_skip=unpadding is None)
     made = mask.visible() if layout is None else encode(layout, mask.device)
     if not traced and call.step.watch is not None:
         call.step.watch.follow(made, call.model, mask.additive)

@@ -36,7 +36,7 @@ LAYER = SimpleNamespace(is_causal=True)
 
 def within_a_forward(*args, **kwargs):
     """The mask of a model that only passes it on."""
-    running.call = Call(SimpleNamespace(_supports_flash_attn=True, config=transformers.LlamaConfig()), {}, Step(False))
+    running.call = Call(SimpleNamespace(_supports_flash_attn=True, config=transformers.LlamaConfig()), {}, Step({}))
     try:
         return make_mask(*args, **kwargs)
     finally:
@@ -230,6 +230,21 @@ def test_documents_are_refused_where_tokens_mix_outside_attention(marks):
     with pytest.raises(ValueError, match="outside plain attention"):
         ours(ids, **inputs)
     assert_near(ours(ids, position_ids=positions(6)).logits, eager(ids).logits)
+
+
+def test_an_outer_model_that_drops_keywords():
+    class Outer(transformers.LlamaForCausalLM):
+        extra = 0
+
+        def forward(self, input_ids, **dropped):
+            return self.lm_head(self.model(torch.nn.functional.pad(input_ids, (self.extra, 0)))[0])
+
+    (ours, eager), ids, packing = pair("llama"), tokens(1, 6), aa.Packing.from_lengths([2, 4])
+    ours.__class__ = Outer
+    assert_near(ours(ids, packing=packing), separately(eager, ids, [2, 4]))
+    ours.extra = 1
+    with pytest.raises(ValueError, match="would see each other"):
+        ours(ids, packing=packing)
 
 
 def test_offsets_that_are_rewritten_unseen_count():

@@ -1,6 +1,7 @@
 """Tiny random models give eager's outputs and gradients."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from tests.shims.transformers.models import (
     CONFIGS,
     DECODERS,
     ENCODERS,
+    NO_DROPOUT,
     OLD,
     VOCAB,
     assert_match,
@@ -56,9 +58,23 @@ def test_padded_decoder(name, padding, calls):
     assert_no_square_mask(calls)
 
 
+@pytest.mark.parametrize("padding", ["right", "left", "gapped"])
+@pytest.mark.parametrize("name", ["gemma2", "gpt2"])
+@pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable")
+def test_without_our_kernels_long_rows_leave_their_padded_queries_out(name, padding, calls, monkeypatch):
+    monkeypatch.setattr("anyattn.shims.transformers.mask.SHORT_ROW", 9)
+    monkeypatch.setattr("anyattn.shims.transformers.mask.triton", SimpleNamespace(serves=lambda device: False))
+    (ours, eager), mask = pair(name, **NO_DROPOUT), rows(*PADDINGS[padding])
+    ours.train().gradient_checkpointing_enable({"use_reentrant": False})
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+        assert_match(ours, eager, mask.bool(), input_ids=tokens(2, 10), attention_mask=mask)
+    assert calls[1]["q"][0] == mask.sum()
+
+
 @pytest.mark.parametrize("name", ["gemma2", "bert"])
-def test_no_length_or_padding_changes_the_kind_of_call(name, calls):
+def test_with_our_kernels_no_length_or_padding_changes_the_kind_of_call(name, calls, monkeypatch):
     """Each kind is a kernel to compile."""
+    monkeypatch.setattr("anyattn.shims.transformers.mask.triton", SimpleNamespace(serves=lambda device: True))
     ours, kinds = pair(name, max_position_embeddings=1100)[0], []
     for length, real in [(3, 3), (70, 9), (1100, 1050)]:
         with torch.no_grad():
@@ -78,8 +94,6 @@ def test_padded_encoder_matches_at_the_padding_too(name, padding, calls):
 @pytest.mark.parametrize("marks", ["ids", "ids, no cache", "ids, all ones", "offsets", "offsets, all ones", "packing"])
 @pytest.mark.parametrize("name", DECODERS)
 def test_no_token_sees_another_document(name, marks, calls):
-    if OLD and (name, marks) == ("gpt2", "packing"):
-        pytest.skip("in transformers 4, this model drops keywords, so packing is refused")
     if name == "llama4_text" and marks == "ids, no cache" and transformers.__version__.startswith("5.17"):
         pytest.skip("this version counts chunks from the row's start, under eager too")
     (ours, eager), ids = pair(name), tokens(1, 14)
