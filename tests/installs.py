@@ -69,5 +69,6 @@ def test_doctor_and_the_first_example_run(wheel, scripts, source, triton, tmp_pa
     assert Path(location).is_relative_to(scripts.parent)
     assert found == str(triton)
     assert json.loads(run(scripts / "anyattn", "doctor", "--json", cwd=tmp_path))
-    first_example = pages.examples(pages.PAGES[0].read_text("utf-8"))[0][1]
+    examples = (code for _, code in pages.examples(pages.PAGES[0].read_text("utf-8")))
+    first_example = next(code for code in examples if "transformers" not in code)  # which is only an extra
     run(scripts / "python", "-c", first_example, cwd=tmp_path)

@@ -60,7 +60,7 @@ class FlashFamily(FusedBackend):
         lse = lse.mT
         if (blind := _blind_queries(part)) is not None:
             out, lse = out.masked_fill_(blind[..., None], 0), lse.masked_fill_(blind, -math.inf)
-        return Attended(_extended(out, call.q, 0), _extended(lse, call.q, -math.inf), saved)
+        return Attended(extended(out, call.q, 0), extended(lse, call.q, -math.inf), saved)
 
     def differentiate(self, call: Call, attended: Attended, grad_out: Tensor) -> Gradients:
         part, offsets = self._within_sequences(call)
@@ -72,7 +72,7 @@ class FlashFamily(FusedBackend):
         attended = Attended(aligned(out), lse.mT.contiguous(), attended.saved)
         with torch.cuda.device_of(call.q):
             gradients = self._run_backward_isolated(part, offsets, attended, aligned(grad_out))
-        dq, dk, dv = (_extended(gradient, x, 0) for gradient, x in zip(gradients[:3], (call.q, call.k, call.v)))
+        dq, dk, dv = (extended(gradient, x, 0) for gradient, x in zip(gradients[:3], (call.q, call.k, call.v)))
         if _is_captured(call) and call.packing is not None and call.kv_packing is not None:
             for gradient, packing in ((dq, call.packing), (dk, call.kv_packing), (dv, call.kv_packing)):
                 outside = torch.arange(len(gradient), device=gradient.device) >= packing.cu_seqlens[-1]
@@ -161,6 +161,7 @@ def _blind_queries(call: Call) -> Tensor | None:
     return (torch.arange(total, device=ends.device) < isolation.per_token(first_seeing, packing, total, total))[:, None]
 
 
-def _extended(x: Tensor, like: Tensor, value: float) -> Tensor:
+def extended(x: Tensor, like: Tensor, value: float = 0) -> Tensor:
+    """With the tokens that follow the last sequence."""
     missing = len(like) - len(x)
     return F.pad(x, (0, 0) * (x.dim() - 1) + (0, missing), value=value) if missing else x

@@ -11,9 +11,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from anyattn.backends.common.flash_family import extended
 from anyattn.backends.common.torch_gpu import GRID_LIMIT, dense, is_rocm
 from anyattn.backends.efficient import operator
 from anyattn.backends.efficient.operator import MOST_DROPOUT_SCORES, Launch
@@ -68,12 +68,6 @@ def _operands(call: Call) -> Iterator[Tensor]:
     yield from (x if group == 1 else x.repeat_interleave(group, 1) for x in (call.k, call.v))
 
 
-def _extended(x: Tensor, like: Tensor, value: float = 0) -> Tensor:
-    """With the tokens that follow the last sequence."""
-    missing = len(like) - len(x)
-    return F.pad(x, (0, 0) * (x.dim() - 1) + (0, missing), value=value) if missing else x
-
-
 class _Offsets:
     """One launch on the tokens as they lie. Only its LSE is padded, to `[sequences, H, longest]`."""
 
@@ -98,10 +92,10 @@ class _Offsets:
         return [padded]
 
     def joined(self, parts: list[Tensor], like: Tensor) -> Tensor:
-        return _extended(parts[0][0], like)
+        return extended(parts[0][0], like)
 
     def joined_lse(self, parts: list[Tensor], like: Tensor) -> Tensor:
-        return _extended(parts[0][self.sequence, :, self.position], like, -math.inf)
+        return extended(parts[0][self.sequence, :, self.position], like, -math.inf)
 
 
 class _Span(NamedTuple):
@@ -144,7 +138,7 @@ class _Padded:
 
     def joined(self, parts: list[Tensor], like: Tensor, outside: float = 0) -> Tensor:
         flat = [x.flatten(0, 1) for x in parts]
-        return _extended((flat[0] if len(flat) == 1 else torch.cat(flat)).index_select(0, self.slot), like, outside)
+        return extended((flat[0] if len(flat) == 1 else torch.cat(flat)).index_select(0, self.slot), like, outside)
 
     def joined_lse(self, parts: list[Tensor], like: Tensor) -> Tensor:
         return self.joined([x.mT for x in parts], like, -math.inf)

@@ -109,7 +109,7 @@ class _Options(NamedTuple):
 
 def _check(step: _Step, options: _Options, packing: Packing) -> tuple[Call, int]:
     """All that the host can check before anything is written. The int is the last position that a row may reach."""
-    q, k_cache, v_cache, k, v, cos, sin = tuple(step)[:7]  # torch 2.7 cannot trace a slice of a named tuple
+    q, k_cache, v_cache, k, v, cos, sin, *_ = step  # torch 2.7 cannot trace a slice of a named tuple
     for name, new, held in (("k", k, k_cache), ("v", v, v_cache)) if k is not None else ():
         _check_new(name, new, (q.shape[0], *k.shape[1:2], *held.shape[2:]), held)
     call, last_position = options.call(q, step, packing), _capacity(k_cache, step.table)
