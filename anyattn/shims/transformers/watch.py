@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ def forget(model: nn.Module) -> None:
     _watched.pop(model, None)
 
 
-def leaves(values: Iterable[Any]) -> Iterable[Tensor]:
+def leaves(values: Iterable[Any]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             yield value

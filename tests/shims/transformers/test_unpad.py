@@ -241,7 +241,7 @@ def test_a_step_that_the_host_bounds_runs_padded(monkeypatch):
 def test_a_loss_that_reads_the_logits_in_its_own_way():
     def loss(logits, labels, vocab_size, **_):
         logits[..., 0] = 0
-        return (logits.logsumexp(-1) - logits[..., 5])[labels != -100].square().mean()
+        return ((-logits).logsumexp(-1) - logits[..., 5] + (logits == 0).sum(-1))[labels != -100].square().mean()
 
     for logits in (True, False):
         (ours, eager, _), inputs = unpadded("llama", logits=logits), batch()

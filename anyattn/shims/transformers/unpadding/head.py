@@ -253,9 +253,15 @@ def _binary(function: Any, reflected: bool) -> Callable[[Logits, Any], Any]:
     return lambda logits, other: logits._arithmetic((lambda x, y: function(y, x)) if reflected else function, other)
 
 
+def _on_dense(name: str) -> Callable[..., Any]:
+    return lambda logits, *others: getattr(logits.dense(), name)(*map_nested(Logits, Logits.dense, others))
+
+
 for _name in ("add", "sub", "mul", "truediv", "pow"):
     setattr(Logits, f"__{_name}__", _binary(getattr(operator, _name), reflected=False))
     setattr(Logits, f"__r{_name}__", _binary(getattr(operator, _name), reflected=True))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "matmul", "len", "iter"):  # `__getattr__` misses these
+    setattr(Logits, f"__{_name}__", _on_dense(f"__{_name}__"))
 
 
 def _apply(operations: tuple[Operation, ...], x: Tensor) -> Tensor:

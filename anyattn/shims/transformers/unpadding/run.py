@@ -101,8 +101,9 @@ class Pass:
 
     def _shared(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
         """The batch as a tree, if that is wanted and no token sees a later one. The masks are made by now."""
-        batch, reading, masks = call.batch, self.reading, self.masks.values()
-        if reading.keys is None or batch is not reading.real or not batch.keep.any():
+        batch: Batch = call.batch
+        reading, masks = self.reading, self.masks.values()
+        if reading.keys is None or reading.real != batch or not batch.keep.any():
             return batch
         causal = bool(masks) and all(x.pattern is not None and x.pattern.causal and x.starts is None for x in masks)
         if not causal or not all(plan.repads for plan in self.evidence.plans.values()):  # the tree is a keyword

@@ -76,7 +76,7 @@ class Unpadding:
 
 def _structure(modules: list[nn.Module]) -> Any:
     """Adapters change the modules, and Liger replaces `forward`, on a class or on an instance."""
-    kinds = tuple(map(type, modules))
+    kinds: tuple[Any, ...] = tuple(map(type, modules))
     replaced = [(place, vars(module)["forward"]) for place, module in enumerate(modules) if "forward" in vars(module)]
     of_instances = [(place, _code(x)) for place, x in replaced if place and _code(x) != _code(kinds[place].forward)]
     return kinds, tuple(of_instances), tuple([_code(kind.forward) for kind in dict.fromkeys(kinds)])
