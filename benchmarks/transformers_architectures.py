@@ -156,11 +156,13 @@ def build(kind: Any, name: str, seed: int, *size: int) -> tuple[Any, dict[str, d
             module.p = 0.0
     expected = {padding: step(model, padding) for padding in MASKS}
     usable = {padding: x for padding, x in expected.items() if all(y.isfinite().all() for y in x.values())}
-    nudged = copy.deepcopy(model)
-    for x in nudged.parameters():
-        x.data *= 1 + 1e-7 * torch.randn_like(x)
-    if any(differences(step(nudged, "right"), usable["right"])):
+    weights = [x.data for x in model.parameters()]
+    for x in model.parameters():
+        x.data = x.data * (1 + 1e-7 * torch.randn_like(x))
+    if any(differences(step(model, "right"), usable["right"])):
         raise RuntimeError("eager's own results do not survive rounding")
+    for x, before in zip(model.parameters(), weights):
+        x.data = before
     return model, usable
 
 
