@@ -16,7 +16,7 @@ _is_functorch_active = _C._are_functorch_transforms_active
 
 def is_capturing(device: torch.device) -> bool:
     """Whether work on the device goes into a CUDA graph, which cannot sync and is replayed on other values."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return device.type == "cuda" and not is_compiling() and torch.cuda.is_current_stream_capturing()
 
 
 def eager_stream(device: torch.device) -> Hashable | None:

@@ -35,7 +35,7 @@ def moved(x: Tensor, device: torch.device) -> Tensor:
     """From the host it goes through a copy that nobody can pin or edit while the device reads it."""
     if device.type == "cpu":
         return x.cpu()
-    if x.is_cpu and not torch.compiler.is_compiling() and is_capturing(device):
+    if x.is_cpu and is_capturing(device):
         raise RuntimeError(graph_rule(device))
     return (x.clone() if x.is_cpu else x).to(device, non_blocking=True)
 

@@ -82,7 +82,7 @@ class Packing:
     def _owning(cls, cu_seqlens: Tensor, *others: Tensor | None) -> "Packing":
         """From new tensors. Those that a CUDA graph writes change with each replay."""
         packing = cls(_own(cu_seqlens), *[None if x is None else _own(x) for x in others])
-        packing._shown = not torch.compiler.is_compiling() and is_capturing(cu_seqlens.device)
+        packing._shown = is_capturing(cu_seqlens.device)
         return packing
 
     @classmethod
@@ -368,7 +368,7 @@ class Packing:
         device = torch.device(device)
         if device.type == self.device.type and device.index in (None, self.device.index):
             return self
-        if not torch.compiler.is_compiling() and self.parts[0].is_cpu and is_capturing(device):
+        if self.parts[0].is_cpu and is_capturing(device):
             self._move_for_graph(device)
             return self
         copy = self.cached(("to", device), lambda: self._copy(Packing, device), device)

@@ -30,7 +30,8 @@ class Override:
                     original = torch.library.get_kernel(f"aten::{name}", key)
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-                    self.library.impl(name, functools.partial(_serve, ours, original), key, with_keyset=True)
+                    kernel = functools.partial(_serve, ours, original)
+                    self.library.impl(name, kernel, key, with_keyset=True, allow_override=True)
 
     def remove(self) -> None:
         self.library = None  # torch takes a library's kernels back when it is freed

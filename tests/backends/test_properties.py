@@ -52,6 +52,8 @@ def draw(seed, device, rate):
         maybe("mask", lambda: scores() < 0.8)
         maybe("bias", lambda: scores().to(rng.choice([HALF, torch.float32])).requires_grad_(rng.random() < 0.5))
         maybe("block_mask", blocks)
+        if "bias" in options and options["bias"].shape[-1] == 1:  # its gradient cancels, down to rounding error
+            options["bias"].requires_grad_(False)
     maybe("window", lambda: tuple(rng.choice([None, 0, 5, 70]) for _ in "lr"))
     maybe("scale", lambda: rng.uniform(-0.2, 0.3))
     maybe("softcap", lambda: rng.choice([0.5, 30.0]))

@@ -534,7 +534,8 @@ def test_a_reused_packing_of_the_keys_keeps_nothing_of_past_queries():
         gc.collect()
         return sum(type(x) is torch.Tensor for x in gc.get_objects())
 
-    assert tensors_alive(range(2)) == tensors_alive(range(2, 8))
+    with torch.autograd.set_multithreading_enabled(False):  # a GPU's thread holds the last graph a little longer
+        assert tensors_alive(range(2)) == tensors_alive(range(2, 8))
 
 
 def test_a_tensor_whose_storage_was_freed_reaches_no_kernel():

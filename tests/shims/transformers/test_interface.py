@@ -260,8 +260,9 @@ def test_a_row_may_end_in_padding_after_its_packing():
     assert_near(got[:, :10], separately(eager, ids[:, :10], [4, 6]))
     groups = aa.Packing.from_groups([4], [[3, 3]])
     assert_near(ours(ids, mask, packing=groups).logits[:, :10], ours(ids[:, :10], packing=groups).logits)
-    with pytest.raises(ValueError, match="must not hide a token"):
-        ours(ids, mask.flip(1), packing=groups)
+    if DEVICE.type == "cpu":  # a GPU checks it by an assertion, which would end the process
+        with pytest.raises(ValueError, match="must not hide a token"):
+            ours(ids, mask.flip(1), packing=groups)
 
 
 def test_a_packing_cannot_continue_a_cache():
