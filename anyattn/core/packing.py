@@ -503,7 +503,7 @@ class Packing:
         """A graph reads the very tensors that this packing shows, at each replay. So they must be on its device."""
         if device != self.device:
             self._move_for_graph(device)
-        live = Snapshot(*self.parts)
+        live: Packing = Snapshot(*self.parts)
         live._total, live._longest, live._leaves = self._total, self._longest, self._leaves
         live._mask_maps = self._mask_maps
         return live

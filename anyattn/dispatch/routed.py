@@ -79,7 +79,7 @@ class _Attention(torch.autograd.Function):
         out, lse, saved = routed.passes.forward(packings, tensors)
         # Tensors go through autograd alone, so that checkpointing and offloading can free them.
         saved, held = (None, saved) if type(saved) is list else (saved, ())
-        watched = routed.watched and [(tensors[at], version(tensors[at])) for at in routed.watched]
+        watched = [(tensors[at], version(tensors[at])) for at in routed.watched] if routed.watched else ()
         if len(tensors) > 3:
             tensors = *tensors[:3], *map(savable, tensors[3:])
         ctx.save_for_backward(out, lse, *tensors, *held)

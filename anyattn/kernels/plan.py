@@ -137,7 +137,7 @@ class Plan:
             if not _thread.has_context:
                 _bind_context(self.device)
             stream = self._stream(gpu)  # type: ignore[misc]
-        tensors = [*arguments, *self._vacant]
+        tensors: list[Any] = [*arguments, *self._vacant]
         for slot, fetch in self._shared:
             tensors[slot] = fetch(*packings)
         empty = empty_on_gpu if self._on_gpu and not dispatch_modes() else self._empty

@@ -60,13 +60,13 @@ def neighborhood_attention(
     neighborhood = describe_neighborhood(shapes, window, stride, dilation, causal)
     used = sum([math.prod(shape) for shape in shapes])
     if grids is None:
-        flat = [x.flatten(1, -3) for x in (q, k, v)]
+        q, k, v = [x.flatten(1, -3) for x in (q, k, v)]
     elif used > tokens[0]:
         raise ValueError(f"grids hold {used} tokens, more than q's {tokens[0]}")
     else:
-        flat = [(x if used == tokens[0] else x[:used])[None] for x in (q, k, v)]
+        q, k, v = [(x if used == tokens[0] else x[:used])[None] for x in (q, k, v)]
     options = False, None, scale, None, 0.0, deterministic, return_lse
-    out, lse = platform_for(q.device).attention(*flat, None, None, (), options, backend, neighborhood)
+    out, lse = platform_for(q.device).attention(q, k, v, None, None, (), options, backend, neighborhood)
     out = _restored(out, tokens, 0.0)
     return (out, _restored(lse, tokens, -math.inf)) if return_lse else out
 

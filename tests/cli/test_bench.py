@@ -197,6 +197,13 @@ def test_real_and_drawn_calls_have_their_own_means_and_missing_peers_are_named()
     assert "failed: flex on 3 of 3" in report.markdown(run) and "not installed: ffpa" in report.markdown(run)
 
 
+def test_a_summary_has_the_means_and_no_rows(tmp_path):
+    saved, page = tmp_path / "run.json", tmp_path / "page.md"
+    saved.write_text(json.dumps(_run()))
+    assert main(["bench", "--load", str(saved), "--summary", "--markdown", str(page)]) == 0
+    assert "backward **4.00x**" in page.read_text() and "|" not in page.read_text()
+
+
 def test_a_saved_run_replaces_its_own_section_and_draws_a_chart(tmp_path):
     pytest.importorskip("matplotlib")
     saved, page, chart = tmp_path / "run.json", tmp_path / "page.md", tmp_path / "chart.svg"

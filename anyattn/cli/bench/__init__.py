@@ -36,7 +36,7 @@ def main(arguments: list[str]) -> int:
             from anyattn.cli.bench import chart  # before the run, so that a missing matplotlib costs nothing
         runs = [_load(path) for path in options.load] if options.load else [_run(options)]
         for run in runs:
-            text = report.markdown(run)
+            text = report.markdown(run, with_table=not options.summary)
             print(f"\n{text}")
             if options.markdown:
                 _write_section(options.markdown, _section_key(run), text)
@@ -63,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", type=Path, metavar="FILE", help="write the results there after every row")
     add("--load", type=Path, nargs="+", metavar="FILE", help="report saved results, and time nothing; plots the first")
     add("--markdown", type=Path, metavar="FILE", help="put the table in this page, replacing the same suite's")
+    add("--summary", action="store_true", help="print and write only the means, without the table")
     add("--plot", type=Path, metavar="FILE", help="draw a chart (.svg, .png); needs matplotlib")
     return parser
 

@@ -58,7 +58,7 @@ def progress(row: Record) -> str:
     return "\n".join(lines)
 
 
-def markdown(run: Record) -> str:
+def markdown(run: Record, with_table: bool = True) -> str:
     """The first seed's table, then every seed's summary."""
     machine, rows = run["machine"], run["rows"]
     software = ", ".join(f"{name} {version}" for name, version in machine["software"].items())
@@ -70,8 +70,9 @@ def markdown(run: Record) -> str:
     widths = [max(map(len, column)) for column in filled]
     table = ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in zip(*filled)]
     legend = "Wall ms a step, and peak memory" if whole_steps else "Each pair is forward / forward + backward"
-    heading = f"{machine['device']}; {software}. {legend}.\n\n`{run['command']}`"
-    return "\n\n".join(filter(None, [heading, "\n".join(table), "\n".join(f"- {line}" for line in _summary(run))]))
+    heading, summary = f"{machine['device']}; {software}.", "\n".join(f"- {line}" for line in _summary(run))
+    parts = [f"{heading} {legend}." if with_table else heading, f"`{run['command']}`", "\n".join(table) * with_table]
+    return "\n\n".join(filter(None, [*parts, summary]))
 
 
 def _call_columns(shown: list[Record]) -> dict[str, list[str]]:
@@ -125,9 +126,9 @@ def _summary(run: Record) -> Iterable[str]:
         yield from (f"`{row['name']}`: {note}." for row in rows if (note := row["results"][OURS].get("note")))
         if run["suite"] == "steps":
             yield from _step_summary(seed, rows)
-        if run["suite"] in ("interfaces", "steps"):
-            continue
-        if run["suite"] == "models":
+        elif run["suite"] == "interfaces":
+            yield from _call_summary(f"Seed {seed}", [row for row in rows if speedup(row, "forward")])
+        elif run["suite"] == "models":
             drawn = [row for row in rows if row["name"].startswith(models.DRAWN)]
             yield from _call_summary(f"Seed {seed}, real models", [row for row in rows if row not in drawn])
             yield from _call_summary(f"Seed {seed}, drawn calls", drawn)
