@@ -173,7 +173,7 @@ class Compiler:
                 constants.get("num_stages"),
             )
         with contextlib.ExitStack() as patches:
-            if self.binary:
+            if self.binary or not config:  # a small kernel may come up in just one case
                 needs |= self.measured(self.compile(variant))
             else:
                 patches.enter_context(mock.patch.object(ASTSource, "make_ir", lambda *a: self.shared_front_end(*a)))

@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -21,21 +22,11 @@ from tests.sass import undefined_reads
 
 BUILT = {
     *("forward", "query_gradient", "key_gradients", "_fill_table", "_classify", "_classify_ranges", "_add_up"),
-    *(
-        "_list",
-        "_gather",
-        "_count",
-        "_number",
-        "merge_forward",
-        "merge_backward",
-        "_rotate",
-        "_statistics",
-        "_gradient",
-    ),
-    *("_add_lengths", "_count_starts", "_list_starts"),
-    *("_block_means", "_block_merits", "_best_blocks", "_append"),
+    *("_list", "_gather", "_count", "_number", "merge_forward", "merge_backward", "_rotate", "_statistics"),
+    *("_gradient", "_block_means", "_block_merits", "_best_blocks"),
 }
 ASSERTING = {"_cache_offsets", "_same_offsets", "_valid_offsets"}
+AFTER_ASSERTS = {"_append"}  # like them, it runs on NVIDIA alone
 TENSOR_MEMORY_COLUMNS = 512
 # ComfyUI-Zluda sets the first, and the second is Triton 3.10's default. Neither may reach our kernels.
 HOSTILE = {"TRITON_DEBUG": "1", "TRITON_DEFAULT_FP_FUSION": "0"}
@@ -57,7 +48,8 @@ def test_the_kernels_build_and_fit(table, tmp_path):
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     for arch in targets:
         own = [one for one in kernels if one["target"] == arch]
-        assert {one["kernel"] for one in own if "spilled_bytes" in one} >= BUILT
+        built = {one["kernel"] for one in own if "spilled_bytes" in one}
+        assert built >= BUILT | (AFTER_ASSERTS if arch[:2] == "sm" else set())
         for name in ("forward", "query_gradient", "key_gradients", "bias_gradient"):
             assert {one["row"] for one in own if one["kernel"] == name and one["shared"] > 0} >= TABLES[table].keys()
         assert [one for one in own if one["shared"] > TARGETS[arch][1]] == []
@@ -98,7 +90,9 @@ def test_amd_kernels_are_not_specialised_to_small_tensors():
     """A compiled kernel serves every later tensor of its dtype, so it must not assume 32-bit offsets."""
     from triton.backends.amd.compiler import HIPBackend
 
+    from anyattn.kernels.buffer import Buffer
     from anyattn.kernels.launch import _example
 
-    assert HIPBackend.is_within_2gb(torch.ones(4))
-    assert not HIPBackend.is_within_2gb(_example(torch.ones(4), 3))
+    small = torch.ones(4)
+    assert HIPBackend.is_within_2gb(small)
+    assert not HIPBackend.is_within_2gb(_example(Buffer(mock.MagicMock(), 0, small.shape, (1,), small.dtype), 3))
