@@ -48,6 +48,7 @@ class Step:
         documents_used: what the caller said of documents has reached a mask or an attention call.
         watch: a `Watch`, on a model's first call of this kind.
         unpadding: a `Pass`, under `unpad_model`.
+        host_bound: `unpad_model` has left it padded, since the device waits for the host.
     """
 
     def __init__(self, arguments: dict[str, Any], watch: Any = None) -> None:
@@ -57,6 +58,7 @@ class Step:
         self.built: dict[tuple[int, ...], tuple[Any, Any]] = {}
         self.watch = watch
         self.unpadding: Any = None
+        self.host_bound = False
 
 
 class Call:

@@ -18,7 +18,8 @@ from anyattn.core.packing import Packing
 from anyattn.core.range_mask import RangeMask
 from anyattn.shims.transformers.host import must_not_sync
 
-_OFFSETS, _KEYS, _NOTHING, _ROWS, _RANGES, _RANGES_AND_OFFSETS = range(6)
+_OFFSETS, _KEYS, _NOTHING, _ROWS, _HOST_BOUND_KEYS, _RANGES, _RANGES_AND_OFFSETS = range(7)
+_FLAGS = _KEYS, _ROWS, _HOST_BOUND_KEYS
 
 
 class Layout(NamedTuple):
@@ -30,6 +31,7 @@ class Layout(NamedTuple):
     packing: Packing | None = None  # over the flattened batch
     ranges: RangeMask | None = None  # one for each key
     rows: Packing | None = None  # of those real keys, where the padded queries may be left out too
+    host_bound: bool = False  # there are only those keys to hide, in a step that waits for the host
 
 
 # By storage, so that a detached mask finds its layout too. Any other copy is decoded again, to the same result.
@@ -40,13 +42,18 @@ def is_compact(mask: Any) -> bool:
     return isinstance(mask, Tensor) and mask.dtype == torch.int32 and mask.dim() == 4
 
 
+def is_host_bound(mask: Any) -> bool:
+    return is_compact(mask) and (mask.shape[1] - 1) // 2 == _HOST_BOUND_KEYS
+
+
 def encode(layout: Layout, device: torch.device) -> Tensor:
-    causal, reach, keys, packing, ranges, real_rows = layout
+    causal, reach, keys, packing, ranges, real_rows, host_bound = layout
     form, values = _NOTHING, torch.empty(0, dtype=torch.int32, device="cpu")
     if packing is not None:
         form, values = _OFFSETS, F.pad(packing.lengths.cumsum(0, dtype=torch.int32), (1, 0))
     elif keys is not None:
-        form, values = _KEYS if real_rows is None else _ROWS, keys.flatten().int()
+        form = _HOST_BOUND_KEYS if host_bound else _KEYS if real_rows is None else _ROWS
+        values = keys.flatten().int()
     if ranges is not None:
         parts = [ranges.starts.flatten(), ranges.ends.flatten(), values.to(device, non_blocking=True)]
         form, values = _RANGES if packing is None else _RANGES_AND_OFFSETS, torch.cat(parts)
@@ -69,13 +76,13 @@ def decode(mask: Tensor, batch: int, kv_length: int) -> Layout:
             return known[1]
     kind, width, count = int(mask.shape[1]), int(mask.shape[3]), batch * kv_length
     form, values = (kind - 1) // 2, mask.flatten()
-    fits = form not in (_KEYS, _ROWS) or mask.shape[2] == _rows(count, kind, width)
+    fits = form not in _FLAGS or mask.shape[2] == _rows(count, kind, width)
     if mask.shape[0] != 1 or form > _RANGES_AND_OFFSETS or not fits:
         raise ValueError(
             f"a layer's attention_mask must be bool or additive, and broadcast to [{batch}, H, Sq, {kv_length}], "
             f"got {mask.dtype} of shape {tuple(mask.shape)}"
         )
-    keys = values[:count].view(batch, 1, 1, kv_length) > 0 if form in (_KEYS, _ROWS) else None
+    keys = values[:count].view(batch, 1, 1, kv_length) > 0 if form in _FLAGS else None
     rows = Packing.from_mask(keys[:, 0, 0]) if keys is not None and form == _ROWS and readable else None
     packing = ranges = None
     if form >= _RANGES:
@@ -89,7 +96,8 @@ def decode(mask: Tensor, batch: int, kv_length: int) -> Layout:
         packing = Packing.from_lengths(offsets[offsets >= 0].diff())
     elif form in (_OFFSETS, _RANGES_AND_OFFSETS):
         packing = Packing.from_cu_seqlens(torch.where(values < 0, values.amax(), values))
-    return Layout(kind % 2 == 0, None if width == 1 else width - 2, keys, packing, ranges, rows)
+    reach = None if width == 1 else width - 2
+    return Layout(kind % 2 == 0, reach, keys, packing, ranges, rows, form == _HOST_BOUND_KEYS)
 
 
 def _rows(count: int, kind: int, width: int) -> int:

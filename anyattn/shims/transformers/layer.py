@@ -11,9 +11,10 @@ from anyattn.core.packing import Packing
 from anyattn.core.range_mask import RangeMask
 from anyattn.ops.attention import attention
 from anyattn.ops.padding import pad, unpad
+from anyattn.ops.sdpa import sdpa
 from anyattn.shims.transformers import stated
 from anyattn.shims.transformers.calls import once_in_a_step, running
-from anyattn.shims.transformers.compact import Layout, decode, is_compact
+from anyattn.shims.transformers.compact import Layout, decode, is_compact, is_host_bound
 from anyattn.shims.transformers.documents import as_packing, fitting_ids, restarts, same_document
 
 # A layer keyword, the `Packing` of the batch's rows: the layer's tokens are unpadded, but its masks and biases are not.
@@ -21,6 +22,7 @@ UNPADDED = "unpadded_rows"
 # Another, the tree that its tokens form.
 SHARED = "shared_prefixes"
 
+_BEYOND_SDPA = "softcap", "s_aux", "sinks", "position_bias", "indices", UNPADDED, SHARED, *stated.KEYWORDS
 _REFUSED = {
     "block_indices": "a selection of key blocks",
     "head_mask": "a factor on each head's weights",
@@ -44,6 +46,11 @@ def attend(
             raise ValueError(f'attn_implementation="anyattn" cannot honour {name}, {meaning}; use "eager"')
     if query.dim() != 4:
         raise ValueError(f"query must be [B, H, Sq, D], got shape {tuple(query.shape)}")
+    if attention_mask is not None and is_host_bound(attention_mask) and _is_plain(module, kwargs):
+        # `sdpa` hands a short call to torch's C++.
+        layout, grouped = decode(attention_mask, len(key), key.shape[2]), query.shape[1] != key.shape[1]
+        out = sdpa(query, key, value, layout.keys, dropout or 0.0, layout.causal, scale=scaling, enable_gqa=grouped)
+        return out.transpose(1, 2).contiguous(), None
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     options: dict[str, Any] = {
         "scale": scaling,
@@ -53,8 +60,8 @@ def attend(
         "deterministic": bool(kwargs.get("deterministic")),
     }
     if not torch.compiler.is_compiling() and running.probe is not None:
-        if (out := running.probe.attend(q, k, v, attention_mask, kwargs)) is not None:
-            return out, None
+        if (probed := running.probe.attend(q, k, v, attention_mask, kwargs)) is not None:
+            return probed, None
         options["backend"] = "reference"  # a few tokens are not worth compiling a kernel for
     if wants_weights(kwargs, getattr(module, "config", None)):
         # Attention to the rows of the identity gives the weights.
@@ -68,6 +75,12 @@ def attend(
     # Such a batch has several rows, so the keys of cross attention, which are still padded, are told by theirs.
     q, k, v = [pad(x.squeeze(0), rows) if x.shape[0] == 1 else x for x in (q, k, v)]
     return unpad(_attend(module, q, k, v, attention_mask, options, kwargs), rows)[None], None
+
+
+def _is_plain(module: nn.Module, kwargs: dict[str, Any]) -> bool:
+    """Whether the layer asks for nothing that `sdpa` lacks."""
+    asks = any([kwargs.get(name) is not None for name in _BEYOND_SDPA]) or kwargs.get("deterministic")
+    return not (asks or wants_weights(kwargs, getattr(module, "config", None)) or in_context_parallel())
 
 
 def wants_weights(keywords: dict[str, Any], config: Any) -> bool:

@@ -261,6 +261,8 @@ def make_mask(
     if unpadding is not None and unpadding.needs_eagers(mask):
         return mask.additive()
     layout = mask.layout(call.step.host, may_skip=unpadding is None)
+    if layout is not None and call.step.host_bound and layout.keys is not None and layout.reach is None:
+        layout = layout._replace(host_bound=mask.square or not layout.causal)
     made = mask.visible() if layout is None else encode(layout, mask.device)
     if not traced and call.step.watch is not None:
         call.step.watch.follow(made, call.model, mask.additive)

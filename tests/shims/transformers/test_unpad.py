@@ -4,11 +4,13 @@ import copy
 import pickle
 import random
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
+import anyattn as aa
 from anyattn.shims.transformers import unpad_model
 from anyattn.shims.transformers.unpadding import head
 from tests.harness import DEVICE
@@ -236,6 +238,18 @@ def test_a_step_that_the_host_bounds_runs_padded(monkeypatch):
         assert_step(ours, eager, inputs)
         assert (seen[-1] == 30) == ("the host bounds" in (handle.last_call or ""))
     assert seen == [30, 30, 20, 30, 20]
+
+
+@pytest.mark.parametrize("padding", ["right", "left"])
+@pytest.mark.parametrize(
+    "name, by_torch", [("bert", True), ("llama", True), ("bart", True), ("gemma2", False), ("t5", False)]
+)
+def test_a_step_that_the_host_bounds_attends_through_sdpa_if_it_can(monkeypatch, name, by_torch, padding):
+    monkeypatch.setattr("anyattn.shims.transformers.unpadding.state.device_share", lambda *_: 0.5)
+    monkeypatch.setattr("anyattn.shims.transformers.layer.sdpa", spy := mock.Mock(wraps=aa.sdpa))
+    ours, eager, _ = unpadded(name)
+    assert_step(ours, eager, batch(padding))
+    assert spy.called == (name == "llama" if OLD else by_torch)  # the others make their own masks in transformers 4
 
 
 def test_a_loss_that_reads_the_logits_in_its_own_way():

@@ -47,7 +47,7 @@ class Unpadding:
             weight = next(model.parameters())
             tokens = max(mask.numel(), getattr(call.arguments.get("labels"), "shape", torch.Size()).numel())
             share = device_share(evidence.parameters, len(modules), tokens, weight.dtype, device)
-            steps_aside = self._choice.steps_aside(share)
+            steps_aside = call.step.host_bound = self._choice.steps_aside(share)
             if steps_aside and drops_logits:  # logits that are one chunk anyway are left to the model
                 drops_logits = tokens * getattr(model.config, "vocab_size", 2**18) > ACCELERATOR_CHUNK_ELEMENTS
         if steps_aside and not (drops_logits or evidence.causal):  # a causal model's labels still need checking
