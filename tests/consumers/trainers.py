@@ -19,9 +19,15 @@ def test_the_loss_curve_is_the_same(runs, trainer):
     assert unpadded["tokens"] < 0.7 * padded["tokens"]
 
 
-def test_dpo_computes_each_prompt_once_with_shared_prefixes(program, runs):
-    padded, unpadded = (run["dpo"] for run in runs)
-    shared = program("train.py", "trainers", "dpo", options=["--share-prefixes"])["dpo"]
-    for curve in ("loss", "grad_norm"):
-        assert shared[curve] == pytest.approx(padded[curve], rel=1e-4)
+@pytest.fixture(scope="module")
+def sharing(program):
+    return program("train.py", "trainers", "dpo", "grpo", options=["--share-prefixes"])
+
+
+@pytest.mark.parametrize("trainer", ["dpo", "grpo"])
+def test_each_prompt_is_computed_once_with_shared_prefixes(runs, sharing, trainer):
+    padded, unpadded, shared = (run[trainer] for run in (*runs, sharing))
+    assert min(padded["grad_norm"]) > 0
+    assert shared["grad_norm"] == pytest.approx(padded["grad_norm"], rel=1e-4)
+    assert shared["loss"] == pytest.approx(padded["loss"], rel=1e-4, abs=1e-6)  # GRPO's advantages add up to 0
     assert shared["tokens"] < 0.85 * unpadded["tokens"]

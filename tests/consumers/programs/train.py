@@ -1,4 +1,4 @@
-"""Four trainers take a few steps on small pretrained models. Nothing here knows of anyattn.
+"""Trainers take a few steps on small pretrained models. Nothing here knows of anyattn.
 
 For each, it prints the losses, the gradients' norms, and how many tokens the first layer's MLP trained on.
 """
@@ -15,26 +15,8 @@ import transformers
 import trl
 
 DECODER, ENCODER = "distilbert/distilgpt2", "sentence-transformers/all-MiniLM-L6-v2"
-WORDS = [
-    "the",
-    "river",
-    "ran",
-    "past",
-    "an",
-    "old",
-    "mill",
-    "and",
-    "under",
-    "three",
-    "stone",
-    "bridges",
-    "before",
-    "it",
-    "reached",
-    "a",
-    "grey",
-    "sea",
-]
+SENTENCE = "the river ran past an old mill and under three stone bridges before it reached a grey sea"
+WORDS = SENTENCE.split()
 
 
 def text(row, longest=64):
@@ -80,6 +62,17 @@ def dpo(folder):
     return trl.DPOTrainer(DECODER, args=settings(trl.DPOConfig, folder), train_dataset=rows, peft_config=adapter)
 
 
+def grpo(folder):
+    """The prompts are padded on the left, and each has two sampled completions."""
+
+    def vowels(completions, **_):
+        return [sum(map(completion.count, "aeiou")) / 10 for completion in completions]
+
+    options = {"num_generations": 2, "max_completion_length": 6, "model_init_kwargs": without_dropout(DECODER)}
+    arguments, rows = settings(trl.GRPOConfig, folder, **options), table(prompt=lambda row: text(row, 24))
+    return trl.GRPOTrainer(DECODER, vowels, arguments, train_dataset=rows)
+
+
 def embeddings(folder):
     model = st.SentenceTransformer(ENCODER, config_kwargs=without_dropout(ENCODER))
     loss = st.sentence_transformer.losses.MultipleNegativesRankingLoss(model)
@@ -102,5 +95,5 @@ def train(build):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    chosen = [build for build in (stock, sft, dpo, embeddings) if build.__name__ in sys.argv or not sys.argv[1:]]
+    chosen = [build for build in (stock, sft, dpo, grpo, embeddings) if build.__name__ in sys.argv or not sys.argv[1:]]
     print(json.dumps({build.__name__: train(build) for build in chosen}))
