@@ -95,6 +95,7 @@ def test_another_librarys_patch_on_top_survives(x):
         F.scaled_dot_product_attention = TORCH
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_subclasses_and_nested_tensors_go_to_the_original(x):
     class Marked(torch.Tensor):
         pass

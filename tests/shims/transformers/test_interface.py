@@ -182,6 +182,8 @@ def test_position_ids_of_an_image_do_not_mark_documents():
     ],
 )
 def test_what_a_layer_cannot_honour_is_an_error(keywords, message):
+    if "position_ids" in keywords:  # a GPU would check them by an assertion, which ends the process
+        keywords = {**keywords, "position_ids": keywords["position_ids"].cpu()}
     with pytest.raises((ValueError, TypeError), match=message):
         attend(LAYER, *qkv(), **keywords)
 

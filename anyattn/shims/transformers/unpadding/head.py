@@ -211,6 +211,7 @@ class Logits:
                 return _summed_loss(_apply(self._per_row, head(piece)), piece_labels)
 
             *early, last = zip(pieces, labels.tensor_split(len(pieces)))
+            # `F.linear_cross_entropy` is no faster on a CPU, returns a 16-bit sum, and takes no softcap.
             # The last piece's backward runs first, so it alone may keep its logits.
             losses = [checkpoint(loss_of, *piece, use_reentrant=False) for piece in early]
             total = sum(losses, loss_of(*last))
