@@ -14,6 +14,7 @@ import triton
 _TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,5})\*/\s+(?:@\S+ )?(\S+) ?(.*?);")
 _FEED_DESCRIPTORS = ("UIADD3", "HGMMA", "UMOV", "ULOP3", "ULEA")
+_COPIES = ("UMOV", "MOV", "R2UR")
 _PREDICATE_FIRST = ("R2UR", "ULOP3", "ELECT")  # these may write a predicate, and then the register
 _WRITE_NOTHING = ("UTMA", "UBLK")
 
@@ -32,34 +33,46 @@ def _destination(opcode, operands):
     return place if is_uniform and not opcode.startswith(_WRITE_NOTHING) else None
 
 
+def _registers(opcode, operands):
+    """Those that these operands may stand for."""
+    text = " ".join(operands)
+    firsts = re.findall(r"\b(U?R)(\d+)", text)
+    spans = [8 if "[" in text else 2 if ".64" in opcode or "WIDE" in opcode else 1] * len(firsts)
+    if axes := re.match(r"UTMALDG\.(\d)D", opcode):  # two addresses and the coordinates, then the descriptor's address
+        spans[:2] = 2 + int(axes[1]), 2
+    return [f"{kind}{int(first) + n}" for (kind, first), span in zip(firsts, spans) for n in range(span)]
+
+
 def undefined_reads(listing):
-    """The offending instructions of a `cuobjdump -sass` listing. It goes by the order of the text, not of branches."""
-    written, found, copies = set(), [], {}  # a copy does no harm if it is overwritten before anything may read it
+    """The offending instructions of a `cuobjdump -sass` listing. It goes by the order of the text, not of branches.
+
+    ptxas saves and restores pairs of which only half is set. So a copy is followed through other copies, and counts
+    only if something else reads it, or if a uniform register holds it at a branch.
+    """
+    written, found, copies = set(), [], {}
     for address, opcode, text in _INSTRUCTION.findall(listing):
         operands = [operand.strip() for operand in text.split(",")]
-        place = _destination(opcode, operands)
-        destination = None if place is None else int(operands.pop(place)[2:])
+        place = 0 if re.fullmatch(r"R\d+", operands[0]) else _destination(opcode, operands)
+        destination = None if place is None else operands.pop(place)
         read = {
-            int(number) + offset
+            f"UR{int(number) + offset}"
             for operand in operands
             for number in re.findall(r"UR(\d+)", operand)
             for offset in ((2, 3) if "gdesc" in operand else (0,))  # the second operand's descriptor is always read
         }
-        span = 8 if "[" in text else 2 if ".64" in opcode or "WIDE" in opcode else 1
-        for number in re.findall(r"UR(\d+)", " ".join(operands)):
-            found += [copies.pop(one) for one in range(int(number), int(number) + span) if one in copies]
-        if opcode.startswith(("BRA", "BRX")):
-            found, copies = found + list(copies.values()), {}
-        copies.pop(destination, None)
+        carried = [copies[one] for one in _registers(opcode, operands) if one in copies]
         if opcode.startswith(_FEED_DESCRIPTORS) and not read <= written:
-            fault = f"{address} {opcode} {text}".strip()
-            if opcode == "UMOV":
-                copies[destination] = fault
-            else:
-                found.append(fault)
+            carried.append(f"{address} {opcode} {text}".strip())
+        copies.pop(destination, None)
+        if carried and opcode in _COPIES:
+            copies[destination] = carried[0]
+        else:
+            found += carried
+        if opcode.startswith(("BRA", "BRX")):
+            found += [copies.pop(one) for one in [*copies] if one.startswith("UR")]
         if destination is not None:
-            written |= {destination, destination + (".64" in opcode or "WIDE" in opcode)}
-    return found + list(copies.values())
+            written |= {*_registers(opcode, [destination])[: 1 + (".64" in opcode or "WIDE" in opcode)]}
+    return list(dict.fromkeys(found + [fault for one, fault in copies.items() if one.startswith("UR")]))
 
 
 def _successors(instructions):

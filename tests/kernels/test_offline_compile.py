@@ -86,6 +86,20 @@ def test_a_descriptor_from_an_unwritten_register_is_found():
     assert undefined_reads(listing.format("NOP ;"))[0].startswith("0040 HGMMA")
 
 
+def test_an_undefined_value_is_followed_through_copies():
+    listing = """
+        /*0010*/  UMOV UR6, 0x2 ;
+        /*0020*/  UMOV UR20, UR9 ;
+        /*0030*/  MOV R7, UR20 ;
+        /*0040*/  UMOV UR20, 0x1 ;
+        /*0050*/  R2UR UR7, R7 ;
+        /*0060*/  {}
+        /*0070*/  HGMMA.64x32x16.F32.BF16 R24, R32, gdesc[UR4], R24 ;
+    """
+    assert undefined_reads(listing.format("NOP ;")) == ["0020 UMOV UR20, UR9"]
+    assert undefined_reads(listing.format("UMOV UR7, 0x40000040 ;")) == []
+
+
 def test_amd_kernels_are_not_specialised_to_small_tensors():
     """A compiled kernel serves every later tensor of its dtype, so it must not assume 32-bit offsets."""
     from triton.backends.amd.compiler import HIPBackend

@@ -311,3 +311,11 @@ def test_compiles_once_for_every_length(kind):
             check([q, k, k + 1], mask > 0, function=compiled, enable_gqa=True)
         else:
             check([q, k[0, 0], k[1, :1], mask], function=compiled)
+
+
+@pytest.mark.parametrize("length", [4, 300])
+def test_a_mask_and_is_causal_both_apply(length):
+    q, k, v = (randn(2, 2, length, 16) for _ in range(3))
+    keys = (torch.arange(length, device=DEVICE) != 2).view(1, 1, 1, -1)
+    both = keys & torch.ones(length, length, dtype=torch.bool, device=DEVICE).tril()
+    torch.testing.assert_close(aa.sdpa(q, k, v, keys, is_causal=True), formula(q, k, v, both), atol=1e-4, rtol=1e-4)

@@ -37,13 +37,14 @@ def reads_mask(call: Call) -> bool:
 
 def find(platform: Platform, call: Call, arguments: Arguments) -> Way | None:
     kernels = _acceptable_kernels(platform, call, arguments)
-    chosen = sdpa.chosen_kernel(*arguments) if kernels else None
-    if chosen in kernels:
+    query, key, value, mask, dropout_p, is_causal, _, gqa = arguments
+    if not kernels or (is_causal and mask is not None):  # from 2.14, torch refuses the two together on every kernel
+        return None
+    if (chosen := sdpa.chosen_kernel(*arguments)) in kernels:
         return functools.partial(_by_function, kernels[chosen])
     if chosen != SDPBackend.CUDNN_ATTENTION.value:
         return None
     # Torch would take cuDNN, which this call must not meet. Its other operators can be called by name.
-    query, key, value, mask, dropout_p, is_causal, _, gqa = arguments
     given = cuda.SDPAParams(query, key, value, mask, dropout_p, is_causal, gqa)
     if SDPBackend.FLASH_ATTENTION.value in kernels and query.shape[-1] % 8 == 0 and cuda.can_use_flash_attention(given):
         return _by_flash
@@ -107,9 +108,8 @@ def _acceptable_kernels(platform: Platform, call: Call, arguments: Arguments) ->
         if _fused_is_exact(call, arguments)
     }
     small = _scores(call) <= (_MATH_SCORES if ours is reference or call.bias_grad else _MATH_SCORES // 16)
-    raises = mask is not None and call.right == 0
     unfused = call.q.is_cpu or ours is reference
-    if small and unfused and not raises and not allowed.excludes(reference.name):
+    if small and unfused and not allowed.excludes(reference.name):
         kernels[SDPBackend.MATH.value] = "torch:math"
     return kernels
 
