@@ -66,9 +66,9 @@ def test_a_backward_follows_its_forward_past_an_edit_that_torch_does_not_count()
 
 
 def test_indices_rewritten_after_unpad_input():
-    x = torch.randn(1, 4, 3)
+    x = torch.randn(1, 4, 3, device=DEVICE)
     tokens, indices, *_ = aa.unpad_input(x, torch.tensor([[1, 1, 0, 0]]))
-    WRITERS["numpy"](indices, [2, 3])
+    WRITERS["data"](indices, [2, 3])
     assert torch.equal(aa.pad_input(tokens, indices, 1, 4), torch.cat([0 * x[:, :2], x[:, :2]], 1))
 
 

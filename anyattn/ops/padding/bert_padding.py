@@ -17,7 +17,8 @@ from anyattn.dispatch.padding.host_rows import INDEXABLE
 from anyattn.dispatch.padding.rows import gather
 from anyattn.platforms.selection import platform_for
 
-# For the indices that `unpad_input` returned: the token at each padded position, `[B, S]`.
+# For the indices that `unpad_input` returned: the token at each padded position, `[B, S]`. Only on the host, where an
+# edit that torch does not count can still be seen.
 _slots: TensorMemo[Tensor] = TensorMemo()
 
 
@@ -35,7 +36,8 @@ def unpad_input(
     packing, lengths = packing_of_mask(kept)
     tokens = platform_for(hidden_states.device).unpad(hidden_states, packing)  # the device has idled since the sync
     indices, slots = packing.padded_maps()
-    _slots.put(indices, slots)
+    if indices.is_cpu:
+        _slots.put(indices, slots)
     used = lengths if unused_mask is None else mask.bool().sum(1, dtype=torch.int32)
     return tokens, indices, packing.parts[0], packing.max_length, used
 
@@ -49,7 +51,7 @@ def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
     """input: `[N, ...]` -> `[len(indices), ...]`. The gradients of a repeated index add up."""
     _check("input", input, 1, "[N, ...]")
     rows = input.shape[0]
-    if not _too_small_for_a_map(input, rows) and (slots := _known_slots(indices, (rows,), input)) is not None:
+    if (slots := _known_slots(indices, (rows,), input)) is not None:
         return gather(input, 1, indices, slots)
     return input.index_select(0, _checked(indices, rows, input))
 
