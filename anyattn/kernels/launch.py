@@ -300,7 +300,7 @@ class _Signers(dict[type, Callable[[Any], Any]]):
 
 
 _SIGNERS = _Signers(
-    {Buffer: _sign_pointer, Address: _sign_pointer, **dict.fromkeys((int, float, bool, type(None)), type), str: str}
+    {Buffer: _sign_pointer, Address: _sign_pointer, **dict.fromkeys((int, float, bool, type(None)), type)}
 )
 
 
