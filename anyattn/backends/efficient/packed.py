@@ -19,6 +19,7 @@ from anyattn.backends.efficient import operator
 from anyattn.backends.efficient.operator import MOST_DROPOUT_SCORES, Launch
 from anyattn.core.call import Attended, Call, Gradients
 from anyattn.core.packing import Packing
+from anyattn.core.positions import locate
 
 _MOST_SPREAD = 8  # the longest sequence over the mean, up to which offsets are used
 _FREE_PADDING = 4096  # tokens, which cost less than one more launch
@@ -73,9 +74,7 @@ class _Offsets:
 
     def __init__(self, packing: Packing) -> None:
         self.offsets, self.total, self.longest = packing.cu_seqlens, packing.host_offsets[-1], packing.max_length
-        tokens = torch.arange(self.total, dtype=torch.int32, device=self.offsets.device)
-        self.sequence = torch.searchsorted(self.offsets[1:], tokens, right=True)
-        self.position = (tokens - self.offsets[self.sequence]).long()
+        self.sequence, self.position = locate(self.offsets, self.total)
 
     def launches(self, call: Call) -> list[Launch]:
         q, k, v = (dense(x[None, : self.total]) for x in _operands(call))  # its backward strides in 32 bits
