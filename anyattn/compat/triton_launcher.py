@@ -1,7 +1,6 @@
 """Compiles and starts a Triton kernel below its public launcher, whose Python outlasts a small kernel."""
 
 import contextlib
-import copy
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -35,10 +34,8 @@ def new_descriptor(kind: type, **fields: Any) -> Any:
     return descriptor
 
 
-def with_base(descriptor: Any, base: Any) -> Any:
-    moved = copy.copy(descriptor)
-    moved.base = base
-    return moved
+def with_fields(descriptor: Any, base: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
+    return new_descriptor(type(descriptor), **vars(descriptor) | {"base": base, "shape": shape, "strides": strides})
 
 
 class Launcher(NamedTuple):
@@ -79,13 +76,13 @@ def _tensor_map_encoder(form: dict[str, Any]) -> Encoder:
     utils = driver.active.utils
     encode = getattr(utils, "fill_tma_descriptor_tiled", None) or utils.fill_tma_descriptor
     element = form["swizzle"], form["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[form["elem_type"]], form["block_size"]
-    return lambda x: (encode, (*element, x.shape, x.strides, int(x.padding == "nan")), (*x.shape, *x.strides))
+    return lambda x: (encode, (*element, (*x.shape,), (*x.strides,), int(x.padding == "nan")), (*x.shape, *x.strides))
 
 
 def whole_descriptor(x: Any) -> tuple[Callable[..., Any], tuple[Any, ...], tuple[int, ...]]:
     """The `Encoder` for a launcher that has none."""
-    dtype, bare = x.base.dtype, with_base(x, None)
-    return lambda address: with_base(bare, Address(address, dtype)), (), ()
+    dtype, bare = x.base.dtype, with_fields(x, None, (), ())
+    return lambda at, *layout: with_fields(bare, Address(at, dtype), *layout), ((*x.shape,), (*x.strides,)), ()
 
 
 @contextlib.contextmanager

@@ -1,14 +1,12 @@
 """Rows that a GPU can load in vectors of 16 bytes."""
 
-import math
-
 from torch import Tensor
 
 
 def _is_aligned(x: Tensor) -> bool:
     """Whether the last axis is contiguous, starts on 16 bytes, and the others step by multiples of 8 elements."""
     strides = x.stride()
-    return strides[-1] == 1 and math.gcd(8, *strides[:-1]) == 8 and x.data_ptr() % 16 == 0
+    return strides[-1] == 1 and not any([stride % 8 for stride in strides[:-1]]) and x.data_ptr() % 16 == 0
 
 
 def with_aligned_rows(x: Tensor, broadcasts: bool = True) -> Tensor:

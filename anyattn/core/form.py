@@ -1,6 +1,6 @@
 """A call without its tensors, which is what a plan keeps of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -29,6 +29,8 @@ class Form:
         self.block_size: Any = call.block_mask and call.block_mask.block_size
         for at in self.places:
             self.options[at - _FIRST_OPTION] = None
+        self.key = heads_first, self.scale, self.block_size, *self.options, *self.names
+        self.plans: dict[Hashable, Any] = {}  # what backends keep for its calls of any length
 
     def tensors(self, call: Call) -> list[Tensor]:
         extras: list[Any] = [call[at] for at in self.places]

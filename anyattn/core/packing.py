@@ -299,9 +299,11 @@ class Packing:
             self._host_offsets = offsets
         return self._host_offsets
 
-    def sorted_lengths(self) -> list[int] | None:
+    def sorted_lengths(self) -> tuple[int, ...] | None:
         """`lengths` in rising order, if a plan may depend on them."""
-        return self.cached("sorted", lambda: sorted(differences(self.host_offsets))) if self.knows_lengths else None
+        if not self.knows_lengths:
+            return None
+        return self.cached("sorted", lambda: tuple(sorted(differences(self.host_offsets))))
 
     def as_ranges(self, total: int) -> tuple["Packing", Tensor, Tensor]:
         """A tree as backends see it: a sequence for each root, `Call.ranges` and `Call.positions`. It needs no sync."""

@@ -30,6 +30,11 @@ def signature(values: Iterable[Any]) -> tuple[Any, ...]:
         raise UnsignedError(error) from None
 
 
+def kind(signed: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A signature without its sizes and strides."""
+    return tuple([(len(x[0]), x[2:]) if type(x) is tuple else x for x in signed])
+
+
 def _no_address(x: Tensor) -> int:
     if is_zeros(x):
         raise UnsignedError("autograd's tensor of zeros has no memory")

@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from anyattn.core.memory import with_memory
-from anyattn.core.signature import UnsignedError, signature
+from anyattn.core.signature import UnsignedError, kind, signature
 from anyattn.dispatch import cache
 
 
-def run(launcher: Callable[..., Sequence[Any] | None], *arguments: Any) -> list[Any]:
+def run(launcher: Callable[..., Sequence[Any] | None], *arguments: Any) -> Sequence[Any]:
     """`launcher(*arguments)`, by its plan. They are tensors, the first among them, and constants.
 
     Raises KernelError, before anything has run, if a kernel does not compile or load.
@@ -20,18 +20,22 @@ def run(launcher: Callable[..., Sequence[Any] | None], *arguments: Any) -> list[
     except UnsignedError:
         arguments = tuple([_plain(x) if isinstance(x, Tensor) else x for x in arguments])
         key = launcher, signature(arguments)
-    return (cache.entries.get(key) or cache.keep(key, plan(launcher, arguments))).run(arguments)
+    return (cache.entries.get(key) or cache.keep(key, planned(launcher, arguments)))(arguments)
 
 
-def plan(launcher: Callable[..., Sequence[Any] | None], arguments: Sequence[Any]) -> Any:
-    """A new plan, ready to run on arguments of this signature."""
+def planned(launcher: Callable[..., Sequence[Any] | None], arguments: Sequence[Any]) -> Callable[..., Sequence[Any]]:
+    """What runs it on any arguments of this signature."""
     from anyattn.kernels.launch import compile_side_by_side
-    from anyattn.kernels.plan import Plan
+    from anyattn.kernels.plan import Plan, Plans
 
-    new = Plan(arguments)
-    results = launcher(*new.inputs) or ()
-    compile_side_by_side(new.variants)
-    return new.load(results)
+    def make(varying: set[int]) -> Plan:
+        new = Plan(arguments, varying=varying)
+        results = launcher(*new.inputs) or ()
+        compile_side_by_side(new.variants)
+        return new.load(results)
+
+    key = Plans, launcher, kind(signature(arguments))
+    return (cache.entries.get(key) or cache.keep(key, Plans())).fitted(arguments, (None, None), make)
 
 
 def _plain(x: Tensor) -> Tensor:

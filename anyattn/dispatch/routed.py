@@ -16,7 +16,7 @@ from anyattn.core.dropout import noise_of, noise_size
 from anyattn.core.errors import KernelError
 from anyattn.core.form import Form, Packings
 from anyattn.core.memory import savable, with_memory
-from anyattn.dispatch import formula, routing
+from anyattn.dispatch import cache, formula, routing
 
 
 class Routed:
@@ -24,7 +24,8 @@ class Routed:
 
     def __init__(self, platform: routing.Platform, call: Call, name: str | None, heads_first: bool = False) -> None:
         """`call` is placed. A backend whose kernel does not compile or load is refused, and the next one tried."""
-        self.form, self.training, self._platform, self._name = Form(call, heads_first), call.training, platform, name
+        form, self.training, self._platform, self._name = Form(call, heads_first), call.training, platform, name
+        self.form: Form = cache.entries.get(key := (form.key, cache.epoch)) or cache.keep(key, form)
         self._ranks = [x.dim() for x in self.form.tensors(call)[3:] if x is not None]
         self._noise_size = noise_size(call.q, call.k) if call.dropout > 0 else 0
         if call.dropout > 0 and call.noise is None:

@@ -18,10 +18,11 @@ from triton.runtime.jit import JITFunction
 from anyattn.compat import triton_launcher
 from anyattn.compat.tensors import current_gpu, empty_on_gpu
 from anyattn.compat.triton_launcher import TRITON_VERSION as TRITON_VERSION
-from anyattn.compat.triton_launcher import Address, Launcher, with_base
+from anyattn.compat.triton_launcher import Address, Launcher, with_fields
 from anyattn.core import settings
 from anyattn.core.errors import KernelError
 from anyattn.kernels.buffer import Buffer
+from anyattn.kernels.formulas import Length, formula, settled
 
 Grid = tuple[int, ...]
 
@@ -75,7 +76,7 @@ def variant(kernel: Any, device: torch.device, arguments: dict[str, Any]) -> tup
     key = id(kernel), device, tuple([_SIGNERS[type(x)](x) for x in values]), tuple(arguments.items())
     found = _variants.get(key)
     if found is None:
-        found = _variants[key] = Variant(kernel, device, [_example(x, 3) for x in values], arguments)
+        found = _variants[key] = Variant(kernel, device, [_example(x, 3) for x in values], _constant(arguments))
     return found, values
 
 
@@ -118,67 +119,37 @@ class Variant:
                 settings.logger().warning("%s", self.failure, exc_info=settings.logger().isEnabledFor(logging.DEBUG))
         raise KernelError(self.failure)
 
-    def bind(self, grid: Grid, values: list[Any]) -> Callable[[list[Any], list[int], Any], object]:
-        """One of a plan's steps."""
-        if self.launcher is not None:
-            return _Launch(self.launcher, grid, values, self.rest).start
-        return lambda tensors, *_: interpret(self.kernel, grid, [_filled(x, tensors) for x in values], self.constants)
+    def bind(self, plan: Any, grid: Grid, values: list[Any]) -> None:
+        """Adds the steps of one launch to a plan."""
+        formulas, launcher = plan.formulas, self.launcher
+        if launcher is None:
+            formulas.defer(self._interpret, formulas.pack(grid), *[_filled(plan, x) for x in values])
+            return
+        arguments: list[Any] = []
+        encoders = iter(launcher.encoders or ())
+        for x in values:
+            if _SIGNERS[type(x)] is _sign_descriptor:
+                encode, given, following = next(encoders, triton_launcher.whole_descriptor)(x)
+                arguments += formulas.defer(encode, *map(plan.operand, (x.base, *given))), *following
+            else:
+                arguments.append(plan.operand(x))
+        arguments = [formulas.pack(arguments + self.rest)] if launcher.nested else arguments + self.rest
+        formulas.defer(launcher.start, *(*grid, 1, 1)[:3], plan.stream, *launcher.fixed, *arguments)
+
+    def _interpret(self, grid: Grid, *values: Any) -> None:
+        interpret(self.kernel, grid, [*values], self.constants)
 
 
 def compile_side_by_side(variants: Iterable[Variant]) -> None:
-    """Fills Triton's caches for one GPU's variants. What fails here, `load` meets again and reports."""
+    """Loads one device's variants. What fails here, `load` reports when a call needs it."""
     lacking = [one for one in dict.fromkeys(variants) if not (one.is_loaded or one.failure)]
     if len(lacking) > 1 and TRITON_VERSION >= (3, 6) and (index := gpu_index(lacking[0].device)) is not None:
         with contextlib.suppress(Exception), torch.cuda.device(index), triton_launcher.compiling_side_by_side():
             for one in lacking:
                 one.compile()
-
-
-class _Launch:
-    """The launcher's whole list of arguments, and where in it a run's addresses go."""
-
-    def __init__(self, launcher: Launcher, grid: Grid, values: list[Any], rest: list[Any]) -> None:
-        self.function, self.call = launcher.start, [*(*grid, 1, 1)[:3], None, *launcher.fixed]
-        self.pointers: list[tuple[list[Any], int, int, int]] = []  # a list, a place in it, a slot, and bytes to add
-        self.tuples: list[tuple[list[Any], int, list[Any]]] = []  # a list, a place in it, and the fields to put there
-        self.descriptors: list[tuple[Any, ...]] = []
-        arguments, encoders = [] if launcher.nested else self.call, iter(launcher.encoders or ())
-        for x in values:
-            at = len(arguments)
-            arguments.append(x)
-            if _SIGNERS[type(x)] is _sign_descriptor:
-                encode, given, following = next(encoders, triton_launcher.whole_descriptor)(x)
-                self.descriptors.append((arguments, at, x.base.slot, x.base.offset, encode, given))
-                arguments[at:] = None, *following
-            else:
-                self._find_pointers(arguments, at)
-        arguments += rest
-        if launcher.nested:
-            self.call.append(arguments)
-
-    def _find_pointers(self, holder: list[Any], at: int) -> None:
-        x = holder[at]
-        if type(x) is Buffer:
-            self.pointers.append((holder, at, x.slot, x.offset))
-            holder[at] = None
-        elif isinstance(x, tuple):
-            fields, known = list(x), len(self.pointers)
-            for place in _open_fields(type(x)):
-                if fields[place] is not None:
-                    self._find_pointers(fields, place)
-            if len(self.pointers) > known:
-                self.tuples.append((holder, at, fields))
-                holder[at] = None
-
-    def start(self, tensors: list[Any], addresses: list[int], stream: Any) -> None:
-        for holder, at, slot, offset in self.pointers:
-            holder[at] = addresses[slot] + offset
-        for holder, at, fields in self.tuples:
-            holder[at] = tuple(fields)
-        for holder, at, slot, offset, encode, given in self.descriptors:
-            holder[at] = encode(addresses[slot] + offset, *given)
-        self.call[3] = stream
-        self.function(*self.call)
+    for one in lacking:
+        with contextlib.suppress(KernelError):
+            one.load()
 
 
 class Direct:
@@ -231,13 +202,14 @@ def interpret(kernel: Any, grid: Grid, values: list[Any], constants: dict[str, A
     kernel[grid](*map(_interpretable, values), **{name: _interpretable(x) for name, x in constants.items()})
 
 
-def _filled(x: Any, tensors: list[Any]) -> Any:
-    """An argument with tensors in place of its buffers."""
-    if type(x) is Buffer:
-        return x.plan.getter(x)(tensors)
+def _filled(plan: Any, x: Any) -> Any:
+    """An argument with each run's tensors in place of its buffers."""
     if isinstance(x, tuple):
-        return x._make([_filled(field, tensors) for field in x])  # type: ignore[attr-defined]
-    return with_base(x, _filled(x.base, tensors)) if hasattr(x, "block_shape") else x
+        return plan.formulas.defer(type(x), *[_filled(plan, field) for field in x])
+    if not hasattr(x, "block_shape"):
+        return plan.tensor(x)
+    layout = map(plan.formulas.pack, (x.shape, x.strides))
+    return plan.formulas.defer(functools.partial(with_fields, x), plan.tensor(x.base), *layout)
 
 
 def _interpretable(value: Any) -> Any:
@@ -254,15 +226,26 @@ def _runtime_parameters(kernel: Any) -> list[str]:
     return names
 
 
+def _constant(x: Any) -> Any:
+    """Without any `Length`."""
+    if isinstance(x, dict):
+        return {name: _constant(value) for name, value in x.items()}
+    return x._make(map(_constant, x)) if hasattr(x, "_fields") else settled(x)
+
+
 def _example(value: Any, integer: Any) -> Any:
     """The value with its constants marked, and its ints and buffers replaced by ones with nothing special in them."""
     if type(value) is Buffer:  # given a tensor under 2 GiB, AMD's compiler would address every later one in 32 bits
         return Address(value.data_ptr() % 16, value.dtype)
     if hasattr(value, "_fields"):
         fields = value._asdict().items()
-        return value._make(tl.constexpr(x) if name.isupper() else _example(x, 2**40 + 3) for name, x in fields)
+        return value._make(
+            tl.constexpr(_constant(x)) if name.isupper() else _example(x, 2**40 + 3) for name, x in fields
+        )
     if hasattr(value, "block_shape"):
-        return with_base(value, _example(value.base, integer))
+        layout = [[_example(x, integer) for x in listed] for listed in (value.shape, value.strides)]
+        return with_fields(value, _example(value.base, integer), *layout)
+    value = value.example if type(value) is Length else value
     return integer if type(value) is int else value
 
 
@@ -300,10 +283,11 @@ class _Signers(dict[type, Callable[[Any], Any]]):
 
 
 _SIGNERS = _Signers(
-    {Buffer: _sign_pointer, Address: _sign_pointer, **dict.fromkeys((int, float, bool, type(None)), type)}
+    {Buffer: _sign_pointer, Address: _sign_pointer, Length: lambda x: type(x.example)}
+    | dict.fromkeys((int, float, bool, type(None)), type)
 )
 
 
+@formula
 def cdiv(a: int, b: int) -> int:
-    """`triton.cdiv` costs microseconds on the host."""
     return -(-a // b)

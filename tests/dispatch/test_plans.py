@@ -325,7 +325,7 @@ def test_a_compiled_call_follows_offsets_whose_edits_leave_no_trace(offsets, lay
         tensors = leaves(12)
         got, expected = step(tensors, compiled, causal=True, **kept), step(tensors, causal=True, **packings)
         torch.testing.assert_close(got, expected, atol=2e-2, rtol=2e-2)
-    assert offsets == "host" or len(made) == 2 + 4 * 2 - 6 * (layout == "cross")
+    assert offsets == "host" or len(made) <= 2 + 2 * 2  # the compiled call's, and the eager one's before lengths vary
 
 
 def test_top_blocks_share_a_plan(made, all_kernels):

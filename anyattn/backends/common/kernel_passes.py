@@ -1,17 +1,15 @@
 """Both passes of a backend that runs our kernels, each as a plan."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from anyattn.backends.base import Backend, Passes
 from anyattn.core.call import Attended, Call, Gradients
-from anyattn.core.errors import KernelError
 from anyattn.core.form import Form, Packings
-from anyattn.core.signature import signature
+from anyattn.core.signature import kind, signature
 
 Launchers = tuple[Callable[[Call], Attended], Callable[..., Gradients]]  # of the forward and of the backward
 
@@ -43,37 +41,37 @@ class KernelBackend(Backend):
 
 class KernelPasses(Passes):
     def __init__(self, launchers: Launchers, form: Form, call: Call) -> None:
-        self.form, (launch_forward, self._launch_backward) = form, launchers
-        self._example: Call | None = call  # until it is loaded
-        self._class = launch_forward, call.traits().without_sizes(), form.heads_first
-        rehearses = call.q.is_meta or self._class not in _kernels().launch.rehearsed
-        self._plan = _kernels().plan.Plan(form.tensors(call), rehearses)
-        self._attended = form.forward(launch_forward, (call.packing, call.kv_packing), self._plan.inputs)
+        self.form, self._launchers, self._rehearses = form, launchers, call.q.is_meta
+        self._example: Any = call  # until it is loaded
+        self._heads = call.q.shape[-2:], call.k.shape[-2], call.v.shape[-1]
         self._backwards: dict[Hashable, Any] = {}  # saved tensors and gradients can come in any layout
 
     def kernels(self) -> dict[str, list[str]]:
-        plans = {"forward": self._plan, "backward": self._likely_backward()}
-        return {name: plan.launched for name, plan in plans.items() if plan is not None}
+        return {name: plan.launched for name, plan in zip(("forward", "backward"), self._drafts)}
 
     def variants(self) -> list[Any]:
         """The kernels that both passes compile."""
-        return self._plan.variants + getattr(self._likely_backward(), "variants", [])
+        return [one for plan in self._drafts for one in plan.variants]
 
     def load(self) -> "KernelPasses":
         """The first training call of a class also compiles its backward's kernels, and all of them side by side."""
-        if self._plan.rehearses or any([not one.is_loaded for one in self._plan.variants]):
-            variants = self.variants()
-            _kernels().launch.compile_side_by_side(variants)
-            for one in variants:
-                one.load()
-            _kernels().launch.rehearsed.add(self._class)
-        out, lse, saved = self._attended
-        self._plan.load([out, lse, *(saved or ())])
-        self._example = None
+        call, tensors = self._example, self.form.tensors(self._example)
+
+        def make(varying: set[int]) -> Any:
+            plan, (out, lse, saved) = self._plan_forward(varying)
+            if plan.rehearses or any([not one.is_loaded for one in plan.variants]):
+                compile_together([self])
+                for one in self.variants():
+                    one.load()
+                _kernels().launch.rehearsed.add(self._class)
+            return plan.load([out, lse, *(saved or ())])
+
+        self._run = self._fitted(0, signature(tensors), tensors, (call.packing, call.kv_packing), make)
+        self._example = self._drafts = None
         return self
 
     def forward(self, packings: Packings, tensors: Sequence[Tensor]) -> Attended:
-        out, lse, *saved = self._plan.run(tensors, packings)
+        out, lse, *saved = self._run(tensors, packings)
         return tuple.__new__(Attended, (out, lse, saved))
 
     def backward(
@@ -82,34 +80,56 @@ class KernelPasses(Passes):
         out, lse, saved = attended
         arguments = grad_out, grad_lse, out, lse, *tensors, *(saved if type(saved) is list else ())
         key = signature(arguments)
-        if (plan := self._backwards.get(key)) is None:
-            plan, gradients = self._plan_backward(packings, arguments)
-            self._backwards[key] = plan.load(gradients)
-        return tuple.__new__(Gradients, plan.run(arguments, packings))
+        if (run := self._backwards.get(key)) is None:
 
-    def _plan_backward(self, packings: Packings, arguments: Sequence[Any]) -> tuple[Any, Gradients]:
-        plan, count = _kernels().plan.Plan(arguments, self._plan.rehearses), 3 + len(self.form.names)
+            def make(varying: set[int]) -> Any:
+                plan, gradients = self._plan_backward(packings, arguments, varying)
+                return plan.load(gradients)
+
+            run = self._backwards[key] = self._fitted(1, key, arguments, packings, make)
+        return tuple.__new__(Gradients, run(arguments, packings))
+
+    def _fitted(self, which: int, signed: tuple[Any, ...], arguments: Sequence[Any], packings: Any, make: Any) -> Any:
+        """Batches of every length share the form's plans."""
+        packing, keys = packings
+        sequences = keys and (keys.layout, packing is None, packing is keys, keys.knows_lengths)
+        key = self._launchers[which], self._heads, sequences, kind(signed)
+        plans = self.form.plans.get(key) or self.form.plans.setdefault(key, _kernels().plan.Plans())
+        return plans.fitted(arguments, packings, make)
+
+    @functools.cached_property
+    def _class(self) -> Hashable:
+        return self._launchers[0], self._example.traits().without_sizes(), self.form.heads_first
+
+    @functools.cached_property
+    def _drafts(self) -> Any:
+        """Plans of both passes, for gradients that are laid out as the results are. They are never run."""
+        call, (plan, (out, lse, saved)) = self._example, self._plan_forward(())
+        if not call.training:
+            return [plan]
+        grad_lse = lse.new_empty(lse.shape) if call.return_lse else None
+        arguments = out, grad_lse, out, lse, *plan.inputs, *(saved or ())
+        return [plan, self._plan_backward((call.packing, call.kv_packing), arguments, ())[0]]
+
+    def _plan_forward(self, varying: Collection[int]) -> tuple[Any, Attended]:
+        call = self._example
+        self._rehearses = call.q.is_meta or self._class not in _kernels().launch.rehearsed
+        plan = _kernels().plan.Plan(self.form.tensors(call), self._rehearses, (call.packing, call.kv_packing), varying)
+        return plan, self.form.forward(self._launchers[0], plan.packings, plan.inputs)
+
+    def _plan_backward(
+        self, packings: Packings, arguments: Sequence[Any], varying: Collection[int]
+    ) -> tuple[Any, Gradients]:
+        plan, count = _kernels().plan.Plan(arguments, self._rehearses, packings, varying), 3 + len(self.form.names)
         grad_out, grad_lse, out, lse, *rest = plan.inputs
         attended = Attended(out, lse, rest[count:] or None)
-        return plan, self.form.backward(self._launch_backward, packings, rest[:count], attended, grad_out, grad_lse)
-
-    def _likely_backward(self) -> Any:
-        """The plan for gradients that are laid out as the results are."""
-        if (call := self._example) is None or not call.training:
-            return None
-        out, lse, saved = self._attended
-        grad_lse = lse.new_empty(lse.shape) if call.return_lse else None
-        arguments = out, grad_lse, out, lse, *self._plan.inputs, *(saved or ())
-        return self._plan_backward((call.packing, call.kv_packing), arguments)[0]
+        return plan, self.form.backward(self._launchers[1], plan.packings, rest[:count], attended, grad_out, grad_lse)
 
 
 def compile_together(planned: Sequence[Passes]) -> None:
     """Compiles the kernels of those that have any. One that fails is reported when a call needs it."""
     if variants := [one for passes in planned if isinstance(passes, KernelPasses) for one in passes.variants()]:
         _kernels().launch.compile_side_by_side(variants)
-        for one in variants:
-            with contextlib.suppress(KernelError):
-                one.load()
 
 
 @functools.cache

@@ -1,17 +1,11 @@
-"""What a launcher needs of a call's packing or neighbourhood, as buffers that each run fetches for its own batch."""
+"""What a launcher needs of a call's neighbourhood, as buffers that each run fetches."""
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from anyattn.core.call import Call
 from anyattn.kernels.plan import plan_of
-
-
-def block_table(call: Call) -> Tensor:
-    keys: Any = call.kv_packing
-    return plan_of(call.q).shared(lambda _, keys: keys.block_table, keys.parts[3].shape, torch.int32, aligned=False)
 
 
 def neighborhood_layout(call: Call, block: int) -> Any:

@@ -70,7 +70,7 @@ def cache_offsets(
 
     filled, starts: contiguous `[B]`; table: `[B, pages per row]`. No row may be filled past `last_position`.
     """
-    batch, (pages, page_size) = len(filled), cache.shape[:2]
+    batch, (pages, page_size) = filled.shape[0], cache.shape[:2]
     width, strides = (1, (0, 0)) if table is None else (table.shape[1], table.stride())
     offsets, firsts = (filled.new_empty(size, dtype=torch.int32) for size in (batch + 1, batch))
     plan_of(filled).launch(

@@ -189,7 +189,7 @@ def _view(pair: Pair, rows: tuple[int, int, int], vector: int) -> _View:
     x, lse = pair
     if x.dim() not in (3, 4):
         x, lse = x.contiguous().view((*rows, x.shape[-1])), lse.contiguous().view(rows)
-    if x.stride(-1) != 1 or math.gcd(vector, *x.stride()[:-1]) != vector:
+    if x.stride(-1) != 1 or any([stride % vector for stride in x.stride()[:-1]]):
         x = x.contiguous()
     batch, token, head = (0, *x.stride())[-4:-1]
     return _View(x, batch // vector, token // vector, head // vector, lse, *(0, *lse.stride())[-3:])
@@ -246,7 +246,7 @@ def join_splits(stacked: Pair | None, merged: Pair) -> None:
     if stacked is not None:
         outs, lses = stacked
         first = _views([(outs[0], lses[0])], merged)
-        splits = _Splits(len(outs), outs.stride(0) // _vector(outs.shape[-1]), lses.stride(0), splits.AT_ONCE)
+        splits = _Splits(outs.shape[0], outs.stride(0) // _vector(outs.shape[-1]), lses.stride(0), splits.AT_ONCE)
     _run(merge_forward, merged, first, most_rows=1, idle=stacked is None, merged=result, splits=splits)
 
 

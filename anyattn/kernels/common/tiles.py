@@ -14,10 +14,12 @@ import triton.language as tl
 from torch import Tensor
 
 from anyattn.core.call import Call
+from anyattn.kernels.formulas import formula
 from anyattn.kernels.launch import Direct, allocator, cdiv
 from anyattn.kernels.plan import plan_of
 
-_WIDTH = tl.constexpr(8)
+_COLUMNS = 8
+_WIDTH = tl.constexpr(_COLUMNS)
 _SHORT_QUERIES = tl.constexpr(256)
 _SORTED_SEQUENCES = 2**14  # ordering costs their square, and past this no one sequence holds up the end
 
@@ -70,21 +72,21 @@ def tile_list(call: Call, axis: str, block: int, pack_gqa: int = 1, short: int =
         size = count * cdiv(total * pack_gqa, block) + 1
     else:
         size = total * pack_gqa // block + min(count, total // (short + 1) if packing is keys else total) + 1
-    plan, shape = plan_of(call.q), (size + 1, _WIDTH.value)
+    plan, shape = plan_of(call.q), (size + 1, _COLUMNS)
     fill, empty = _filler(plan.device, packing is not None, keys.layout)
     plan.variants.append(fill.aligned)
     ordered = int(count <= _SORTED_SEQUENCES)
     numbers = size + 1, count, q_total, k_total, block, pack_gqa, short, ordered, ("q", "k", "whole").index(axis)
 
-    def fetch(packing: Any, keys: Any) -> Tensor:
+    def fetch(packing: Any, keys: Any, numbers: tuple[int, ...]) -> Tensor:
         tables = keys.tables_with(packing)
         if (table := tables.get(numbers)) is None:
-            table = tables[numbers] = empty(shape, (shape[1], 1), torch.int32)
+            table = tables[numbers] = empty((numbers[0], _COLUMNS), (_COLUMNS, 1), torch.int32)
             offsets, _, starts, _ = keys.parts
-            fill(cdiv(count + 2, 16), (table, packing and packing.parts[0], offsets, starts), *numbers)
+            fill((numbers[1] + 17) // 16, (table, packing and packing.parts[0], offsets, starts), *numbers)
         return table
 
-    return Tiles(plan.shared(fetch, shape, torch.int32), size + 1)
+    return Tiles(plan.shared(fetch, shape, torch.int32, numbers), size + 1)
 
 
 @functools.cache
@@ -93,12 +95,13 @@ def _filler(device: torch.device, packed_queries: bool, layout: str) -> tuple[Di
     return Direct(_fill_table, device, [torch.int32 if one else None for one in given]), allocator(device)
 
 
-def _exact_size(lengths: list[int], axis: str, block: int, pack_gqa: int, short: int, total: int) -> int:
+@formula
+def _exact_size(lengths: tuple[int, ...], axis: str, block: int, pack_gqa: int, short: int, total: int) -> int:
     """For self-attention. On many short sequences, a mere bound would start more idle programs than busy ones."""
     if axis == "whole":
         return sum([bisect(lengths, short) - bisect(lengths, before) for before in range(0, short, block)])
     tiles = sum([(length * pack_gqa + block - 1) // block for length in lengths[bisect(lengths, short) :]])
-    return tiles + cdiv((total - sum(lengths)) * pack_gqa, block)
+    return tiles + ((total - sum(lengths)) * pack_gqa + block - 1) // block
 
 
 @triton.jit

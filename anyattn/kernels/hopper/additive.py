@@ -38,11 +38,11 @@ def has_key_bias(call: Call) -> bool:
 def prepare(call: Call) -> tuple[Call, Stats | None]:
     """The call's terms. A bias for each key also gives the call a mask, so that blocks without weight are skipped."""
     if (slopes := call.alibi_slopes) is not None:
-        return call, Stats(slopes, slopes.stride(0) if len(slopes) > 1 else 0, slopes.stride(1))
+        return call, Stats(slopes, slopes.stride(0) if slopes.shape[0] > 1 else 0, slopes.stride(1))
     if call.bias is None or not has_key_bias(call):
         return call, None
     bias, length = scores(call.bias), call.k.shape[1]
-    batch, heads = len(call.q) if bias.batch_stride else 1, call.q.shape[2] if bias.HEADED else 1
+    batch, heads = call.q.shape[0] if bias.batch_stride else 1, call.q.shape[2] if bias.HEADED else 1
     width = _HEADER.value + cdiv(length, TILE.value) * TILE.value
     rows = call.q.new_empty((batch, heads, width), dtype=torch.float32)
     mask = call.q.new_zeros((batch, 1, 1, length), dtype=torch.bool)

@@ -17,6 +17,7 @@ from triton.experimental.gluon import language as gl
 
 from anyattn.core.call import Call
 from anyattn.kernels.common.tiles import Work, tile_list
+from anyattn.kernels.formulas import formula
 from anyattn.kernels.hopper import heuristics, scheduler, wgmma
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Sizes
 from anyattn.kernels.launch import cdiv
@@ -53,12 +54,17 @@ def _steps(call: Call, sizes: Sizes) -> tuple[int, int]:
     """Bounds on one head's steps, and on those of one of its tiles."""
     if call.packing is None:
         shift = 0 if call.top_left else sizes.k_len - sizes.q_len
-        total, most = _walks(sizes.q_len, sizes.k_len, shift, sizes.left, sizes.right)
+        total, most = formula(_walks)(sizes.q_len, sizes.k_len, shift, sizes.left, sizes.right)
         return total * sizes.sequences, most
     if call.packing is not call.kv_packing or (lengths := call.packing.sorted_lengths()) is None:
         most = min(cdiv(sizes.q_len, _ROWS), cdiv(sizes.left + sizes.right + _TILE, _ROWS) + 1)
         return (sizes.k_len // _TILE + sizes.sequences) * most, most
-    walks = [(_walks(n, n, 0, sizes.left, sizes.right), count) for n, count in collections.Counter(lengths).items()]
+    return _packed_walks(lengths, sizes.left, sizes.right)
+
+
+@formula
+def _packed_walks(lengths: tuple[int, ...], left: int, right: int) -> tuple[int, int]:
+    walks = [(_walks(n, n, 0, left, right), count) for n, count in collections.Counter(lengths).items()]
     return sum(walk[0] * count for walk, count in walks), max((walk[1] for walk, _ in walks), default=0)
 
 

@@ -216,7 +216,7 @@ def _through_workspace(
     for first in range(0, sizes.kv_heads, kv_heads):
         count = min(kv_heads, sizes.kv_heads - first)
         part, part_sizes = job.of_key_heads(first, count), sizes._replace(heads=count * sizes.group, kv_heads=count)
-        part_statistics = statistics[first * (len(statistics) // sizes.kv_heads) :]
+        part_statistics = statistics[first * (statistics.shape[0] // sizes.kv_heads) :]
         workspace = workspace._replace(used=zeros[4 * first :])  # aligned, so that every part runs the same kernels
         for gradient in (wide_kernel.VALUES, wide_kernel.KEYS):
             _wide_pass(part, part_sizes, part_statistics, workspace, gradient.value)

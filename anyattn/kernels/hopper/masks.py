@@ -62,10 +62,10 @@ def scan(call: Call, sizes: Sizes, backward: bool, saved: list[Tensor] | None = 
     found = mask_blocks.classify(call, features, tile, saved)
     key_lists, query_lists = mask_blocks.list_blocks(call, found, tile, backward, ascending=True)
     slots = mask_blocks.block_counts(call, 1, tile)[0]
-    batch, slot_stride = (len(call.q), slots) if call.packing is None else (1, 1)
+    batch, slot_stride = (call.q.shape[0], slots) if call.packing is None else (1, 1)
     bits, strides, packed, spoiled = key_lists.data, (0, 0, 0), 0, None
     if (mask := features.mask) is not None:
-        stored = len(found.states.data), found.states.data.shape[2], slots if mask.KEYS else 1
+        stored = found.states.data.shape[0], found.states.data.shape[2], slots if mask.KEYS else 1
         bits, packed = call.q.new_empty((*stored, tile, tile // _WORD.value), dtype=torch.int32), math.prod(stored)
         strides = stored[1] * stored[2] if stored[0] > 1 else 0, stored[2] if mask.ROWS else 0, int(mask.KEYS > 0)
     elif features.ranges is not None:

@@ -9,7 +9,6 @@ from torch import Tensor
 from anyattn.core import dropout
 from anyattn.core.alignment import with_aligned_rows
 from anyattn.core.call import Call
-from anyattn.kernels.common import batch
 from anyattn.kernels.plan import plan_of
 
 UNBOUNDED = 2**29  # beyond every sequence, and small enough to add to a position in int32
@@ -271,16 +270,16 @@ def features(call: Call) -> Features:
     if call.bias is not None:
         given["bias"] = aligned_scores(call.bias)
     if (slopes := call.alibi_slopes) is not None:
-        given["slopes"] = Slopes(slopes, slopes.stride(0) if len(slopes) > 1 else 0, slopes.stride(1))
+        given["slopes"] = Slopes(slopes, slopes.stride(0) if slopes.shape[0] > 1 else 0, slopes.stride(1))
     if call.noise is not None:
         # Odd, and with room behind it, so that the kernels read whole blocks of it.
-        odd = call.noise.new_empty(len(call.noise) + 256)[:-256]
+        odd = call.noise.new_empty(call.noise.shape[0] + 256)[:-256]
         plan_of(odd).apply(lambda odd, noise: torch.bitwise_or(noise, 1, out=odd), odd, call.noise)
         given["dropout"] = dropping(call, odd)
     if (ranges := call.ranges) is not None:
-        given["ranges"] = Ranges(ranges, ranges.shape[1:3].numel() if len(ranges) > 1 else 0, ranges.shape[2])
+        given["ranges"] = Ranges(ranges, ranges.shape[1:3].numel() if ranges.shape[0] > 1 else 0, ranges.shape[2])
     if call.positions is not None and (call.left is not None or slopes is not None):
         given["positions"] = Positions(call.positions, UNBOUNDED if call.left is None else min(call.left, UNBOUNDED))
-    if call.kv_packing is not None and call.kv_packing.layout == "paged":
-        given["pages"] = Pages(table := batch.block_table(call), table.stride(0), call.k.shape[1])
+    if call.kv_packing is not None and (table := call.kv_packing.block_table) is not None:
+        given["pages"] = Pages(table, table.stride(0), call.k.shape[1])
     return Features(**given) if given else NO_FEATURES

@@ -66,7 +66,7 @@ class _Job(NamedTuple):
         config = step.config
         block, pack_gqa = (config.BLOCK_M, config.PACK_GQA) if axis == "q" else (config.BLOCK_N, 1)
         if self.call.neighborhood is not None:
-            return Tiles(None, len(self.call.q) * (self.scalars.q_len * pack_gqa // block))
+            return Tiles(None, self.call.q.shape[0] * (self.scalars.q_len * pack_gqa // block))
         return tile_list(self.call, axis, block, pack_gqa, short)
 
     def descriptors(self, step: Pass, block: int, **streamed: Rows) -> dict[str, Any]:
@@ -114,7 +114,7 @@ def _kv_splits(job: _Job, programs: int) -> int | None:
     if keys is None or keys.starts is not None:
         length = call.k.shape[1] * (1 if keys is None or keys.block_table is None else keys.block_table.shape[1])
     else:
-        length = len(call.k) // keys.count
+        length = call.k.shape[0] // keys.count
     few = call.q.shape[-3] <= _FEW_QUERIES * (1 if call.packing is None else call.packing.count)
     return splits.num_splits(job.passes.num_sms, programs, length, 256) if few else 1
 
@@ -202,7 +202,7 @@ def backward(
     short = begun.short if begun else fused.config.BLOCK_N if fused else 0
     general = not (dense and fused)  # whether some sequence may be longer than that
     key_tiles_of = [job.tiles(step, "k", short) for step in passes.keys]
-    grad_keys = _KeyGradients(job, (key_tiles_of[0].size if general else len(q)) * kv_heads, begun, attended.lse)
+    grad_keys = _KeyGradients(job, (key_tiles_of[0].size if general else q.shape[0]) * kv_heads, begun, attended.lse)
     for step in one_tile:
         whole = job.tiles(step, "whole", short)
         plan_of(q).launch(
@@ -261,7 +261,7 @@ def _key_features(job: _Job) -> list[tuple[Features, bool]]:
     call, bias = job.call, job.call.bias
     if bias is None or not call.bias_grad or 1 in bias.shape[2:]:
         return [(job.features, True)]
-    shared = len(bias) == 1 and len(call.q) >= _BIAS_READERS
+    shared = bias.shape[0] == 1 and call.q.shape[0] >= _BIAS_READERS
     turned = bias.mT[: 1 if shared else 0]
     copy = arguments.padded_scores(turned, zeroed=True)._replace(TRANSPOSED=True)  # no mask hides queries past the end
     copy.data.copy_(turned)
@@ -280,7 +280,7 @@ def _bias_gradient(job: _Job, upstream: Rows, row_stats: Scratch) -> Tensor:
     assert bias is not None
     grad = arguments.padded_scores(bias)
     sizes = (
-        len(job.call.q),
+        job.call.q.shape[0],
         step.config.HEADS,
         cdiv(job.scalars.q_len, step.config.BLOCK_M),
         cdiv(job.scalars.k_len, step.config.BLOCK_N),

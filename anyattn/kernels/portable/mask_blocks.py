@@ -15,6 +15,7 @@ from torch import Tensor
 
 from anyattn.core.call import Call
 from anyattn.kernels.common.tiles import Work, tile_list, work
+from anyattn.kernels.formulas import formula
 from anyattn.kernels.launch import cdiv
 from anyattn.kernels.plan import plan_of
 from anyattn.kernels.portable import arguments, scores
@@ -68,13 +69,13 @@ def block_counts(call: Call, axis: int, block: int) -> tuple[int, int]:
     if packing is None:
         return cdiv(total, block), cdiv(total, block)
     lengths = packing.sorted_lengths() if call.packing is call.kv_packing else None
-    return total // block + packing.count + 1, cdiv(lengths[-1] if lengths else total, block)
+    return total // block + packing.count + 1, cdiv(formula(max)(lengths) if lengths else total, block)
 
 
 def _classify_by_ranges(call: Call, features: Features, block: int) -> Scan:
     """It reads nothing quadratic, so a backward does it again and nothing is saved."""
     assert features.ranges is not None
-    batch, tiles = len(features.ranges.data), tile_list(call, "k", block)
+    batch, tiles = features.ranges.data.shape[0], tile_list(call, "k", block)
     (rows, _), (_, keys) = block_counts(call, 0, block), block_counts(call, 1, block)
     states = call.q.new_empty((batch, 1, rows, keys), dtype=torch.int8)
     strides = keys if call.packing is not None else rows * keys if batch > 1 else 0, 0, keys, 1
@@ -103,7 +104,7 @@ def classify(call: Call, features: Features, block: int, saved: list[Tensor] | N
         return _classify_by_ranges(call, features, block)
     if grid is not None and len(given) == 1 and ranges is None and grid.ROWS % block == grid.KEYS % block == 0:
         return Scan(grid, None, None)
-    batch = len(call.q) if any(x.batch_stride for x in (*given, ranges) if x is not None) else 1
+    batch = call.q.shape[0] if any(x.batch_stride for x in (*given, ranges) if x is not None) else 1
     shape = _shape(call, call.q.shape[2] if any(x.HEADED for x in given) else 1)
     by_row = ranges is not None or any(x.ROWS for x in given)
     hides = any(x is not None for x in (features.mask, grid, ranges))
@@ -142,7 +143,7 @@ def list_blocks(
     states = scan.states
     shape = _shape(call, call.q.shape[-2] if states.HEADED else 1)
     is_packed = call.packing is not None
-    batch = len(call.q) if states.batch_stride and not is_packed else 1
+    batch = call.q.shape[0] if states.batch_stride and not is_packed else 1
 
     def empty(axis: int) -> BlockLists:
         rows, width = block_counts(call, axis, block)[0], 2 + block_counts(call, 1 - axis, block)[1]

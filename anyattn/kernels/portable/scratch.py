@@ -18,7 +18,7 @@ _WEIGHTLESS = tl.constexpr(0x7F800000)  # an LSE of +inf and a delta of 0
 def allocate(call: Call, q_len: int, config: Config) -> Scratch:
     packed = call.packing is not None
     slots = (q_len + (config.PAD + 2) * (call.packing.count + 1 if call.packing else 1)) // 2 * 2
-    records = call.q.new_empty((1 if packed else len(call.q), config.HEADS, slots), dtype=torch.int64)
+    records = call.q.new_empty((1 if packed else call.q.shape[0], config.HEADS, slots), dtype=torch.int64)
     gains = None if call.bias is None else records.new_empty(records.shape, dtype=torch.float32)
     return Scratch(records, gains, slots, packed)
 

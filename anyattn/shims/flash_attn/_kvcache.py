@@ -1,6 +1,5 @@
 """Decoding against a cache that is appended to in place."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -154,17 +153,14 @@ def _by_kernels(step: _Step, options: _Options) -> tuple[Tensor, Tensor] | None:
         layouts = signature((*step, slopes, options.scale, options.causal, options.softcap))
         modes = is_any_autocast_enabled() and autocast_dtype(q.device), is_deterministic()
         key = layouts, options.window, options[-2:], modes
-        writes, routed = cache.entries.get(key) or (None, None)
+        writes, last, routed = cache.entries.get(key) or (None, 0, None)
         given = step if step.cos is None else (options.to_turn(q), *step[1:])
         if writes is None:  # the offsets do not exist yet, and only their number is checked
             _, last = _check(step, options, Snapshot(step.filled.new_empty(len(q) + 1), None, step.filled, step.table))
-            prepare = functools.partial(
-                kernels("append").prepare_step, last_position=last, interleaved=options.interleaved
-            )
-            writes = launchers.plan(prepare, given)
+            writes = launchers.planned(kernels("append").prepare_step, (*given, last, options.interleaved))
     except (UnsignedError, KernelError):
         return None
-    offsets, firsts, pages, turned = writes.run(given)
+    offsets, firsts, pages, turned = writes((*given, last, options.interleaved))
     if step.k is not None:
         torch.autograd.graph.increment_version(step[1:3])
     packing, tensors = (
@@ -173,7 +169,7 @@ def _by_kernels(step: _Step, options: _Options) -> tuple[Tensor, Tensor] | None:
     )
     if routed is None:
         routed = attention.plan(platform_for(q.device), options.call(tensors[0], step, packing), None)
-        cache.keep(key, (writes, routed))
+        cache.keep(key, (writes, last, routed))
     tensors = [*map(autocast, tensors)] if modes[0] else tensors
     return routed.run((None, packing), tensors if slopes is None else [*tensors, slopes])
 

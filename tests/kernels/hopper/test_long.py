@@ -220,4 +220,4 @@ def test_the_backwards_memory_does_not_grow_with_empty_sequences(monkeypatch, si
     monkeypatch.setattr(Plan, "launch", mock.Mock())
     monkeypatch.setattr(portable, "backward", lambda *given: Gradients(*given[4].grads))
     backend.backward(call, attended, q, None)
-    assert 4 * q.nbytes <= sum(sizes) < 9 * q.nbytes  # four are the output and the gradients
+    assert 3 * q.nbytes <= sum(sizes) < 8 * q.nbytes  # three are the gradients

@@ -48,7 +48,7 @@ class Learned(NamedTuple):
 
 def fits(call: Call, bias: Tensor) -> bool:
     whole = bias.shape[2:] == (call.q.shape[1], call.k.shape[1])
-    return call.bias_grad and len(bias) == 1 and whole and bias.element_size() == 2 and call.softcap is None
+    return call.bias_grad and bias.shape[0] == 1 and whole and bias.element_size() == 2 and call.softcap is None
 
 
 def blocks_of(bias: Tensor) -> Any:

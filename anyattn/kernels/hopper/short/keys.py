@@ -64,9 +64,9 @@ def start(call: Call, counters: int) -> tuple[Tensor, Padding | None]:
     if call.mask is None:
         return call.q.new_zeros(counters, dtype=torch.int32), None
     mask, zeros = scores(call.mask), call.q.new_empty(counters, dtype=torch.int32)
-    padding = Padding(call.mask, mask.batch_stride, zeros.new_empty((len(call.q), 2)))
+    padding = Padding(call.mask, mask.batch_stride, zeros.new_empty((call.q.shape[0], 2)))
     plan_of(zeros).launch(
-        _find_ranges, (len(call.q),), padding=padding, length=call.k.shape[1], zeros=zeros, count=counters
+        _find_ranges, (call.q.shape[0],), padding=padding, length=call.k.shape[1], zeros=zeros, count=counters
     )
     return zeros, padding
 

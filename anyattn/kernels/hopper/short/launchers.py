@@ -47,7 +47,9 @@ def serves_dense(call: Call) -> bool:
 
 def serves_any_length(call: Call) -> bool:
     """In a packed call, every token must be both a query and a key."""
-    return serves(call) and (call.packing is None or (call.packing is call.kv_packing and len(call.q) == len(call.k)))
+    return serves(call) and (
+        call.packing is None or (call.packing is call.kv_packing and call.q.shape[0] == call.k.shape[0])
+    )
 
 
 def serves_packed(call: Call) -> bool:
@@ -114,7 +116,7 @@ def _splits(sizes: Sizes, programs: int) -> int:
 def _key_gradient(x: Tensor, splits: int) -> Tensor:
     if splits == 1:
         return empty_output(x, x.shape[-1])
-    return x.new_empty((splits * len(x), *x.shape[1:]), dtype=torch.float32)
+    return x.new_empty((splits * x.shape[0], *x.shape[1:]), dtype=torch.float32)
 
 
 def dense_backward(call: Call, sizes: Sizes, attended: Attended, grad_out: Tensor, grad_lse: Any) -> Gradients:
