@@ -12,6 +12,7 @@ is_any_autocast_enabled = _C._is_any_autocast_enabled
 is_deterministic = _C._get_deterministic_algorithms
 is_jit_tracing = _C._is_tracing
 _is_functorch_active = _C._are_functorch_transforms_active
+_DEVICE_KEYS = _C.DispatchKey.CUDA, _C.DispatchKey.CPU
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -62,6 +63,11 @@ def is_plain(x: Tensor) -> bool:
 def is_traced(x: Tensor) -> bool:
     """Whether something needs to see a call on x as one operator, or x has no values."""
     return is_compiling() or dispatch_modes() > 0 or x.is_meta or isinstance(x, torch._subclasses.FakeTensor)
+
+
+def is_last_before_the_device(keys: _C.DispatchKeySet) -> bool:
+    """For an operator's autograd kernel: whether no mode, subclass or wrapper comes after it."""
+    return (keys & _C._after_autograd_keyset).highestPriorityTypeId() in _DEVICE_KEYS
 
 
 def needs_graph(*grads: Tensor | None) -> bool:

@@ -1,5 +1,6 @@
 """Where the sequences of a batch lie along a packed token axis."""
 
+import functools
 import itertools
 import operator
 import weakref
@@ -114,13 +115,15 @@ class Packing:
     @classmethod
     def from_lengths(cls, lengths: Integers) -> "Packing":
         """lengths: `[sequences]`."""
-        lengths = as_integers("lengths", lengths)
-        if _is_readable(lengths):
-            listed = lengths.tolist()
+        listed: Any = lengths
+        if not (is_eager() and type(listed) is list and {*map(type, listed)} == {int}):
+            lengths = as_integers("lengths", lengths)
+            listed = lengths.tolist() if _is_readable(lengths) else None
+        if listed is not None:
             offsets = [0, *itertools.accumulate(listed)]
             if min(listed, default=0) >= 0 and offsets[-1] <= MAX_TOKENS:
                 return cls._from_host(offsets, listed)
-        if on_host(lengths):
+        if on_host(lengths := as_integers("lengths", lengths)):
             require((lengths >= 0) & (lengths <= MAX_TOKENS), f"lengths must be from 0 to {MAX_TOKENS}", lengths)
             return cls.from_cu_seqlens(running_offsets(lengths))
         # The offsets are checked at first use. A sum that passes the limit shows there before it can wrap around.
@@ -298,12 +301,6 @@ class Packing:
                 check_offsets(torch.tensor(offsets, device="cpu"), MAX_TOKENS)
             self._host_offsets = offsets
         return self._host_offsets
-
-    def sorted_lengths(self) -> tuple[int, ...] | None:
-        """`lengths` in rising order, if a plan may depend on them."""
-        if not self.knows_lengths:
-            return None
-        return self.cached("sorted", lambda: tuple(sorted(differences(self.host_offsets))))
 
     def as_ranges(self, total: int) -> tuple["Packing", Tensor, Tensor]:
         """A tree as backends see it: a sequence for each root, `Call.ranges` and `Call.positions`. It needs no sync."""
@@ -558,6 +555,11 @@ class Snapshot(Packing):
         table = self.parts[3]
         pages = None if table is None else table.shape
         return self.layout, self.count, pages, self.is_lasting
+
+    @functools.cached_property
+    def sorted_lengths(self) -> tuple[int, ...] | None:
+        """`lengths` in rising order, if a plan may depend on them."""
+        return tuple(sorted(differences(self.host_offsets))) if self.knows_lengths else None
 
     def tables_with(self, queries: Packing | None) -> dict[Hashable, Tensor]:
         """Where to keep what is derived from these keys and those queries, for as long as both last."""

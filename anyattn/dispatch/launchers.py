@@ -34,8 +34,8 @@ def planned(launcher: Callable[..., Sequence[Any] | None], arguments: Sequence[A
         compile_side_by_side(new.variants)
         return new.load(results)
 
-    key = Plans, launcher, kind(signature(arguments))
-    return (cache.entries.get(key) or cache.keep(key, Plans())).fitted(arguments, (None, None), make)
+    key = Plans, launcher, kind(signed := signature(arguments))
+    return (cache.entries.get(key) or cache.keep(key, Plans())).fitted(signed, (None, None), make)
 
 
 def _plain(x: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 `ops.operators` implements the operators. Plain eager calls skip them, which saves their host cost.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,17 +11,57 @@ from torch import Tensor
 from anyattn.core.block_mask import BlockMask
 from anyattn.core.call import Call
 from anyattn.core.dropout import draw_noise
+from anyattn.core.form import Packings
 from anyattn.core.neighborhood import Neighborhood
 from anyattn.core.packing import Snapshot
 from anyattn.dispatch import flops
 
-_TENSORS = "bias sinks mask ranges grid alibi_slopes noise cu_q cu_k groups starts block_table"
-ARGUMENTS = (
-    f"Tensor q, Tensor k, Tensor v, {', '.join(f'Tensor? {name}' for name in _TENSORS.split())}, "
-    "float scale, SymInt? left, SymInt? right, bool top_left, int[]? block_size, SymInt[]? neighborhood, "
-    "float? softcap, float dropout, bool deterministic, bool training, bool bias_grad, bool return_lse, str? backend"
+
+class Operands(NamedTuple):
+    """The rarer come later: torch drops trailing defaults, and each argument that it passes on costs host time."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    scale: float
+    training: bool = False
+    right: int | None = None
+    cu_q: Tensor | None = None
+    top_left: bool = False
+    left: int | None = None
+    dropout: float = 0.0
+    noise: Tensor | None = None
+    mask: Tensor | None = None
+    cu_k: Tensor | None = None
+    bias: Tensor | None = None
+    bias_grad: bool = False
+    softcap: float | None = None
+    sinks: Tensor | None = None
+    deterministic: bool = False
+    return_lse: bool = False
+    ranges: Tensor | None = None
+    groups: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    starts: Tensor | None = None
+    block_table: Tensor | None = None
+    block_mask: Tensor | None = None
+    block_size: list[int] | None = None
+    neighborhood: list[int] | None = None
+    backend: str | None = None
+
+    def packings(self) -> Packings:
+        """A graph may reuse a buffer of offsets without a trace, so they are new and know nothing."""
+        packing = None if self.cu_q is None else Snapshot(self.cu_q, self.groups)
+        return packing, packing if self.cu_k is None else Snapshot(self.cu_k, None, self.starts, self.block_table)
+
+
+_TYPES = {Tensor: "Tensor", float: "float", bool: "bool", int: "SymInt", list[int]: "SymInt[]", str: "str"}
+_TYPES |= {kind | None: f"{name}?" for kind, name in _TYPES.items()}  # type: ignore[operator]
+_NAMES, _CALL_NAMES = Operands._fields, Call._fields
+_DEFAULTS = {name: f"={value}" for name, value in Operands._field_defaults.items()}
+ARGUMENTS = ", ".join(
+    f"{_TYPES[kind]} {name}{_DEFAULTS.get(name, '')}" for name, kind in Operands.__annotations__.items()
 )
-TENSOR_COUNT = 3 + len(_TENSORS.split())
 
 
 def attend(call: Call, backend: str | None) -> tuple[Tensor, Tensor]:
@@ -30,70 +70,37 @@ def attend(call: Call, backend: str | None) -> tuple[Tensor, Tensor]:
     return torch.ops.anyattn.attention(*flatten(call, backend))
 
 
-def flatten(call: Call, backend: str | None) -> tuple[Any, ...]:
+def flatten(call: Call, backend: str | None) -> list[Any]:
     packing, keys, blocks = call.packing, call.kv_packing, call.block_mask
     # Host offsets are passed where they are: the operator checks them there, then moves them.
-    return (
-        call.q,
-        call.k,
-        call.v,
-        call.bias,
-        call.sinks,
-        call.mask,
-        call.ranges,
-        None if blocks is None else blocks.grid,
-        call.alibi_slopes,
-        draw_noise(call.q, call.k) if call.dropout > 0 and call.noise is None else call.noise,
-        None if packing is None else packing.parts[0],
-        None if keys is None or keys is packing else keys.parts[0],
-        *((None, None, None) if keys is None else keys.parts[1:]),
-        call.scale,
-        call.left,
-        call.right,
-        call.top_left,
-        None if blocks is None else list(blocks.block_size),
-        None if call.neighborhood is None else call.neighborhood.flatten(),
-        call.softcap,
-        call.dropout,
-        call.deterministic,
-        call.training,
-        call.bias_grad,
-        call.return_lse,
-        backend,
+    cu_k, groups, starts, table = (None,) * 4 if keys is None else keys.parts
+    given = dict(zip(_CALL_NAMES, call))
+    given.update(
+        noise=draw_noise(call.q, call.k) if call.dropout > 0 and call.noise is None else call.noise,
+        cu_q=None if packing is None else packing.parts[0],
+        cu_k=None if keys is packing else cu_k,
+        groups=groups,
+        starts=starts,
+        block_table=table,
+        block_mask=None if blocks is None else blocks.grid,
+        block_size=None if blocks is None else list(blocks.block_size),
+        neighborhood=None if call.neighborhood is None else call.neighborhood.flatten(),
+        backend=backend,
     )
+    return [given[name] for name in _NAMES]
 
 
 def unflatten(*arguments: Any) -> tuple[Call, str | None]:
-    """A graph may reuse a buffer of offsets without a trace, so the packings are new and know nothing."""
-    q, k, v, bias, sinks, mask, ranges, grid, alibi_slopes, noise, *of_packings = arguments[:TENSOR_COUNT]
-    cu_q, cu_k, groups, starts, table = of_packings
-    scale, left, right, top_left, block_size, neighborhood, softcap, dropout, *flags, name = arguments[TENSOR_COUNT:]
-    packing = None if cu_q is None else Snapshot(cu_q, groups)
-    deterministic, training, bias_grad, return_lse = flags
-    call = Call(
-        q=q,
-        k=k,
-        v=v,
-        scale=scale,
+    given = Operands(*arguments)
+    packing, keys = given.packings()
+    fields = dict(
+        zip(_NAMES, given),
         packing=packing,
-        kv_packing=packing if cu_k is None else Snapshot(cu_k, None, starts, table),
-        left=left,
-        right=right,
-        top_left=top_left,
-        mask=mask,
-        ranges=None if ranges is None else ranges.contiguous(),
-        bias=bias,
-        block_mask=None if grid is None else BlockMask(grid, block_size),
-        neighborhood=None if neighborhood is None else Neighborhood.unflatten(neighborhood),
-        alibi_slopes=alibi_slopes,
-        softcap=softcap,
-        sinks=sinks,
-        dropout=dropout,
-        noise=noise,
-        deterministic=deterministic,
-        training=training,
-        bias_grad=bias_grad,
-        return_lse=return_lse,
+        kv_packing=keys,
+        ranges=None if given.ranges is None else given.ranges.contiguous(),
+        block_mask=None if given.block_mask is None else BlockMask(given.block_mask, given.block_size),
+        neighborhood=None if given.neighborhood is None else Neighborhood.unflatten(given.neighborhood),
         stateless=True,
+        positions=None,
     )
-    return call, name
+    return Call._make(map(fields.get, Call._fields)), given.backend

@@ -23,9 +23,9 @@ def placed(call: Call, snapshots: Packings | None = None) -> Call:
         else:
             moved = snapshot_of(keys, device)
             snapshots = moved if packing is keys else packing and snapshot_of(packing, device), moved
-    for given, snapshot, x in zip((packing, keys), snapshots, (call.q, call.k)):
-        if given is not None and snapshot is not None:  # the host can check what it holds, and say what is wrong
-            check_fits(given if given.parts[0].is_cpu else snapshot, x.shape[:-2])
+    # The host can check what it holds, and say what is wrong.
+    checked = [one if one and one.parts[0].is_cpu else snapshot for one, snapshot in zip((packing, keys), snapshots)]
+    check_fits(checked[0], checked[1], call.q, call.k)
     if snapshots[1] is not None and snapshots[1].layout == "groups":
         roots, ranges, positions = snapshots[1].as_ranges(call.k.shape[0])
         return call._replace(packing=roots, kv_packing=roots, ranges=ranges, positions=positions)
@@ -36,8 +36,15 @@ def snapshot_of(packing: Packing, device: torch.device) -> Packing:
     return packing.snapshot(device, require_same)
 
 
-def check_fits(packing: Packing, shape: tuple[int, ...]) -> None:
-    """As `Packing.check_fits`, with one launch where the device has to check."""
+def check_fits(packing: Packing | None, keys: Packing | None, q: Tensor, k: Tensor) -> None:
+    """As `Packing.check_fits` for both, with one launch for each where the device has to check."""
+    if packing is not None:
+        _check_fits(packing, (q.shape[0] if packing is not keys else min(q.shape[0], k.shape[0]),))
+    if keys is not None and keys is not packing:
+        _check_fits(keys, k.shape[:-2])
+
+
+def _check_fits(packing: Packing, shape: tuple[int, ...]) -> None:
     offsets = packing.parts[0]
     if packing.knows_lengths or len(shape) > 1 or offsets.is_cpu or not asserts_by_kernels(offsets):
         return packing.check_fits(shape)

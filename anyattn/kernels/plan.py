@@ -46,15 +46,16 @@ def plan_of(x: Tensor) -> "Plan":
     return x.plan  # type: ignore[attr-defined]
 
 
-def _numbers(arguments: Sequence[Any], packings: Sequence[Any]) -> tuple[Any, ...]:
-    """All that may differ between calls of one kind."""
+def _numbers(signed: Sequence[Any], packings: Sequence[Any]) -> tuple[Any, ...]:
+    """All that may differ between calls of one kind. A tensor's part of `signed` begins with its shape and strides."""
     numbers: list[Any] = []
-    for x in arguments:
-        if isinstance(x, (Tensor, Buffer)):
-            numbers += *x.shape, *x.stride()
+    for x in signed:
+        if type(x) is tuple:
+            numbers += x[0]
+            numbers += x[1]
     if (keys := packings[1]) is not None:
         table = keys.parts[3]
-        numbers += keys.count, keys.sorted_lengths() if packings[0] is keys else None, table is None or table.shape[1]
+        numbers += keys.count, keys.sorted_lengths if packings[0] is keys else None, table is None or table.shape[1]
     return tuple(numbers)
 
 
@@ -66,9 +67,9 @@ class Plans:
         self._first: tuple[Any, ...] = ()
         self._varying: set[int] = set()
 
-    def fitted(self, arguments: Sequence[Any], packings: Sequence[Any], make: Callable[[set[int]], "Plan"]) -> Run:
+    def fitted(self, signed: Sequence[Any], packings: Sequence[Any], make: Callable[[set[int]], "Plan"]) -> Run:
         """The run for this signature. If no plan fits, `make(varying)` gives another, loaded."""
-        numbers = _numbers(arguments, packings)
+        numbers = _numbers(signed, packings)
         for plan in self._plans:
             if (values := plan.formulas.evaluate(numbers)) is not None:
                 return functools.partial(plan.run_from, values)
@@ -113,7 +114,8 @@ class Plan:
         self._gpu, self._on_gpu = launch.gpu_index(self.device), self.device.type == "cuda"
         self._allocations: list[tuple[int, Getter]] = []
         self._work: list[Callable[[], object]] = []
-        self.formulas = Formulas(_numbers(arguments, packings), varying, 3 + len(arguments))
+        layouts = [(x.shape, x.stride()) for x in arguments if isinstance(x, (Tensor, Buffer))]
+        self.formulas = Formulas(_numbers(layouts, packings), varying, 3 + len(arguments))
         self.stream, *self._packings = self.formulas.given[:3]
         numbers = iter(self.formulas.numbers)
         self.inputs = [self._input(x, given, numbers) for x, given in zip(arguments, self.formulas.given[3:])]

@@ -6,15 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn.compat.modes import is_capturing
-from anyattn.compat.tensors import is_fake
-from anyattn.core.call import Attended, Call, empty_lse, empty_output, lse_layout, output_layout
+from anyattn.compat.modes import is_capturing, is_last_before_the_device
+from anyattn.compat.scopes import without_autograd
+from anyattn.compat.tensors import any_requires_grad, is_fake
+from anyattn.core.call import Attended, Call, Gradients, empty_lse, empty_output, lse_layout, output_layout
+from anyattn.core.form import Packings
 from anyattn.core.integers import on_host
 from anyattn.core.offsets import graph_rule
 from anyattn.core.packing import Packing
-from anyattn.dispatch import attention, flops, formula
-from anyattn.dispatch.operator_schema import ARGUMENTS, TENSOR_COUNT, unflatten
-from anyattn.dispatch.placement import placed
+from anyattn.core.signature import UnsignedError, signature
+from anyattn.dispatch import attention, cache, flops, formula
+from anyattn.dispatch.operator_schema import ARGUMENTS, Operands, unflatten
+from anyattn.dispatch.placement import check_fits, placed
+from anyattn.dispatch.routed import Routed
 from anyattn.kernels.buffer import contiguous_strides
 from anyattn.ops import selective_checkpoint
 from anyattn.platforms.selection import platform_for
@@ -29,20 +33,34 @@ _library.define(
 )
 
 
-def _placed(arguments: tuple[Any, ...]) -> tuple[Call, str | None]:
-    call, name = unflatten(*arguments)
+def _prepared(arguments: tuple[Any, ...]) -> tuple[Routed, Packings, list[Tensor]]:
+    """What runs the call, and on what. One whose plan depends on no offsets is known again by its signature."""
+    given = Operands(*arguments)
+    try:
+        key = Operands, signature(arguments)
+    except UnsignedError:
+        key = None
+    if (routed := cache.entries.get(key)) is not None:
+        check_fits(*(packings := given.packings()), given.q, given.k)
+        return routed, packings, [*arguments[:3], *[getattr(given, name) for name in routed.form.names]]
+    unplaced, name = unflatten(*arguments)
+    call = placed(_sharing(unplaced))
+    routed, packings = attention.plan(platform_for(call.q.device), call, name), (call.packing, call.kv_packing)
+    if key is not None and packings == (unplaced.packing, unplaced.kv_packing) and call.ranges is given.ranges:
+        cache.keep(key, routed)
+    return routed, packings, routed.form.tensors(call)
+
+
+def _sharing(call: Call) -> Call:
     packing, keys = call.packing, call.kv_packing
-    if (
-        packing is None
-        or keys is None
-        or keys.parts[2] is not None
-        or not (on_host(packing.parts[0]) and on_host(keys.parts[0]))
-    ):
-        return placed(call), name
+    if packing is None or keys is None or keys.parts[2] is not None:
+        return call
+    if not (on_host(packing.parts[0]) and on_host(keys.parts[0])):
+        return call
     if is_capturing(call.q.device):
         raise RuntimeError(graph_rule(call.q.device))
     shared = _shared(packing)
-    return placed(call._replace(packing=shared, kv_packing=shared if keys is packing else _shared(keys))), name
+    return call._replace(packing=shared, kv_packing=shared if keys is packing else _shared(keys))
 
 
 def _shared(packing: Packing) -> Packing:
@@ -70,10 +88,10 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     """An input that gets no gradient has an empty tensor in its place."""
-    q, k, v, bias, sinks = arguments[4:9]
-    bias_grad = arguments[-3]
-    extras = (q.new_empty(0) if x is None else x.new_empty(x.shape) for x in (bias if bias_grad else None, sinks))
-    return *(empty_output(x, x.shape[-1]) for x in (q, k, v)), *extras
+    given = Operands(*arguments[4:])
+    learned = given.bias if given.bias_grad else None, given.sinks
+    extras = (given.q.new_empty(0) if x is None else x.new_empty(x.shape) for x in learned)
+    return *(empty_output(x, x.shape[-1]) for x in given[:3]), *extras
 
 
 def _as_promised(x: Tensor, layout: tuple[tuple[int, ...], tuple[int, ...]]) -> Tensor:
@@ -82,16 +100,16 @@ def _as_promised(x: Tensor, layout: tuple[tuple[int, ...], tuple[int, ...]]) -> 
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
-    call, name = _placed(arguments)
-    out, lse, _ = attention.forward(platform_for(call.q.device), call, name)
-    return _as_promised(out, output_layout(call.q, out.shape[-1])), _as_promised(lse, lse_layout(call.q))
+    routed, packings, tensors = _prepared(arguments)
+    q, (out, lse, _) = tensors[0], routed.passes.forward(packings, tensors)
+    return _as_promised(out, output_layout(q, out.shape[-1])), _as_promised(lse, lse_layout(q))
 
 
 def _backward(
     grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor, *arguments: Any
 ) -> tuple[Tensor, ...]:
-    call, name = _placed(arguments)
-    gradients = attention.backward(platform_for(call.q.device), call, Attended(out, lse), grad_out, grad_lse, name)
+    routed, packings, tensors = _prepared(arguments)
+    gradients = routed.backward(packings, tensors, Attended(out, lse), grad_out, grad_lse)
     own = [_as_promised(grad, output_layout(x, x.shape[-1])) for grad, x in zip(gradients[:3], arguments)]  # type: ignore[arg-type]
     return *own, *[out.new_empty(0) if x is None else _as_promised(x, _dense_layout(x)) for x in gradients[3:]]
 
@@ -100,30 +118,42 @@ def _dense_layout(x: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return x.shape, contiguous_strides(x.shape)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:TENSOR_COUNT])
-    ctx.options = inputs[TENSOR_COUNT:]
+def _with_autograd(keys: Any, *arguments: Any) -> tuple[Tensor, ...]:
+    """What `register_autograd` does, less a second trip through the dispatcher in each call of a compiled graph."""
+    if torch.is_grad_enabled() and any_requires_grad(*arguments):
+        return _Differentiable.apply(*arguments)
+    return _forward(*arguments) if is_last_before_the_device(keys) else _below_autograd(*arguments)
 
 
-def _differentiate(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
-    out, lse, *tensors = ctx.saved_tensors
-    arguments = (*tensors, *ctx.options)
-    bias_grad, return_lse = arguments[-3:-1]
-    gradients: tuple[Any, ...]
-    if torch.is_grad_enabled() and not is_fake(out):
-        gradients = formula.backward(placed(unflatten(*arguments)[0]), None, grad_out, grad_lse)
-    else:
-        gradients = torch.ops.anyattn.attention_backward(
-            grad_out, grad_lse if return_lse else None, out, lse, *arguments
-        )
-    dq, dk, dv, dbias, dsinks = gradients
-    wanted = dq, dk, dv, dbias if bias_grad else None, None if tensors[4] is None else dsinks
-    return *wanted, *[None] * (len(arguments) - len(wanted))
+def _below_autograd(*arguments: Any) -> tuple[Tensor, Tensor]:
+    with without_autograd():
+        return torch.ops.anyattn.attention.default(*arguments)
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        results = _below_autograd(*arguments)
+        ctx.save_for_backward(*results, *[x if isinstance(x, Tensor) else None for x in arguments])
+        ctx.options = [None if isinstance(x, Tensor) else x for x in arguments]
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        out, lse, *tensors = ctx.saved_tensors
+        given = Operands(*[option if x is None else x for x, option in zip(tensors, ctx.options)])
+        if torch.is_grad_enabled() and not is_fake(out):
+            gradients = formula.backward(placed(unflatten(*given)[0]), None, grad_out, grad_lse)
+        else:
+            upstream = grad_out, grad_lse if given.return_lse else None
+            gradients = Gradients(*torch.ops.anyattn.attention_backward(*upstream, out, lse, *given))
+        found = gradients._asdict() | ({} if given.bias_grad else {"bias": None})
+        return tuple([found.get(name) if needed else None for name, needed in zip(given._fields, ctx.needs_input_grad)])
 
 
 _library.impl("attention", _forward, "CompositeExplicitAutograd")
+_library.impl("attention", _with_autograd, "Autograd", with_keyset=True)
 _library.impl("attention_backward", _backward, "CompositeExplicitAutograd")
 torch.library.register_fake("anyattn::attention", _fake_forward, lib=_library)
 torch.library.register_fake("anyattn::attention_backward", _empty_gradients, lib=_library)
-torch.library.register_autograd("anyattn::attention", _differentiate, setup_context=_save, lib=_library)
 selective_checkpoint.register("anyattn::attention", _library)

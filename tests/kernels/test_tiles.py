@@ -37,9 +37,10 @@ def test_tiles_cover_each_sequence_longest_first(seed, known):
         ],
     }
     for axis, rows in expected.items():
-        plan = Plan(call[:2])
+        plan = Plan(call[:2], packings=(packing, packing))
+        call = call._replace(packing=plan.packings[0], kv_packing=plan.packings[1])
         table, size = tile_list(call._replace(q=plan.inputs[0]), axis, 64, fold if axis == "q" else 1, short)
-        (table,) = plan.load([table]).run(call[:2], (call.packing, call.packing))
+        (table,) = plan.load([table]).run(call[:2], (packing, packing))
         assert size == len(table) > len(rows)
         assert table[: len(rows), [0, 1, 5]].tolist() == rows
         assert torch.count_nonzero(table[len(rows) :]) == 0

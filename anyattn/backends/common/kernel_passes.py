@@ -66,7 +66,7 @@ class KernelPasses(Passes):
                 _kernels().launch.rehearsed.add(self._class)
             return plan.load([out, lse, *(saved or ())])
 
-        self._run = self._fitted(0, signature(tensors), tensors, (call.packing, call.kv_packing), make)
+        self._run = self._fitted(0, signature(tensors), (call.packing, call.kv_packing), make)
         self._example = self._drafts = None
         return self
 
@@ -86,16 +86,16 @@ class KernelPasses(Passes):
                 plan, gradients = self._plan_backward(packings, arguments, varying)
                 return plan.load(gradients)
 
-            run = self._backwards[key] = self._fitted(1, key, arguments, packings, make)
+            run = self._backwards[key] = self._fitted(1, key, packings, make)
         return tuple.__new__(Gradients, run(arguments, packings))
 
-    def _fitted(self, which: int, signed: tuple[Any, ...], arguments: Sequence[Any], packings: Any, make: Any) -> Any:
+    def _fitted(self, which: int, signed: tuple[Any, ...], packings: Any, make: Any) -> Any:
         """Batches of every length share the form's plans."""
         packing, keys = packings
         sequences = keys and (keys.layout, packing is None, packing is keys, keys.knows_lengths)
         key = self._launchers[which], self._heads, sequences, kind(signed)
         plans = self.form.plans.get(key) or self.form.plans.setdefault(key, _kernels().plan.Plans())
-        return plans.fitted(arguments, packings, make)
+        return plans.fitted(signed, packings, make)
 
     @functools.cached_property
     def _class(self) -> Hashable:
