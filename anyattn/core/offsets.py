@@ -62,8 +62,8 @@ def mask_maps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor, list[int]]:
     if mask.is_cpu:
         check_mask(mask)
         indices = keep.nonzero().squeeze(1)
-        slots = indices.new_full(keep.shape, -1).scatter_(0, indices, torch.arange(len(indices), device=device))
-        offsets = torch.searchsorted(indices, torch.arange(0, len(keep) + 1, length, device=device), out_int32=True)
+        slots = indices.new_full(keep.shape, -1).scatter_(0, indices, torch.arange(indices.shape[0], device=device))
+        offsets = torch.searchsorted(indices, torch.arange(0, mask.numel() + 1, length, device=device), out_int32=True)
         return indices, slots.view_as(mask), offsets, offsets.tolist()
     counts = keep.cumsum(0)
     # The first offset is 0, so it can carry a mask's fault to the host.

@@ -235,6 +235,7 @@ class Packing:
         """For our own code: from the two `padded_maps`, and new offsets, which the host may know. It checks nothing."""
         packing = cls._owning(offsets)
         packing._mask_maps, packing._host_offsets = (indices, slots), listed
+        packing._longest = None if listed is None else max(differences(listed), default=0)
         return packing
 
     @classmethod

@@ -3,9 +3,10 @@
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda as switches
 from torch.nn.attention import SDPBackend
@@ -98,6 +99,15 @@ def scaled(lse: Tensor, factor: float) -> Tensor:
 def aligned(x: Tensor) -> Tensor:
     """`x`, or a copy whose rows start on 16-byte boundaries and do not overlap."""
     return with_aligned_rows(x, broadcasts=False)
+
+
+def efficient_bias(mask: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    """A bool or additive mask as the memory-efficient operator takes it: of this shape, with aligned rows."""
+    keys, spare = shape[-1], -shape[-1] % 8
+    if mask.dtype == torch.bool:
+        rows = mask.new_zeros((*mask.shape[:-1], keys + spare), dtype=dtype)
+        return torch.log(mask, out=rows[..., :keys]).expand(shape)
+    return aligned(F.pad(mask, (0, spare)) if spare else mask)[..., :keys].expand(shape)
 
 
 def dense(x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyattn.backends.common.torch_gpu import aligned, dense, is_rocm, lse_unit, scaled
+from anyattn.backends.common.torch_gpu import aligned, dense, efficient_bias, is_rocm, lse_unit, scaled
 from anyattn.compat import operators
 from anyattn.core.call import Attended, Call, Gradients
 
@@ -79,12 +79,8 @@ def _generator(saved: Sequence[Tensor] | None, device: torch.device) -> Sequence
 
 
 def _bias(launch: Launch) -> Tensor | None:
-    """`[B, H, Sq, Sk]`, with each row on a 16-byte boundary."""
-    if (mask := launch.mask) is None:
-        return None
-    (batch, rows, heads, _), keys = launch.q.shape, mask.shape[3]
-    mask = aligned(F.pad(mask, (0, -keys % 8)) if keys % 8 else mask)
-    return mask[..., :keys].expand(batch, heads, rows, keys)
+    (batch, rows, heads, _), mask = launch.q.shape, launch.mask
+    return None if mask is None else efficient_bias(mask, mask.dtype, (batch, heads, rows, mask.shape[3]))
 
 
 def _plain_lse(x: Tensor) -> Tensor:

@@ -7,14 +7,13 @@ import functools
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend
 
 from anyattn.backends.base import Backend
 from anyattn.backends.common.fused import FusedBackend
-from anyattn.backends.common.torch_gpu import GRID_LIMIT
+from anyattn.backends.common.torch_gpu import GRID_LIMIT, efficient_bias
 from anyattn.backends.reference import backend as reference
 from anyattn.compat import sdpa
 from anyattn.compat.sdpa import TORCH_SDPA
@@ -73,9 +72,7 @@ def _by_flash(arguments: Arguments) -> tuple[Tensor, str]:
 def _by_efficient(arguments: Arguments) -> tuple[Tensor, str]:
     query, key, value, mask, dropout_p, is_causal, scale, _ = arguments
     if mask is not None:
-        mask, keys = compact(mask), key.shape[2]
-        mask = mask.to(query.dtype).log_() if mask.dtype == torch.bool else mask
-        mask = F.pad(mask, (0, -keys % 8))[..., :keys].expand(*query.shape[:3], keys)
+        mask = efficient_bias(compact(mask), query.dtype, (*query.shape[:3], key.shape[2]))
     return sdpa.efficient(query, key, value, mask, dropout_p, is_causal, scale), "torch:efficient"
 
 

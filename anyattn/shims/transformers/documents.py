@@ -33,6 +33,11 @@ def first_tokens(keep: Tensor) -> Tensor:
     return keep & (keep.cumsum(1) == 1)
 
 
+def has_gaps(keep: Any) -> bool:
+    """keep: bool `[B, S]`, in torch or NumPy. Whether padding lies between two real tokens of a row."""
+    return bool(((keep[:, 1:] > keep[:, :-1]).sum(1) + keep[:, 0] > 1).any())
+
+
 def within_rows(starts: Tensor, keep: Tensor | None) -> Tensor:
     """The real tokens that begin a document, other than a row's first."""
     if keep is None:

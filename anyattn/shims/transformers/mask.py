@@ -16,7 +16,15 @@ from anyattn.core.range_mask import RangeMask
 from anyattn.shims.transformers import ranges, stated
 from anyattn.shims.transformers.calls import Call, running
 from anyattn.shims.transformers.compact import Layout, encode
-from anyattn.shims.transformers.documents import as_packing, chunked, fitting_ids, restarts, same_document, within_rows
+from anyattn.shims.transformers.documents import (
+    as_packing,
+    chunked,
+    fitting_ids,
+    has_gaps,
+    restarts,
+    same_document,
+    within_rows,
+)
 from anyattn.shims.transformers.host import Host, must_not_sync
 from anyattn.shims.transformers.pattern import Pattern, recognise
 from anyattn.shims.transformers.watch import reads_mask
@@ -91,8 +99,7 @@ class Mask:
         if self.shape[1] <= SHORT_ROW:
             return None
         (keep,) = host.read(self.keep)
-        resumes = (keep[:, 1:] > keep[:, :-1]).sum(1) + keep[:, 0]
-        widens_window = self.reach is not None and bool((resumes > 1).any())
+        widens_window = self.reach is not None and has_gaps(keep)
         return None if widens_window or keep.all() else Packing.from_mask(keep).to(self.device)
 
     def ranges(self, host: Host) -> ranges.Range | None:

@@ -12,6 +12,7 @@ from anyattn.compat.modules import mark_dynamic
 from anyattn.core.packing import Packing
 from anyattn.core.range_mask import RangeMask
 from anyattn.ops.padding import pad, unpad
+from anyattn.shims.transformers.documents import has_gaps
 
 SMALLEST_SAVING = 1 / 32  # with less padding than this, moving the tokens costs more than computing it
 
@@ -27,8 +28,7 @@ class Batch:
     def __init__(self, keep: Tensor, device: torch.device, exact: bool = False) -> None:
         self.keep, self.device, self.shape = keep, device, tuple(keep.shape)
         flags = self.taken = keep.numpy()
-        resumes = (flags[:, 1:] > flags[:, :-1]).sum(1)
-        self.right_padded, self.has_gaps = not resumes.any(), bool((resumes + flags[:, 0] > 1).any())
+        self.right_padded, self.has_gaps = not (flags[:, 1:] > flags[:, :-1]).any(), has_gaps(flags)
         real = int(np.count_nonzero(flags))
         self.total = real if real and (exact or self.has_gaps) else _rounded(real, flags.size, device)
         if self.total > real:
