@@ -21,7 +21,7 @@ def suits(device: torch.device) -> bool:
 
 def require_offsets(offsets: Tensor, tokens: int) -> None:
     """As `core.offsets.check_offsets`, for contiguous ones."""
-    _kernels(offsets.device, torch.int32)[0](1, (offsets,), len(offsets), tokens)
+    _kernels(offsets.device, torch.int32)[0](1, (offsets,), offsets.numel(), tokens)
 
 
 @triton.jit
@@ -36,7 +36,7 @@ def _valid_offsets(offsets: tl.tensor, count: tl.tensor, tokens: tl.tensor) -> N
 
 def require_same_offsets(known: Tensor, given: Tensor) -> None:
     """known: int32 `[N]`, contiguous; given: any integers `[N]`."""
-    _kernels(given.device, given.dtype)[1](1, (known, given), len(given), given.stride(0))
+    _kernels(given.device, given.dtype)[1](1, (known, given), given.numel(), given.stride(0))
 
 
 @functools.cache
