@@ -108,7 +108,7 @@ def others():
     filled, table, pages = meta(2, dtype=torch.int32), meta(2, 9, dtype=torch.int32), meta(18, 256, 8, 128)
     if checks.suits(filled.device):
         checks.require_offsets(filled, 9)
-        checks.require_same_offsets(filled, filled)
+        checks.comparer(filled.device, filled.dtype)(filled, filled)
         run(append.prepare_step, out, pages, pages, out, out, None, None, filled, filled, table, 99, False)
 
 
@@ -116,7 +116,7 @@ def forget_kernels():
     """A variant compiles once for the meta device, whatever target that stands for."""
     for table in (launch._variants, launch.rehearsed, cache):
         table.clear()
-    for remembered in (tiles._filler, rows._mover, rows._scanners, checks._kernels, checks.suits):
+    for remembered in (tiles._filler, rows._mover, rows._scanners, checks._validator, checks.comparer, checks.suits):
         remembered.cache_clear()
 
 

@@ -1,5 +1,6 @@
 """States of torch that change how a call may run. Most names are torch's own C functions, so they add no host time."""
 
+import functools
 from collections.abc import Hashable
 
 import torch
@@ -15,18 +16,24 @@ _is_functorch_active = _C._are_functorch_transforms_active
 _DEVICE_KEYS = _C.DispatchKey.CUDA, _C.DispatchKey.CPU
 
 
+@functools.cache
+def _type_of(device: torch.device) -> str:
+    """Torch formats `device.type` afresh each time."""
+    return device.type
+
+
 def is_capturing(device: torch.device) -> bool:
     """Whether work on the device goes into a CUDA graph, which cannot sync and is replayed on other values."""
-    return device.type == "cuda" and not is_compiling() and torch.cuda.is_current_stream_capturing()
+    return not is_compiling() and _type_of(device) == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def eager_stream(device: torch.device) -> Hashable | None:
     """What names the device's current stream, or None while that is captured in a CUDA graph."""
-    kind = device.type
+    kind = _type_of(device)
     if kind == "cuda":
         if _C._cuda_isCurrentStreamCapturing():
             return None
-        return _C._cuda_getCurrentRawStream(-1 if device.index is None else device.index)
+        return _C._cuda_getCurrentRawStream(-1 if (index := device.index) is None else index)
     return 0 if kind in ("cpu", "meta", "mps") else torch.accelerator.current_stream(device)
 
 

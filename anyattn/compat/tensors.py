@@ -13,7 +13,6 @@ _guards: Any = _C._dynamo.guards
 reinterpret = _guards._reinterpret_tensor
 # `(shape, strides, dtype)` on the current GPU. It takes less than half of `torch.empty`'s time, unseen by modes.
 empty_on_gpu = _guards._empty_strided_cuda
-any_requires_grad = _C._any_requires_grad  # of any arguments
 assert_on_device = torch._assert_async
 check_size = torch._check  # a compiled graph checks it when it runs
 

@@ -31,13 +31,13 @@ def graph_rule(device: torch.device) -> str:
     return f"a CUDA graph cannot follow a packing on the host: capture packing.to('{device}'), and write into that"
 
 
-def moved(x: Tensor, device: torch.device) -> Tensor:
-    """From the host it goes through a copy that nobody can pin or edit while the device reads it."""
+def moved(x: Tensor, device: torch.device, is_own: bool = False) -> Tensor:
+    """From the host it goes through memory of our own, which nobody can pin or edit while the device reads it."""
     if device.type == "cpu":
         return x.cpu()
     if x.is_cpu and is_capturing(device):
         raise RuntimeError(graph_rule(device))
-    return (x.clone() if x.is_cpu else x).to(device, non_blocking=True)
+    return (x.clone() if x.is_cpu and not is_own else x).to(device, non_blocking=True)
 
 
 def ranks_of(flags: Tensor) -> Tensor:

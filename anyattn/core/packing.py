@@ -241,7 +241,7 @@ class Packing:
     @classmethod
     def _from_host(cls, offsets: list[int], lengths: Iterable[int]) -> "Packing":
         """From valid offsets. A few numbers cost less in Python than in torch."""
-        packing = cls._owning(torch.frombuffer(array("i", offsets), dtype=torch.int32).clone())
+        packing = cls._owning(torch.frombuffer(array("i", offsets), dtype=torch.int32))
         packing._host_offsets, packing._total, packing._longest = offsets, offsets[-1], max(lengths, default=0)
         return packing
 
@@ -483,7 +483,7 @@ class Packing:
 
     def _copy(self, kind: type["Packing"], device: torch.device) -> "Packing":
         def there(x: Any) -> Any:
-            return None if x is None else moved(x, device)
+            return None if x is None else moved(x, device, not self._shown)
 
         if kind is Snapshot and on_host(self.parts[0]):
             self.host_offsets  # noqa: B018 (they cost nothing to read here, and a snapshot knows what its packing did)
@@ -591,7 +591,7 @@ class Snapshot(Packing):
     def _roots(self, offsets: Tensor) -> Packing:
         """Where the host knows them, the empty sequences are left out."""
         if (known := self._root_offsets) is not None:
-            offsets = moved(torch.tensor(known, dtype=torch.int32, device="cpu"), self.device)
+            offsets = moved(torch.tensor(known, dtype=torch.int32, device="cpu"), self.device, is_own=True)
         roots = Snapshot(_own(offsets))
         roots._host_offsets, roots._source = known, self._source
         roots.is_lasting, roots.knows_lengths = self.is_lasting, known is not None

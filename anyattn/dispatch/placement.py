@@ -1,5 +1,7 @@
 """Brings a call's packings to its device, and checks them against its tensors."""
 
+from contextlib import suppress
+
 import torch
 from torch import Tensor
 
@@ -55,10 +57,12 @@ def _check_fits(packing: Packing, shape: tuple[int, ...]) -> None:
 
 
 def require_same(seen: Tensor, given: Tensor) -> None:
-    """As `edits.require_same`, in one launch where that can be."""
-    if seen.dim() == 1 and asserts_by_kernels(given):
-        try:
-            return kernels("checks").require_same_offsets(seen, given)
-        except KernelError:
-            pass
-    edits.require_same(seen, given)
+    comparer(given)(seen, given)
+
+
+def comparer(given: Tensor) -> edits.RequireSame:
+    """`edits.require_same` for eager calls on this tensor, in one launch where that can be."""
+    if given.dim() == 1 and asserts_by_kernels(given):
+        with suppress(KernelError):
+            return kernels("checks").comparer(given.device, given.dtype)
+    return edits.require_same

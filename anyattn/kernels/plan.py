@@ -70,9 +70,11 @@ class Plans:
     def fitted(self, signed: Sequence[Any], packings: Sequence[Any], make: Callable[[set[int]], "Plan"]) -> Run:
         """The run for this signature. If no plan fits, `make(varying)` gives another, loaded."""
         numbers = _numbers(signed, packings)
-        for plan in self._plans:
+        for at, plan in enumerate(plans := self._plans):
             if (values := plan.formulas.evaluate(numbers)) is not None:
-                return functools.partial(plan.run_from, values)
+                if at:  # the likeliest come first
+                    self._plans = [plan, *plans[:at], *plans[at + 1 :]]
+                return plan.bound(values)
         self._first = self._first or numbers
         self._varying = self._varying | {at for at, first in enumerate(self._first) if first != numbers[at]}
         plan = make(self._varying)
@@ -196,26 +198,28 @@ class Plan:
         for add_steps in () if self.device.type == "meta" else self._work:
             add_steps()
         self._results = self.formulas.getter([*map(self.tensor, results)])
-        self._steps, self._given = self.formulas.steps, len(self.formulas.given)
+        self._steps = self.formulas.steps
         self._stream = None if self._gpu is None else launch.stream_getter()
         self.formulas.is_open, self.inputs, self.slots, self._work = False, [], [], []
-        self.run: Run = functools.partial(self.run_from, self.formulas.values)
+        self.run = self.bound(self.formulas.values)
         return self
 
-    def run_from(
+    def bound(self, values: list[Any]) -> Run:
+        """`values` are what `formulas` gave for a batch's numbers."""
+        return functools.partial(self._run, values[len(self.formulas.given) :])
+
+    def _run(
         self, values: list[Any], arguments: Sequence[Any], packings: Sequence[Any] = _NO_PACKINGS
     ) -> Sequence[Any]:
-        """`values` are what `formulas` gave for the arguments' numbers."""
         gpu, stream = self._gpu, None
         if gpu is not None:
             if gpu != current_gpu():
                 with torch.cuda.device(gpu):
-                    return self.run_from(values, arguments, packings)
+                    return self._run(values, arguments, packings)
             if not _thread.has_context:
                 _bind_context(self.device)
             stream = self._stream(gpu)  # type: ignore[misc]
-        values = values.copy()
-        values[: self._given] = stream, *packings, *arguments
+        values = [stream, *packings, *arguments, *values]
         empty = empty_on_gpu if self._on_gpu and not dispatch_modes() else self._empty
         for place, layout in self._allocations:
             values[place] = empty(*layout(values))

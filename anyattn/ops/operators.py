@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anyattn.compat.modes import is_capturing, is_last_before_the_device
 from anyattn.compat.scopes import without_autograd
-from anyattn.compat.tensors import any_requires_grad, is_fake
+from anyattn.compat.tensors import is_fake
 from anyattn.core.call import Attended, Call, Gradients, empty_lse, empty_output, lse_layout, output_layout
 from anyattn.core.form import Packings
 from anyattn.core.integers import on_host
@@ -120,7 +120,7 @@ def _dense_layout(x: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 def _with_autograd(keys: Any, *arguments: Any) -> tuple[Tensor, ...]:
     """What `register_autograd` does, less a second trip through the dispatcher in each call of a compiled graph."""
-    if torch.is_grad_enabled() and any_requires_grad(*arguments):
+    if torch.is_grad_enabled() and any([getattr(x, "requires_grad", False) for x in arguments]):
         return _Differentiable.apply(*arguments)
     return _forward(*arguments) if is_last_before_the_device(keys) else _below_autograd(*arguments)
 

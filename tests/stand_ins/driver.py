@@ -128,7 +128,8 @@ def install(patch, bare=True):
     patch.setattr(launch.Variant, "compile", compile_kernel)
     patch.setattr(launch, "is_interpreted", lambda kernel: False)
     patch.setattr(launch, "gpu_index", lambda device: 0)
-    for module, name in ((tiles, "_filler"), (rows, "_mover"), (rows, "_scanners"), (checks, "_kernels")):
+    cached = (tiles, "_filler"), (rows, "_mover"), (rows, "_scanners"), (checks, "_validator"), (checks, "comparer")
+    for module, name in cached:
         patch.setattr(module, name, functools.cache(getattr(module, name).__wrapped__))  # they hold variants
     patch.setattr(torch.cuda, "device", contextlib.nullcontext)
     patch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)

@@ -1,6 +1,7 @@
 """Device assertions in one launch, where torch takes from three to dozens."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 import triton
@@ -21,7 +22,12 @@ def suits(device: torch.device) -> bool:
 
 def require_offsets(offsets: Tensor, tokens: int) -> None:
     """As `core.offsets.check_offsets`, for contiguous ones."""
-    _kernels(offsets.device, torch.int32)[0](1, (offsets,), offsets.numel(), tokens)
+    _validator(offsets.device)(1, (offsets,), offsets.numel(), tokens)
+
+
+@functools.cache
+def _validator(device: torch.device) -> Direct:
+    return Direct(_valid_offsets, device, [torch.int32], **_ASSERTING)
 
 
 @triton.jit
@@ -34,15 +40,12 @@ def _valid_offsets(offsets: tl.tensor, count: tl.tensor, tokens: tl.tensor) -> N
     tl.device_assert(valid, "cu_seqlens must start at 0, never fall, and end within the tensor's tokens")
 
 
-def require_same_offsets(known: Tensor, given: Tensor) -> None:
-    """known: int32 `[N]`, contiguous; given: any integers `[N]`."""
-    _kernels(given.device, given.dtype)[1](1, (known, given), given.numel(), given.stride(0))
-
-
 @functools.cache
-def _kernels(device: torch.device, dtype: torch.dtype) -> list[Direct]:
-    kernels = (_valid_offsets, [dtype]), (_same_offsets, [torch.int32, dtype])
-    return [Direct(kernel, device, dtypes, **_ASSERTING) for kernel, dtypes in kernels]
+def comparer(device: torch.device, dtype: torch.dtype) -> Callable[[Tensor, Tensor], None]:
+    """What asserts that offsets `[N]` are the same: known ones, int32 and contiguous, and given ones of this dtype."""
+    kernel = Direct(_same_offsets, device, [torch.int32, dtype], **_ASSERTING)
+    kernel.aligned.load()
+    return lambda known, given: kernel(1, (known, given), given.numel(), *given.stride())
 
 
 @triton.jit

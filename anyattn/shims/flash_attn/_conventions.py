@@ -5,25 +5,30 @@ from typing import Any
 
 from torch import Tensor
 
+from anyattn.compat.modes import is_eager
 from anyattn.core.call import Call
 from anyattn.core.describe import Window, describe
+from anyattn.core.edits import RequireSame, require_same
 from anyattn.core.integers import MAX_TOKENS, as_int
 from anyattn.core.memo import TensorMemo
 from anyattn.core.packing import Packing
-from anyattn.dispatch.placement import require_same
+from anyattn.dispatch.placement import comparer
 
-_packings: TensorMemo[Packing] = TensorMemo()
+_packings: TensorMemo[tuple[Packing, RequireSame | None]] = TensorMemo()
 
 
 def packing_of(cu_seqlens: Tensor) -> Packing:
     """The same Packing for as long as layers pass the same tensor, so that they share its tile list."""
     if not isinstance(cu_seqlens, Tensor):
         return Packing.from_cu_seqlens(cu_seqlens)
-    if (packing := _packings.get(cu_seqlens)) is None:
+    if (known := _packings.get(cu_seqlens)) is None:
         packing = Packing.from_cu_seqlens(cu_seqlens)
-        _packings.put(cu_seqlens, packing)
-    elif not cu_seqlens.is_cpu:  # a collective or a custom kernel can rewrite them without torch noticing
-        require_same(packing.parts[0], cu_seqlens)
+        if is_eager():
+            _packings.put(cu_seqlens, (packing, None if cu_seqlens.is_cpu else comparer(cu_seqlens)))
+        return packing
+    packing, compare = known
+    if compare is not None:  # a collective or a custom kernel can rewrite them without torch noticing
+        (compare if is_eager() else require_same)(packing.parts[0], cu_seqlens)
     return packing
 
 
