@@ -15,8 +15,8 @@ def walk(root: nn.Module) -> list[nn.Module]:
     """`root` and all beneath it, breadth first: ten times as fast as `modules()`, which builds names."""
     found: list[Any] = [root]
     for module in found:
-        if module is not None:
-            found += module._modules.values()
+        if module is not None and (children := module._modules):
+            found += children.values()
     return [module for module in found if module is not None]
 
 

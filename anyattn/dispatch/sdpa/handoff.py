@@ -60,7 +60,8 @@ def _by_function(route: str, arguments: Arguments) -> tuple[Tensor, str] | None:
     elif route == "torch:cpu" and _has_faint_row(mask, arguments):
         return None
     elif route == "torch:cudnn" and mask.dtype == torch.bool:
-        mask = mask.to(query.dtype).log_()  # torch would hide with a finite number, and then no row is empty
+        # Torch would hide with a finite number, and then no row is empty.
+        mask = torch.log(mask, out=torch.empty_like(mask, dtype=query.dtype))
     return TORCH_SDPA(query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa), route
 
 

@@ -42,10 +42,6 @@ def is_compact(mask: Any) -> bool:
     return isinstance(mask, Tensor) and mask.dtype == torch.int32 and mask.dim() == 4
 
 
-def is_host_bound(mask: Any) -> bool:
-    return is_compact(mask) and (mask.shape[1] - 1) // 2 == _HOST_BOUND_KEYS
-
-
 def encode(layout: Layout, device: torch.device) -> Tensor:
     causal, reach, keys, packing, ranges, real_rows, host_bound = layout
     form, values = _NOTHING, torch.empty(0, dtype=torch.int32, device="cpu")

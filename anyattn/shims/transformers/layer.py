@@ -14,7 +14,7 @@ from anyattn.ops.padding import pad, unpad
 from anyattn.ops.sdpa import sdpa
 from anyattn.shims.transformers import stated
 from anyattn.shims.transformers.calls import once_in_a_step, running
-from anyattn.shims.transformers.compact import Layout, decode, is_compact, is_host_bound
+from anyattn.shims.transformers.compact import Layout, decode, is_compact
 from anyattn.shims.transformers.documents import as_packing, fitting_ids, restarts, same_document
 
 # A layer keyword, the `Packing` of the batch's rows: the layer's tokens are unpadded, but its masks and biases are not.
@@ -22,7 +22,9 @@ UNPADDED = "unpadded_rows"
 # Another, the tree that its tokens form.
 SHARED = "shared_prefixes"
 
-_BEYOND_SDPA = "softcap", "s_aux", "sinks", "position_bias", "indices", UNPADDED, SHARED, *stated.KEYWORDS
+_Shape = tuple[int, int, int]  # batch, queries and keys
+
+_SDPA_OPTIONS = {"scale", "dropout", "causal", "mask"}
 _REFUSED = {
     "block_indices": "a selection of key blocks",
     "head_mask": "a factor on each head's weights",
@@ -46,12 +48,6 @@ def attend(
             raise ValueError(f'attn_implementation="anyattn" cannot honour {name}, {meaning}; use "eager"')
     if query.dim() != 4:
         raise ValueError(f"query must be [B, H, Sq, D], got shape {tuple(query.shape)}")
-    if attention_mask is not None and is_host_bound(attention_mask) and _is_plain(module, kwargs):
-        # `sdpa` hands a short call to torch's C++.
-        layout, grouped = decode(attention_mask, len(key), key.shape[2]), query.shape[1] != key.shape[1]
-        out = sdpa(query, key, value, layout.keys, dropout or 0.0, layout.causal, scale=scaling, enable_gqa=grouped)
-        return out.transpose(1, 2).contiguous(), None
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     options: dict[str, Any] = {
         "scale": scaling,
         "softcap": kwargs.get("softcap") or None,
@@ -60,27 +56,27 @@ def attend(
         "deterministic": bool(kwargs.get("deterministic")),
     }
     if not torch.compiler.is_compiling() and running.probe is not None:
-        if (probed := running.probe.attend(q, k, v, attention_mask, kwargs)) is not None:
+        if (probed := running.probe.attend(*_turned(query, key, value), attention_mask, kwargs)) is not None:
             return probed, None
         options["backend"] = "reference"  # a few tokens are not worth compiling a kernel for
     if wants_weights(kwargs, getattr(module, "config", None)):
         # Attention to the rows of the identity gives the weights.
-        identity = torch.eye(k.shape[1], dtype=v.dtype, device=v.device)[None, :, None].expand(*v.shape[:3], -1)
+        identity = torch.eye(key.shape[2], dtype=value.dtype, device=value.device).expand(*value.shape[:3], -1)
         options["backend"] = "reference"
-        weights = _attend(module, q, k, identity, attention_mask, options, kwargs).transpose(1, 2)
-        return (weights @ value.repeat_interleave(q.shape[2] // v.shape[2], 1)).transpose(1, 2).contiguous(), weights
+        weights = _attend(module, query, key, identity, attention_mask, options, kwargs).transpose(1, 2)
+        out = weights @ value.repeat_interleave(query.shape[1] // value.shape[1], 1)
+        return out.transpose(1, 2).contiguous(), weights
     rows = kwargs.get(UNPADDED)
     if rows is None:
-        return _attend(module, q, k, v, attention_mask, options, kwargs).contiguous(), None
+        return _attend(module, query, key, value, attention_mask, options, kwargs).contiguous(), None
     # Such a batch has several rows, so the keys of cross attention, which are still padded, are told by theirs.
-    q, k, v = [pad(x.squeeze(0), rows) if x.shape[0] == 1 else x for x in (q, k, v)]
+    q, k, v = _turned(*[pad(x.squeeze(0), rows) if x.shape[0] == 1 else x for x in _turned(query, key, value)])
     return unpad(_attend(module, q, k, v, attention_mask, options, kwargs), rows)[None], None
 
 
-def _is_plain(module: nn.Module, kwargs: dict[str, Any]) -> bool:
-    """Whether the layer asks for nothing that `sdpa` lacks."""
-    asks = any([kwargs.get(name) is not None for name in _BEYOND_SDPA]) or kwargs.get("deterministic")
-    return not (asks or wants_weights(kwargs, getattr(module, "config", None)) or in_context_parallel())
+def _turned(*tensors: Tensor) -> list[Tensor]:
+    """`[B, H, S, D]` <-> `[B, S, H, D]`."""
+    return [x.transpose(1, 2) for x in tensors]
 
 
 def wants_weights(keywords: dict[str, Any], config: Any) -> bool:
@@ -91,13 +87,14 @@ def wants_weights(keywords: dict[str, Any], config: Any) -> bool:
 def _attend(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, given: Any, options: dict[str, Any], kwargs: dict[str, Any]
 ) -> Tensor:
-    (batch, q_length), kv_length = q.shape[:2], k.shape[1]
+    """q, k, v: `[B, H, S, D]` -> `[B, Sq, H, Dv]`."""
+    shape = batch, q_length, kv_length = q.shape[0], q.shape[2], k.shape[2]
     layout, mask, bias, window = _read_mask(module, given, batch, kv_length, kwargs)
     if (position_bias := kwargs.get("position_bias")) is not None:
         bias = position_bias if bias is None else bias + position_bias
     ranges = layout.ranges
     if (indices := kwargs.get("indices")) is not None:
-        mask, ranges = _both(_both(mask, _selected(indices, q, k)), None if ranges is None else _seen(ranges)), None
+        mask, ranges = _both(_both(mask, _selected(indices, shape)), None if ranges is None else _seen(ranges)), None
     mask, token_sinks = _both(mask, layout.keys), kwargs.get("sinks")
     window = window if layout.reach is None else (layout.reach, layout.reach)
     options = {**options, "causal": layout.causal, "window": window}
@@ -109,7 +106,7 @@ def _attend(
         packing = kv_packing = tree
     elif packing is None and layout.ranges is None and (packings := stated.packings(kwargs)) is not None:
         packing, kv_packing = packings
-        _check_stated(packing, kv_packing, q, k, layout.causal, kwargs)
+        _check_stated(packing, kv_packing, shape, layout.causal, kwargs)
         if kwargs.get("packing") is not None and stated.is_padded(packing, batch, q_length):
             mask, packing = _both(mask, stated.real_tokens(packing, q_length, q.device)[:, None, None]), None
         else:
@@ -122,16 +119,20 @@ def _attend(
     if packing is not None and kv_packing is not None:
         if mask is None and bias is None and token_sinks is None:
             options = {**options, "packing": packing, "kv_packing": None if kv_packing is packing else kv_packing}
-            out = attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), mask=ranges, **options)
-            return out.unflatten(0, q.shape[:2])
-        mask = _both(mask, _as_mask(packing, kv_packing, q, k))
+            out = attention(*[x.flatten(0, 1) for x in _turned(q, k, v)], mask=ranges, **options)
+            return out.unflatten(0, (batch, q_length))
+        mask = _both(mask, _as_mask(packing, kv_packing, shape, q.device))
     if (rows := layout.rows) is not None and mask is layout.keys and bias is None and token_sinks is None:
-        return pad(attention(unpad(q, rows), unpad(k, rows), unpad(v, rows), packing=rows, **options), rows)
+        return pad(attention(*[unpad(x, rows) for x in _turned(q, k, v)], packing=rows, **options), rows)
     options = {**options, "mask": mask if ranges is None else ranges, "bias": bias}
     if token_sinks is None:
-        return attention(q, k, v, **options)
+        asked = {name for name, value in options.items() if value is not None and value is not False}
+        if layout.host_bound and asked <= _SDPA_OPTIONS:  # it hands a short call to torch's C++
+            given = mask, options["dropout"], layout.causal
+            return sdpa(q, k, v, *given, scale=options["scale"], enable_gqa=q.shape[1] != k.shape[1]).transpose(1, 2)
+        return attention(*_turned(q, k, v), **options)
     # A sink for each token, `[B, H, Sq, 1]`, takes its share of the weight after the fact.
-    out, lse = attention(q, k, v, return_lse=True, **options)
+    out, lse = attention(*_turned(q, k, v), return_lse=True, **options)
     return (out * torch.sigmoid(lse[..., None] - token_sinks.transpose(1, 2))).to(out.dtype)
 
 
@@ -164,10 +165,8 @@ def _is_causal(module: nn.Module, kwargs: dict[str, Any]) -> bool:
     return bool(getattr(module, "is_causal", not type(module).__module__.startswith("transformers.models.")))
 
 
-def _check_stated(
-    packing: Packing, kv_packing: Packing, q: Tensor, k: Tensor, causal: bool, kwargs: dict[str, Any]
-) -> None:
-    (batch, q_length), kv_length = q.shape[:2], k.shape[1]
+def _check_stated(packing: Packing, kv_packing: Packing, shape: _Shape, causal: bool, kwargs: dict[str, Any]) -> None:
+    batch, q_length, kv_length = shape
     if q_length != kv_length and (causal or kwargs.get("packing") is not None):
         raise ValueError(
             "packing and cu_seq_lens describe self attention with no cached tokens, "
@@ -190,15 +189,16 @@ def _documents_of(ids: Tensor, batch: int) -> Packing | None:
     return once_in_a_step(lambda host: as_packing(restarts(host.read(ids)[0], None, batch, decoder=True), None), ids)
 
 
-def _as_mask(packing: Packing, kv_packing: Packing, q: Tensor, k: Tensor) -> Tensor:
+def _as_mask(packing: Packing, kv_packing: Packing, shape: _Shape, device: torch.device) -> Tensor:
+    batch, q_length, kv_length = shape
     if packing.layout == "groups":
         raise ValueError(
             "a packing from from_groups cannot be combined with a custom mask, a position bias or chunked attention"
         )
-    if q.shape[1] != k.shape[1]:
+    if q_length != kv_length:
         raise ValueError("cu_seq_lens cannot be combined with a mask or a bias in cross attention")
-    stated.check_same(packing, kv_packing, q.shape[0], q.shape[1])
-    return same_document(stated.starts(packing.to(q.device), q.shape[0], q.shape[1]))
+    stated.check_same(packing, kv_packing, batch, q_length)
+    return same_document(stated.starts(packing.to(device), batch, q_length))
 
 
 def _across_ranks(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], *others: Any) -> Tensor:
@@ -208,19 +208,18 @@ def _across_ranks(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], *oth
             "torch's context_parallel serves only full or causal attention, "
             "and this layer has a mask, documents, a window, a bias, a softcap or sinks"
         )
-    k, v = [x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v)]
+    k, v = [x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v)]
     arguments = {"dropout_p": options["dropout"], "is_causal": options["causal"], "scale": options["scale"]}
-    q, k, v = [x.transpose(1, 2) for x in (q, k, v)]
     return F.scaled_dot_product_attention(q, k, v, **arguments).transpose(1, 2)
 
 
-def _selected(indices: Tensor, q: Tensor, k: Tensor) -> Tensor:
+def _selected(indices: Tensor, shape: _Shape) -> Tensor:
     """indices: `[B, Sq, picks]`, the keys that each query may see, with -1 for none -> bool `[B, 1, Sq, Sk]`."""
-    if indices.dim() != 3 or indices.shape[:2] != q.shape[:2]:
-        raise ValueError(f"indices must be [{q.shape[0]}, {q.shape[1]}, picks], got shape {tuple(indices.shape)}")
-    keys = k.shape[1]
+    batch, rows, keys = shape
+    if indices.dim() != 3 or indices.shape[:2] != (batch, rows):
+        raise ValueError(f"indices must be [{batch}, {rows}, picks], got shape {tuple(indices.shape)}")
     places = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
-    return places.new_zeros((*q.shape[:2], keys + 1), dtype=torch.bool).scatter(2, places, True)[:, None, :, :keys]
+    return places.new_zeros((batch, rows, keys + 1), dtype=torch.bool).scatter(2, places, True)[:, None, :, :keys]
 
 
 def _seen(ranges: RangeMask) -> Tensor:

@@ -24,6 +24,7 @@ class Unpadding:
         self.logits, self.share_prefixes = logits, share_prefixes
         self.padded_because: str | None = None
         self._known: dict[Any, Evidence] = {} if earlier is None else earlier._known
+        self._latest: Evidence | None = None
         self._choice = Choice()
 
     def evidence(self, model: Any, modules: list[nn.Module], device: torch.device | None) -> Evidence | None:
@@ -40,9 +41,8 @@ class Unpadding:
             self.padded_because = "it has no attention_mask"
             return None
         device = next(x for x in call.arguments.values() if isinstance(x, Tensor)).device
-        evidence = self.evidence(model, modules, device)
-        assert evidence is not None
-        steps_aside = False
+        # To step aside, the latest will do, and a step that small would notice the walk through its modules' code.
+        evidence, steps_aside = self._latest or self._examined(model, modules, device), False
         if is_padding_mask(mask) and not self.share_prefixes and not holds_tokens(call):
             weight = next(model.parameters())
             tokens = max(mask.numel(), getattr(call.arguments.get("labels"), "shape", torch.Size()).numel())
@@ -54,7 +54,14 @@ class Unpadding:
             self.padded_because = TOO_SMALL
             return None
         hook_head(model)  # adapters and a resized vocabulary replace it
-        return Pass(evidence, modules, Wanted(drops_logits, self.share_prefixes, steps_aside))
+        return Pass(
+            self._examined(model, modules, device), modules, Wanted(drops_logits, self.share_prefixes, steps_aside)
+        )
+
+    def _examined(self, model: Any, modules: list[nn.Module], device: torch.device) -> Evidence:
+        self._latest = self.evidence(model, modules, device)
+        assert self._latest is not None
+        return self._latest
 
     def finish(self, call: Call, result: Any) -> Any:
         if running.probe is not None:
