@@ -31,8 +31,8 @@ def signature(values: Iterable[Any]) -> tuple[Any, ...]:
 
 
 def kind(signed: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A signature without its sizes and strides."""
-    return tuple([(len(x[0]), x[2:]) if type(x) is tuple else x for x in signed])
+    """A signature without its sizes, strides and ints."""
+    return tuple([(len(x[0]), x[2:]) if type(x) is tuple else int if type(x) is int else x for x in signed])
 
 
 def _no_address(x: Tensor) -> int:

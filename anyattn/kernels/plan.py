@@ -53,6 +53,8 @@ def _numbers(signed: Sequence[Any], packings: Sequence[Any]) -> tuple[Any, ...]:
         if type(x) is tuple:
             numbers += x[0]
             numbers += x[1]
+        elif type(x) is int:
+            numbers.append(x)
     if (keys := packings[1]) is not None:
         table = keys.parts[3]
         numbers += keys.count, keys.sorted_lengths if packings[0] is keys else None, table is None or table.shape[1]
@@ -116,7 +118,7 @@ class Plan:
         self._gpu, self._on_gpu = launch.gpu_index(self.device), self.device.type == "cuda"
         self._allocations: list[tuple[int, Getter]] = []
         self._work: list[Callable[[], object]] = []
-        layouts = [(x.shape, x.stride()) for x in arguments if isinstance(x, (Tensor, Buffer))]
+        layouts = [(x.shape, x.stride()) if isinstance(x, (Tensor, Buffer)) else x for x in arguments]
         self.formulas = Formulas(_numbers(layouts, packings), varying, 3 + len(arguments))
         self.stream, *self._packings = self.formulas.given[:3]
         numbers = iter(self.formulas.numbers)
@@ -232,7 +234,7 @@ class Plan:
 
     def _input(self, x: Any, given: Deferred, numbers: Any) -> Any:
         if not isinstance(x, (Tensor, Buffer)):
-            return x
+            return next(numbers) if type(x) is int else x
         address, shape, strides = x.data_ptr(), tuple(islice(numbers, x.dim())), tuple(islice(numbers, x.dim()))
         if x.device != self.device:
             raise ValueError(f"a kernel's tensors must be on one device, got {self.device} and {x.device}")

@@ -153,6 +153,25 @@ def test_descriptors_follow_their_tensors(name, monkeypatch, made):
     assert len(made) == 4
 
 
+@pytest.mark.parametrize("layout", ["packed", "dense"])
+@pytest.mark.parametrize("name", ["triton", "hopper"])
+def test_other_lengths_run_on_the_same_plans(name, layout, monkeypatch, made):
+    if ON_GPU:
+        device_for(name)
+    monkeypatch.setattr(chosen := registry.backends()[name], "refusal", lambda traits: None)
+
+    def attention(*tensors, backend, **options):
+        return attend_call(SimpleNamespace(backends=[chosen]), describe(*tensors, **options), name)[0]
+
+    for lengths in ([9, 70], [66, 3, 5], [20, 67, 1]):
+        tensors = leaves(*(sum(lengths),) if layout == "packed" else (1, sum(lengths)), heads=1, size=64)
+        packing = aa.Packing.from_lengths(lengths) if layout == "packed" else None
+        options = {"attention": attention, "packing": packing, "causal": True, "deterministic": True}
+        step(tensors, **options)
+    assert len(made) == 4
+    assert_as_fresh(tensors, **options)
+
+
 def test_inputs_that_were_one_tensor_when_planned():
     tensors = leaves(1, 9, heads=1)
     warm(tensors[:1] * 3)
@@ -347,6 +366,25 @@ def test_losses_share_their_plans(inplace, made, all_kernels):
         )
         torch.testing.assert_close(*[(x, torch.autograd.grad(x.sum(), logits)) for x in losses])
     assert len(made) == 2
+
+
+@pytest.mark.parametrize("operation", ["rotary", "loss", "merge", "top blocks"])
+def test_other_operations_follow_new_lengths_on_few_plans(operation, made, all_kernels):
+    def results(x, lse, tokens):
+        if operation == "rotary":
+            return apply_rotary(x, *torch.linspace(0, 1, 512, device=DEVICE).view(2, 64, 4), seqlen_offsets=tokens)
+        if operation == "loss":
+            return cross_entropy_loss(x.flatten(0, 2), lse.flatten().abs().long())
+        if operation == "merge":
+            backend = "triton" if registry.backends()["triton"].serves(DEVICE) else "reference"
+            return aa.merge_attention([x, -x], [lse, lse.square()], backend=backend)
+        return aa.topk_block_mask(x.round(), x.round(), block_size=1).grid
+
+    batches = [(torch.randn(1, n, 1, 8, device=DEVICE), torch.randn(1, n, 1, device=DEVICE), n) for n in range(9, 14)]
+    got = [results(*batch) for batch in batches]
+    assert 0 < len(made) <= 3
+    registry.backends()["triton"].serves = lambda device: False
+    torch.testing.assert_close(got, [results(*batch) for batch in batches], atol=1e-4, rtol=1e-4)
 
 
 def test_a_mutable_option_is_read_again():

@@ -88,7 +88,7 @@ def rotate_into(
     pairs = 1 << max(half - 1, 1).bit_length()
     tile_heads = 4 if heads % 4 == 0 else 1
     tile_tokens = max(1, _PAIRS // pairs // tile_heads)
-    per_row, start = (None, starts) if isinstance(starts, int) else (starts, 0)
+    per_row, start = (starts, 0) if hasattr(starts, "shape") else (None, starts)
     plan_of(x).launch(
         _rotate, (cdiv(batch * length, tile_tokens) * cdiv(heads, tile_heads),),
         out=out, x=x, cos=cos.contiguous(), sin=sin.contiguous(), starts=per_row, start=start,
