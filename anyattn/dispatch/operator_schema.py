@@ -14,7 +14,7 @@ from anyattn.core.dropout import draw_noise
 from anyattn.core.form import Packings
 from anyattn.core.neighborhood import Neighborhood
 from anyattn.core.packing import Snapshot
-from anyattn.dispatch import flops
+from anyattn.dispatch import flops, replay
 
 
 class Operands(NamedTuple):
@@ -48,6 +48,7 @@ class Operands(NamedTuple):
     block_size: list[int] | None = None
     neighborhood: list[int] | None = None
     backend: str | None = None
+    seed: Tensor | None = None  # see `replay`
 
     def packings(self) -> Packings:
         """A graph may reuse a buffer of offsets without a trace, so they are new and know nothing."""
@@ -75,8 +76,9 @@ def flatten(call: Call, backend: str | None) -> list[Any]:
     # Host offsets are passed where they are: the operator checks them there, then moves them.
     cu_k, groups, starts, table = (None,) * 4 if keys is None else keys.parts
     given = dict(zip(_CALL_NAMES, call))
+    noise, seed = _drawn(call, backend) if call.dropout > 0 and call.noise is None else (call.noise, None)
     given.update(
-        noise=draw_noise(call.q, call.k) if call.dropout > 0 and call.noise is None else call.noise,
+        noise=noise,
         cu_q=None if packing is None else packing.parts[0],
         cu_k=None if keys is packing else cu_k,
         groups=groups,
@@ -86,8 +88,16 @@ def flatten(call: Call, backend: str | None) -> list[Any]:
         block_size=None if blocks is None else list(blocks.block_size),
         neighborhood=None if call.neighborhood is None else call.neighborhood.flatten(),
         backend=backend,
+        seed=seed,
     )
     return [given[name] for name in _NAMES]
+
+
+def _drawn(call: Call, backend: str | None) -> tuple[Tensor, Tensor | None]:
+    noise = draw_noise(call.q, call.k)
+    if backend != "reference" and torch.compiler.is_compiling() and replay.is_wanted(call.q.device):
+        return torch.ops.anyattn.draw(noise)
+    return noise, None
 
 
 def unflatten(*arguments: Any) -> tuple[Call, str | None]:
@@ -100,7 +110,7 @@ def unflatten(*arguments: Any) -> tuple[Call, str | None]:
         ranges=None if given.ranges is None else given.ranges.contiguous(),
         block_mask=None if given.block_mask is None else BlockMask(given.block_mask, given.block_size),
         neighborhood=None if given.neighborhood is None else Neighborhood.unflatten(given.neighborhood),
-        stateless=True,
+        stateless=given.seed is None,
         positions=None,
     )
     return Call._make(map(fields.get, Call._fields)), given.backend

@@ -15,7 +15,7 @@ from anyattn.core.integers import on_host
 from anyattn.core.offsets import graph_rule
 from anyattn.core.packing import Packing
 from anyattn.core.signature import UnsignedError, signature
-from anyattn.dispatch import attention, cache, flops, formula
+from anyattn.dispatch import attention, cache, flops, formula, replay
 from anyattn.dispatch.operator_schema import ARGUMENTS, Operands, unflatten
 from anyattn.dispatch.placement import check_fits, placed
 from anyattn.dispatch.routed import Routed
@@ -31,6 +31,8 @@ _library.define(
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     tags=_TAGS,
 )
+_library.define("draw(Tensor drawn) -> (Tensor, Tensor)", tags=(*_TAGS, torch.Tag.nondeterministic_seeded))
+_SEED = Operands._fields.index("seed")  # the last
 
 
 def _prepared(arguments: tuple[Any, ...]) -> tuple[Routed, Packings, list[Tensor]]:
@@ -99,17 +101,29 @@ def _as_promised(x: Tensor, layout: tuple[tuple[int, ...], tuple[int, ...]]) -> 
     return x if x.stride() == layout[1] and x.storage_offset() == 0 else x.new_empty_strided(*layout).copy_(x)
 
 
+def _seed(arguments: tuple[Any, ...]) -> int:
+    return 0 if len(arguments) <= _SEED or arguments[_SEED] is None else int(arguments[_SEED])
+
+
+def _replayed(seed: int, routed: Routed, packings: Packings, tensors: list[Tensor]) -> Attended:
+    with replay.seeded(seed, tensors[0].device):
+        return routed.passes.forward(packings, tensors)
+
+
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
-    routed, packings, tensors = _prepared(arguments)
-    q, (out, lse, _) = tensors[0], routed.passes.forward(packings, tensors)
+    q, seed = arguments[0], _seed(arguments)
+    routed, packings, tensors = _prepared(arguments if seed else arguments[:_SEED])
+    out, lse, _ = _replayed(seed, routed, packings, tensors) if seed else routed.passes.forward(packings, tensors)
     return _as_promised(out, output_layout(q, out.shape[-1])), _as_promised(lse, lse_layout(q))
 
 
 def _backward(
     grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor, *arguments: Any
 ) -> tuple[Tensor, ...]:
-    routed, packings, tensors = _prepared(arguments)
-    gradients = routed.backward(packings, tensors, Attended(out, lse), grad_out, grad_lse)
+    seed = _seed(arguments)
+    routed, packings, tensors = _prepared(arguments if seed else arguments[:_SEED])
+    attended = _replayed(seed, routed, packings, tensors) if seed else Attended(out, lse)
+    gradients = routed.backward(packings, tensors, attended, grad_out, grad_lse)
     own = [_as_promised(grad, output_layout(x, x.shape[-1])) for grad, x in zip(gradients[:3], arguments)]  # type: ignore[arg-type]
     return *own, *[out.new_empty(0) if x is None else _as_promised(x, _dense_layout(x)) for x in gradients[3:]]
 
@@ -143,6 +157,8 @@ class _Differentiable(torch.autograd.Function):
         out, lse, *tensors = ctx.saved_tensors
         given = Operands(*[option if x is None else x for x, option in zip(tensors, ctx.options)])
         if torch.is_grad_enabled() and not is_fake(out):
+            if given.seed is not None:
+                raise RuntimeError("higher derivatives cannot replay a vendor's dropout: use backend='reference'")
             gradients = formula.backward(placed(unflatten(*given)[0]), None, grad_out, grad_lse)
         else:
             upstream = grad_out, grad_lse if given.return_lse else None
@@ -156,4 +172,6 @@ _library.impl("attention", _with_autograd, "Autograd", with_keyset=True)
 _library.impl("attention_backward", _backward, "CompositeExplicitAutograd")
 torch.library.register_fake("anyattn::attention", _fake_forward, lib=_library)
 torch.library.register_fake("anyattn::attention_backward", _empty_gradients, lib=_library)
+_library.impl("draw", replay.draw, "CompositeExplicitAutograd")
+torch.library.register_fake("anyattn::draw", replay.fake_draw, lib=_library)
 selective_checkpoint.register("anyattn::attention", _library)
