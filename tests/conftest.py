@@ -15,6 +15,10 @@ if not torch.cuda.is_available():
 os.environ["ANYATTN_PROFILE"] = "off"  # the tests are of the built-in choices, whatever this machine has measured
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+if lender := os.environ.get("ANYATTN_TEST_TARGET", "").strip().lower():  # Hopper runs its tiles, by `mma.sync`
+    from anyattn.kernels.portable.tables import TARGETS
+
+    os.environ["DISABLE_MMA_V3"], TARGETS["sm90"] = "1", TARGETS[lender]
 
 
 def _patch_the_language_once_a_launch():

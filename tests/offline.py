@@ -28,8 +28,8 @@ from anyattn.dispatch import cache
 from anyattn.dispatch.launchers import run
 from anyattn.dispatch.placement import placed
 from anyattn.kernels import launch
-from anyattn.kernels.common import append, checks, cross_entropy, merge, rotary, rows, tiles, topk
-from anyattn.kernels.portable import configs, tables
+from anyattn.kernels.common import append, checks, cross_entropy, merge, rotary, rows, tiles
+from anyattn.kernels.portable import configs, tables, topk
 from anyattn.ops.cross_entropy import Labelling
 from tests.sass import listing_of, undefined_reads
 
@@ -198,6 +198,7 @@ class Compiler:
         hopper = metadata.target.arch == 90
         dump = listing_of(compiled, instructions=hopper)
         needs["spilled_bytes"] = int(re.search(r"STACK:(\d+)", dump)[1])
+        needs["registers"] = int(re.search(r"REG:(\d+)", dump)[1])
         return needs | ({"wgmma": "HGMMA" in dump, "undefined_reads": undefined_reads(dump)} if hopper else {})
 
 
@@ -224,10 +225,10 @@ def main():
             for head_bytes in options.rows or tables.TABLES[family]:
                 classes = [name for *row, name in tables.CLASSES if row == [family, head_bytes]]
                 cases = [*WORST_CASES, *classes, *OTHER_CASES * (head_bytes == 128)]
-                for case in options.cases or cases:
+                for case in options.cases or dict.fromkeys(cases):
                     compiler.labels = {"target": arch, "row": head_bytes, "case": case}
-                    # Hopper's half-precision kernels are the ones in which ptxas has been seen to go wrong.
-                    suspect = arch == "sm90" and head_bytes <= 512 and "float32" not in case
+                    # Hopper's kernels are the ones in which ptxas has been seen to go wrong.
+                    suspect = arch == "sm90" and head_bytes <= 1024 and case != "float32_every_option"
                     compiler.binary = (
                         options.binaries or suspect or (head_bytes == 128 and case in ("listed", *OTHER_CASES))
                     )

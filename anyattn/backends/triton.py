@@ -91,6 +91,6 @@ def asserts_by_kernels(x: Tensor) -> bool:
 
 
 @functools.cache
-def kernels(name: str) -> ModuleType:
+def kernels(name: str, folder: str = "common") -> ModuleType:
     """A module of kernels, imported on first need since that imports Triton."""
-    return importlib.import_module(f"anyattn.kernels.common.{name}")
+    return importlib.import_module(f"anyattn.kernels.{folder}.{name}")

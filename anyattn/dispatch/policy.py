@@ -49,6 +49,11 @@ def _is_vendors_own(traits: Traits) -> bool:
     return layout and not (composed or masked_band or traits.sinks or traits.deterministic)
 
 
+def _is_one_call(traits: Traits) -> bool:
+    """`efficient` walks the others in pieces."""
+    return _is_vendors_own(traits) and not traits.window and (traits.layout == "dense" or traits.square)
+
+
 _FLASH = "flash4", "flash3", "flash2"
 _TORCH = "torch_flash", "efficient"
 _UNMEASURED = "has not been measured to beat the vendor's operator on this device"
@@ -56,14 +61,11 @@ _PLANNING = "builds a plan for each new shape"
 
 
 def _vendor_first(suits_cudnn: Callable[[Traits], bool]) -> Policy:
-    def is_one_call(traits: Traits) -> bool:  # `efficient` walks the others in pieces
-        return _is_vendors_own(traits) and not traits.window and (traits.layout == "dense" or traits.square)
-
     rules = (
         Rule("triton", _is_vendors_own, _FLASH, _UNMEASURED),
-        Rule("triton", lambda traits: is_one_call(traits) and suits_cudnn(traits), ("cudnn",), _UNMEASURED),
+        Rule("triton", lambda traits: _is_one_call(traits) and suits_cudnn(traits), ("cudnn",), _UNMEASURED),
         Rule("triton", _is_vendors_own, ("torch_flash",), _UNMEASURED),
-        Rule("triton", is_one_call, ("efficient",), _UNMEASURED),
+        Rule("triton", _is_one_call, ("efficient",), _UNMEASURED),
         Rule("cudnn", lambda traits: not suits_cudnn(traits), _TORCH, _PLANNING),
     )
     return Policy(rules, suits_cudnn=suits_cudnn)
@@ -89,6 +91,10 @@ def _has_few_queries(traits: Traits) -> bool:
 
 def _has_small_alibi(traits: Traits) -> bool:
     return traits.alibi_slopes and _size(traits) <= 64
+
+
+def _trains_wide_float32(traits: Traits) -> bool:
+    return traits.dtype == torch.float32 and traits.training and _size(traits) > 64 and _is_one_call(traits)
 
 
 def _cudnn_beats_triton(traits: Traits) -> bool:
@@ -131,6 +137,7 @@ _HOPPER = Policy(
         Rule("hopper", _has_small_alibi, ("triton",), "is slower with ALiBi up to head size 64"),
         Rule("hopper", _cudnn_beats_hopper, ("cudnn",), "cuDNN is faster at this head size and length"),
         Rule("triton", _cudnn_beats_triton, ("cudnn",), "cuDNN is faster at this head size and length"),
+        Rule("triton", _trains_wide_float32, ("efficient",), "its float32 backward is slower above head size 64"),
         Rule("cudnn", lambda traits: not _has_settled_shape(traits), _TORCH, _PLANNING),
     ),
     _is_host_bound_on_h100,

@@ -44,7 +44,8 @@ def topk_block_mask(
     q, k = with_memory("q", q).detach(), with_memory("k", k).detach()
     if _suits_kernels(q, k):
         with suppress(KernelError):
-            (grid,) = launchers.run(kernels("topk").grid, q, k, pinned, dropped, *sizes, share_heads, parts, _ONE)
+            launcher = kernels("topk", "portable").grid
+            (grid,) = launchers.run(launcher, q, k, pinned, dropped, *sizes, share_heads, parts, _ONE)
             return BlockMask(grid, sizes)
     return BlockMask(_grid_by_torch(q, k, pinned, dropped, sizes, share_heads, parts), sizes)
 

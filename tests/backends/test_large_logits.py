@@ -21,6 +21,7 @@ CASES = {
     "alibi": ((1, 150), (1, 150), {"alibi_slopes": torch.tensor([0.5, 0.25])}),
     "bias": ((1, 150), (1, 150), {"bias": torch.linspace(-3, 3, 150)}),
 }
+MANY_QUERIES = (64, 128), (64, 16), {}  # terms added in another order change about one logit in a thousand
 
 
 @pytest.fixture
@@ -39,9 +40,19 @@ def symmetric_matmul(monkeypatch):
     [(64, 1e6, "dense"), (64, 1e8, "few keys"), (48, 1e8, "dense"), *((128, 4e8, case) for case in CASES)],
 )
 def test_each_query_passes_its_gradient_whole_to_one_value(backend, size, logit, case):
-    device, (q_shape, k_shape, options) = device_for(backend), CASES[case]
+    check_one_hot_weights(backend, size, logit, CASES[case], HALF)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [48, 128, 256])
+def test_so_it_does_in_float32_whose_products_are_sums_of_several(size):
+    check_one_hot_weights("triton", size, 4e8, MANY_QUERIES, torch.float32)
+
+
+def check_one_hot_weights(backend, size, logit, case, dtype):
+    device, (q_shape, k_shape, options) = device_for(backend), case
     options = {name: x.to(device) if torch.is_tensor(x) else x for name, x in options.items()}
-    q, k, v = inputs(device, q_shape, k_shape, heads=2, kv_heads=1, size=size)
+    q, k, v = inputs(device, q_shape, k_shape, heads=2, kv_heads=1, size=size, dtype=dtype)
     leaves = [x.requires_grad_() for x in (q * (logit / 4) ** 0.5, k * (logit / 4) ** 0.5, v)]
     exact = [x.detach().double().requires_grad_() for x in leaves]
     expected, _ = oracle.attention(*exact, **options)
@@ -49,7 +60,7 @@ def test_each_query_passes_its_gradient_whole_to_one_value(backend, size, logit,
         options["packing"] = aa.Packing.from_lengths(lengths)
     out, grad = attend(backend, *leaves, **options), torch.randn_like(q)
     dq, dk, dv = torch.autograd.grad(out, leaves, grad)
-    step = torch.finfo(HALF).eps
+    step = torch.finfo(dtype).eps
     torch.testing.assert_close(out.double(), expected, atol=0, rtol=step)
     torch.testing.assert_close(dv.double(), torch.autograd.grad(expected, exact[2], grad)[0], atol=1e-3, rtol=step)
     assert dq.isfinite().all() and dk.isfinite().all()

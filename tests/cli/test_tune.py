@@ -139,7 +139,7 @@ def test_the_tile_search_keeps_the_fastest_tile_that_is_right(monkeypatch):
     monkeypatch.setattr(tiles, "half_precision", lambda: HALF)
     monkeypatch.setattr(candidates, "second_round", lambda *_: ())
     monkeypatch.setattr(tables, "CLASSES", {})
-    monkeypatch.setitem(tables.TABLES[tables.family(tables.target(device))], 128, tables.TABLES["small"][128])
+    monkeypatch.setitem(tables.TABLES[tables.family(tables.target(device))], 128, tables.TABLES["blackwell"][128])
     row = tiles.Row(128, "dense", Workload("", "dense", 1, 1, 64, True, batch=1, seqlen=70), ("forward",))
     outcome = tiles.search(row, device, AllCompile(), profile.Profile(), time.monotonic() + 60)
     assert (outcome.before, outcome.after) == (64, 32) and "x16 is disqualified" in outcome.rejected[0]

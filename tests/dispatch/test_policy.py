@@ -56,6 +56,15 @@ def test_cudnn_serves_settled_shapes_only_where_torch_trusts_it(served_by):
     assert [served_by(rules, wide) for rules in (HOPPER, BLACKWELL, OTHER)] == ["cudnn", "cudnn", "torch_flash"]
 
 
+def test_on_hopper_wide_float32_heads_train_on_torchs_operator(served_by):
+    def float32(size, **options):
+        described = call((8, 1000), size, **options)
+        return served_by(HOPPER, described._replace(q=described.q.float()), lacking=["hopper", "cudnn", "torch_flash"])
+
+    assert [float32(64), float32(128), float32(128, training=False)] == ["triton", "efficient", "triton"]
+    assert float32(128, window=(9, 0)) == "triton"
+
+
 def test_on_hopper_only_calls_that_fill_its_tiles_take_its_kernels(served_by):
     assert [served_by(HOPPER, call(tokens)) for tokens in ((4, 4096), (4096, 1), (1, 256))] == [*OURS, "triton"]
 

@@ -57,8 +57,9 @@ class Rows(NamedTuple):
     SIZE: int
     ALIGN: int  # divides every stride
     FAR_APART: bool  # offsets within a block of tokens need 64 bits
-    MAIN: int  # the head is covered by two power-of-two parts; REST is 0 if the first is enough
+    MAIN: int  # the head is covered by MAINS parts of this width, and then one of REST unless that is 0
     REST: int
+    MAINS: int
 
 
 class Stats(NamedTuple):
@@ -167,34 +168,36 @@ NO_FEATURES = Features()
 
 
 @functools.cache
-def head_parts(size: int, narrowest: int) -> tuple[int, int]:
-    """Two powers of two that cover a head with little waste: 80 is 64 + 16."""
+def head_parts(size: int, narrowest: int, widest: int = 512) -> tuple[int, int]:
+    """Two powers of two that cover a head with little waste: 80 is 64 + 16. The first repeats if it is `widest`."""
     whole = max(narrowest, 1 << (size - 1).bit_length())
-    rest = max(narrowest, 1 << (size - whole // 2 - 1).bit_length())
-    return (whole // 2, rest) if whole > 64 and rest < whole // 2 else (whole, 0)
+    main = max(narrowest, min(whole // 2, widest))
+    rest = max(narrowest, 1 << ((size - 1) % main).bit_length())
+    return (main, rest) if rest < main and whole > min(64, widest) else (min(whole, max(widest, narrowest)), 0)
 
 
-def rows(x: Tensor, narrowest: int = 16) -> Rows:
+def rows(x: Tensor, narrowest: int = 16, widest: int = 512) -> Rows:
     """x: `[B, S, H, D]` or `[T, H, D]`. It is copied only if its last axis is not contiguous."""
     strides, size = x.stride(), x.shape[-1]
     if strides[-1] != 1 and size > 1:
-        return rows(x.contiguous(), narrowest)
+        return rows(x.contiguous(), narrowest, widest)
     batch = strides[0] if len(strides) == 4 and x.shape[0] > 1 else 0
     token, head = strides[-3:-1]
     align = 1 if (batch | token | head | size) % 8 else 8
-    return Rows(x, batch, token, head, size, align, token >= 2**23, *head_parts(size, narrowest))
+    main, rest = head_parts(size, narrowest, widest)
+    return Rows(x, batch, token, head, size, align, token >= 2**23, main, rest, -((rest - size) // main))
 
 
-def operand(x: Tensor, narrowest: int = 16) -> Rows:
+def operand(x: Tensor, narrowest: int = 16, widest: int = 512) -> Rows:
     """`rows` of a tensor that is multiplied. It is copied, and its head filled up with zeros, unless it is aligned.
 
     Unaligned rows would load one element at a time, outside the pipeline.
     """
     if (size := x.shape[-1]) % 8 == 0:
-        return rows(with_aligned_rows(x), narrowest)
+        return rows(with_aligned_rows(x), narrowest, widest)
     copy = x.new_zeros((*x.shape[:-1], size + -size % 8))
     copy.narrow(-1, 0, size).copy_(x)
-    return rows(copy, narrowest)
+    return rows(copy, narrowest, widest)
 
 
 def band(call: Call) -> tuple[int, int]:

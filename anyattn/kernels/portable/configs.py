@@ -54,7 +54,7 @@ class Passes(NamedTuple):
     short: Pass | None
     few_keys: Pass | None
     num_sms: int
-    narrowest: int  # part of a head
+    widths: tuple[int, int]  # the narrowest and the widest part of a head
 
 
 def passes(call: Call) -> Passes:
@@ -94,6 +94,7 @@ def _passes(measured: profile.Profile, *fields: Any) -> Passes:
     kind = Kind(*fields)
     family, wide = tables.family(target(kind.device)), tables.head_bytes(kind.size, kind.dtype)
     classes = {
+        "float32": kind.dtype == torch.float32,
         "blocks": kind.large_blocks,
         "ranges": kind.only_ranges,
         "listed": kind.listed,
@@ -102,8 +103,8 @@ def _passes(measured: profile.Profile, *fields: Any) -> Passes:
     }
     name = next((name for name, fits in classes.items() if fits and (family, wide, name) in tables.CLASSES), "")
     own = next((name for name, fits in classes.items() if fits), "other")
-    if kind.dtype == torch.float32 or tables.row_name(wide, own) not in measured.tiles:
-        own, measured = name, profile.BUILT_IN  # a measured row serves only the class and precision that it ran on
+    if tables.row_name(wide, own) not in measured.tiles:
+        own, measured = name, profile.BUILT_IN  # a measured row serves only the class that it ran on
     tiling = tables.tiling(target(kind.device), wide, own, measured)
     mask_block = _LARGE_MASK_BLOCK if name == "blocks" else _MASK_BLOCK
     fused = not (kind.listed or kind.bias or kind.dtype == torch.float32)
@@ -118,18 +119,30 @@ def _passes(measured: profile.Profile, *fields: Any) -> Passes:
         _pass(kind, tiling.short, "k", pad, mask_block) if tiling.short and fused else None,
         _pass(kind, tiling.few_keys, "k", pad, mask_block) if tiling.few_keys and fused else None,
         target(kind.device).num_sms,
-        _narrowest(kind, family, wide),
+        (_narrowest(kind, family, wide), _widest(kind, family)),
     )
 
 
 def _narrowest(kind: Kind, family: str, wide: int) -> int:
     """On Hopper, ptxas 12.8 can address an operand from a register that it never set, and the results are wrong.
 
-    That has been seen only for operands under 128 bytes wide that are loaded outside the pipeline, as lists, a bias
-    or a wide head can make them. The offline compile test looks for such code.
+    That has been seen only for operands under 128 bytes wide that are loaded outside the pipeline, as lists, a bias,
+    a wide head or float32's bfloat16 terms can make them. The offline compile test looks for such code.
     """
     pipelined = wide <= 256 and not (kind.listed or kind.bias or kind.dtype == torch.float32)
-    return 16 if pipelined or family != "hopper" else 128 // kind.dtype.itemsize
+    return 16 if pipelined or family != "hopper" else 64
+
+
+def _widest(kind: Kind, family: str) -> int:
+    """For `mma.sync`, Triton spreads a program's warps along the longer side of its last product.
+
+    Along the head, they would each load all of the tile's rows, and trade weights through shared memory. So no part is
+    wider than a tile is tall. A head such as 40 is 32 + 16, which also keeps its unaligned rows from TMA.
+    """
+    mma_sync = family in tables.MMA_SYNC
+    if kind.dtype == torch.float32 and kind.size <= 256:  # each part's product needs registers beside its sum
+        return 32 if mma_sync else 64
+    return 32 if 32 < kind.size <= 48 else 64 if mma_sync else 256
 
 
 def _pass(kind: Kind, tile: Tile, axis: str, pad: int, mask_block: int) -> Pass:
@@ -155,8 +168,8 @@ def _pass(kind: Kind, tile: Tile, axis: str, pad: int, mask_block: int) -> Pass:
         BRANCH=tile.branch and not tile.two_loops,
         PAD=pad,
         LEARNED_BIAS=kind.learned_bias,
-        HEADS_FIRST=2**30 if kind.left and tile.heads_first else tile.heads_first,
-        PRECISION=None if half else "tf32x3" if nvidia else "ieee",
+        HEADS_FIRST=2**30 if tile.heads_first and (kind.left or (kind.right and axis == "k")) else tile.heads_first,
+        PRECISION=None if half else "bf16x6" if nvidia else "ieee",
         FAST_TANH=nvidia and half,
     )
     constants: dict[str, Any] = {"config": config, "num_warps": tile.warps, "num_stages": tile.stages}
@@ -168,6 +181,7 @@ def _pass(kind: Kind, tile: Tile, axis: str, pad: int, mask_block: int) -> Pass:
 def _adapted(kind: Kind, tile: Tile, axis: str, pack_gqa: int, mask_block: int) -> Tile:
     """A table's tile, cut down to make room for what the call adds."""
     half, wide = kind.dtype != torch.float32, tables.head_bytes(kind.size, kind.dtype)
+    family = tables.family(target(kind.device))
     if kind.listed:
         m, n = (
             min(tile.m, mask_block * pack_gqa if axis == "q" else mask_block),
@@ -176,17 +190,18 @@ def _adapted(kind: Kind, tile: Tile, axis: str, pack_gqa: int, mask_block: int) 
         if (m, n) != tile[:2] and wide <= 256:
             m, n = (m, min(n, 32)) if axis == "q" else (min(m, 32), n)
             tile = tile._replace(warps=4)
-        tile = tile._replace(m=m, n=n, branch=True)
-    if not half:
-        # Three products stand for one, and need room for their operands.
+        tile = tile._replace(m=m, n=n, branch=family not in tables.MMA_SYNC)
+    if not half and (family, wide, "float32") not in tables.CLASSES:
+        # Six products stand for one, and need room for their operands.
         owned, walked = (64, 32) if wide <= 256 else (32, 32) if wide <= 512 else (16, 16)
         warps = 4 if target(kind.device).backend == "cuda" else tile.warps  # Triton 3.6 faults on 64 x 16 with 8
         m, n = (walked, owned) if axis == "k" else (owned, walked)
         tile = tile._replace(
             m=min(tile.m, m), n=min(tile.n, n), warps=warps, stages=min(tile.stages, 2), two_loops=False, branch=False
         )
-    if ((kind.bias and wide > 128) or (kind.listed and wide > 256)) and tile.stages > 1:
+    crowded = (kind.bias and wide > 128) or (kind.listed and wide > 256)
+    if crowded and tile.stages > 1 and (family, wide, "bias") not in tables.CLASSES:
         tile = tile._replace(stages=tile.stages - 1 if wide > 256 else 2)
-    if kind.extras + kind.listed + kind.bias > 1 or not half:
+    if kind.extras + kind.listed + kind.bias > (1 if half else 0) and tile.registers != tables.ALL_REGISTERS:
         tile = tile._replace(registers=None)
     return tile if half and TRITON_VERSION >= (3, 6) else tile._replace(descriptors=False)

@@ -66,6 +66,7 @@ def key_gradients(
     seen = walk.live_only(tokens, tile.head, features)
     keys, values = memory.load(k, seen, tile.head, True), memory.load(v, seen, tile.head, True)
     total_k, total_v = memory.zeros(k, config.BLOCK_N), memory.zeros(v, config.BLOCK_N)
+    q_end = tile.q_start + tile.q_len
     # Heads that share a list share a loop.
     for lead in range(config.GROUP // config.PACK_GQA):
         first_head = tile.head * config.GROUP + lead
@@ -79,12 +80,14 @@ def key_gradients(
                 row, masked = walk.visit(blocks, count - 1 - step // config.PACK_GQA, config.BLOCK_M, config, loop)
                 head, offset = first_head + step % config.PACK_GQA, tl.arange(0, config.BLOCK_M)
                 readers = memory.locate(features, tile.sequence, tile.q_start, tile.q_len, row, offset, False)
-                queries = memory.stream(q, q_descriptor, readers, head, tile.q_start + tile.q_len, True)
-                upstream = memory.stream(grad_out, grad_descriptor, readers, head, tile.q_start + tile.q_len, True)
+                queries = memory.stream(q, q_descriptor, readers, head, q_end, loop != UNMASKED or lists is not None)
+                upstream = memory.stream(
+                    grad_out, grad_descriptor, readers, head, q_end, loop != UNMASKED or lists is not None
+                )
                 row_lse, delta, gain = scratch.read(row_stats, tile, row, head, config)
                 weights, kept, grad_weights, slope = scores.recompute(
-                    memory.matmul_nt(keys, queries, config.PRECISION),
-                    memory.matmul_nt(values, upstream, config.PRECISION),
+                    memory.matmul_nt(keys, queries, config.PRECISION, True),
+                    memory.matmul_nt(values, upstream, config.PRECISION, True),
                     row_lse[None, :],
                     gain[None, :],
                     masked if config.BRANCH else loop != UNMASKED,
@@ -127,7 +130,7 @@ def all_gradients(
     features: Features,
     config: Config,
 ) -> None:
-    """The whole backward of a sequence whose keys fit one tile, and whose heads have one part.
+    """The whole backward of a sequence whose keys fit one tile.
 
     If these are all the keys that the LSE covers, `out` is None: it is not needed, and so not read.
     """
@@ -158,8 +161,8 @@ def all_gradients(
         row_lse = scores.weightless_if_empty(tl.load(memory.stats_at(lse, nearest, head)))
         row_lse = tl.where(readers.exists, row_lse, INFINITY)
         if KEY_ROWS:
-            products = memory.matmul_nt(keys, queries, config.PRECISION)
-            grad_weights = memory.matmul_nt(values, upstream, config.PRECISION)
+            products = memory.matmul_nt(keys, queries, config.PRECISION, True)
+            grad_weights = memory.matmul_nt(values, upstream, config.PRECISION, True)
         else:
             products = memory.matmul_nt(queries, keys, config.PRECISION)
             grad_weights = memory.matmul_nt(upstream, values, config.PRECISION)
@@ -186,9 +189,9 @@ def all_gradients(
         total_v = memory.add_matmul(total_v, kept if KEY_ROWS else kept.T, upstream, config.PRECISION)
         total_k = memory.add_matmul(total_k, grad_scores if KEY_ROWS else grad_scores.T, queries, config.PRECISION)
         if KEY_ROWS:
-            total_q = tl.dot(keys[0].T, grad_scores, input_precision=config.PRECISION).T
+            total_q = memory.matmul_tn(grad_scores, keys)
         else:
-            total_q = tl.dot(grad_scores, keys[0], input_precision=config.PRECISION)
-        memory.store(grad_q, (total_q, total_q), scalars.scale, readers, head, 0)
+            total_q = memory.add_matmul(memory.zeros(k, config.BLOCK_M), grad_scores, keys, config.PRECISION)
+        memory.store(grad_q, total_q, scalars.scale, readers, head, 0)
     memory.store_split(grad_k, partial_k, split_size, total_k, scalars.scale, tokens, tile.head)
     memory.store_split(grad_v, partial_v, split_size, total_v, scores.kept_scale(features), tokens, tile.head)

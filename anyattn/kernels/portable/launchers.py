@@ -60,7 +60,7 @@ class _Job(NamedTuple):
     saved: list[Tensor] | None
 
     def rows(self, x: Tensor) -> Rows:
-        return rows(x, self.passes.narrowest)
+        return rows(x, *self.passes.widths)
 
     def tiles(self, step: Pass, axis: str, short: int = 0) -> Tiles:
         config = step.config
@@ -98,7 +98,7 @@ def _job(call: Call, backward: bool, saved: list[Tensor] | None = None) -> _Job:
         lists = mask_blocks.list_blocks(call, scan, block, backward)
     scalars = Scalars(call.scale, call.softcap, *arguments.band(call), q_len, k_len)
     sinks = None if call.sinks is None else call.sinks.contiguous()
-    q, k, v = operand(call.q, passes.narrowest), operand(call.k, passes.narrowest), operand(call.v, passes.narrowest)
+    q, k, v = (operand(x, *passes.widths) for x in (call.q, call.k, call.v))
     return _Job(call, passes, q, k, v, sinks, scalars, features, *lists, saved)
 
 
@@ -195,7 +195,7 @@ def backward(
 ) -> Gradients:
     job, q = _job(call, backward=True, saved=attended.saved), call.q
     passes, kv_heads, dense = job.passes, call.k.shape[-2], call.kv_packing is None
-    upstream, lse = operand(grad_out, passes.narrowest), stats(attended.lse)
+    upstream, lse = operand(grad_out, *passes.widths), stats(attended.lse)
     grad_q = begun.grads[0] if begun else empty_output(q, q.shape[-1])
     one_tile = [] if begun else _one_tile_passes(job, grad_lse)
     fused = next((step for step in one_tile if not dense or call.k.shape[1] <= step.config.BLOCK_N), None)

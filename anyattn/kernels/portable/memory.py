@@ -1,6 +1,6 @@
 """Blocks of tokens: where they are, and how they are loaded, multiplied and stored.
 
-A block is a pair, the head's main part and its rest. A head that needs no second part has a scalar in its place.
+A block is a tuple of parts that lie side by side along the head, each a power of two wide.
 """
 
 from typing import NamedTuple
@@ -26,6 +26,19 @@ class Tokens(NamedTuple):
 def aligned(x: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
     """`x`, a multiple of `ALIGN`, in a form that tells the compiler so."""
     return x // ALIGN * ALIGN
+
+
+@triton.jit
+def untraced(flags: tl.tensor) -> tl.tensor:
+    """The same flags, behind a branch that only a later stage of the compiler folds.
+
+    Triton traces the operands of `mma.sync` back to their narrowest load. If that is a mask's bytes, it lays them out
+    for 8-bit products, which `ldmatrix` cannot load.
+    """
+    bits = flags.to(tl.int32)
+    if tl.program_id(0) < 0:
+        bits += 1
+    return bits != 0
 
 
 @triton.jit
@@ -83,11 +96,12 @@ def _load_part(
 def load(x: Rows, tokens: Tokens, head: tl.tensor, BOUNDED: tl.constexpr) -> tl.tuple:
     """Zero for tokens that do not exist. Without `BOUNDED` they all must."""
     pointers = pointers_to(x, tokens, head)
-    main = _load_part(pointers, tokens.exists, 0, x.MAIN, x.SIZE, BOUNDED)
-    rest = tl.zeros([], tl.float32)
+    block: tl.tuple = ()
+    for n in tl.static_range(x.MAINS):
+        block += (_load_part(pointers, tokens.exists, n * x.MAIN, x.MAIN, x.SIZE, BOUNDED),)
     if x.REST > 0:
-        rest = _load_part(pointers, tokens.exists, x.MAIN, x.REST, x.SIZE, BOUNDED)
-    return main, rest
+        block += (_load_part(pointers, tokens.exists, x.MAINS * x.MAIN, x.REST, x.SIZE, BOUNDED),)
+    return block
 
 
 @triton.jit
@@ -98,11 +112,13 @@ def stream(
     if descriptor is None:
         block = load(x, tokens, head, BOUNDED)
     else:
-        if len(descriptor.block_shape) == 4:
-            main = descriptor.load([tokens.batch, tokens.start, head, 0])
-        else:
-            main = descriptor.load([FAR, end, FAR - end + tokens.start, head, 0])
-        block = main.reshape(tokens.offset.shape[0], x.MAIN), tl.zeros([], tl.float32)
+        block = ()
+        for n in tl.static_range(x.MAINS):
+            if len(descriptor.block_shape) == 4:
+                part = descriptor.load([tokens.batch, tokens.start, head, n * x.MAIN])
+            else:
+                part = descriptor.load([FAR, end, FAR - end + tokens.start, head, n * x.MAIN])
+            block += (part.reshape(tokens.offset.shape[0], x.MAIN),)
     return block
 
 
@@ -110,11 +126,9 @@ def stream(
 def store(x: Rows, block: tl.tuple, factor: tl.tensor, tokens: Tokens, head: tl.tensor, shift: tl.tensor) -> None:
     """Stores `block * factor`, `shift` elements further on."""
     pointers = pointers_to(x, tokens, head) + aligned(shift, x.ALIGN)
-    column = tl.arange(0, x.MAIN)[None, :]
-    tl.store(pointers + column, block[0] * factor, tokens.exists[:, None] & (column < x.SIZE))
-    if x.REST > 0:
-        beyond = x.MAIN + tl.arange(0, x.REST)[None, :]
-        tl.store(pointers + beyond, block[1] * factor, tokens.exists[:, None] & (beyond < x.SIZE))
+    for n in tl.static_range(tl.constexpr(len(block))):
+        column = n * x.MAIN + tl.arange(0, block[n].shape[1])[None, :]
+        tl.store(pointers + column, block[n] * factor, tokens.exists[:, None] & (column < x.SIZE))
 
 
 @triton.jit
@@ -141,41 +155,87 @@ def stats_at(x: Stats, tokens: Tokens, head: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def zeros(x: Rows, TOKENS: tl.constexpr) -> tl.tuple:
-    rest = tl.zeros([], tl.float32)
+    block: tl.tuple = ()
+    for _ in tl.static_range(x.MAINS):
+        block += (tl.zeros([TOKENS, x.MAIN], tl.float32),)
     if x.REST > 0:
-        rest = tl.zeros([TOKENS, x.REST], tl.float32)
-    return tl.zeros([TOKENS, x.MAIN], tl.float32), rest
+        block += (tl.zeros([TOKENS, x.REST], tl.float32),)
+    return block
 
 
 @triton.jit
 def scaled(block: tl.tuple, factor: tl.tensor) -> tl.tuple:
-    rest = block[1]
-    if len(rest.shape) > 0:
-        rest = rest * factor
-    return block[0] * factor, rest
+    parts: tl.tuple = ()
+    for n in tl.static_range(tl.constexpr(len(block))):
+        parts += (block[n] * factor,)
+    return parts
 
 
 @triton.jit
 def row_dots(a: tl.tuple, b: tl.tuple) -> tl.tensor:
     total = tl.sum(a[0].to(tl.float32) * b[0].to(tl.float32), 1)
-    if len(a[1].shape) > 0:
-        total += tl.sum(a[1].to(tl.float32) * b[1].to(tl.float32), 1)
+    for n in tl.static_range(1, tl.constexpr(len(a))):
+        total += tl.sum(a[n].to(tl.float32) * b[n].to(tl.float32), 1)
     return total
 
 
 @triton.jit
-def matmul_nt(a: tl.tuple, b: tl.tuple, PRECISION: tl.constexpr) -> tl.tensor:
-    """`a @ b.T`."""
-    product = tl.dot(a[0], b[0].T, input_precision=PRECISION)
-    if len(a[1].shape) > 0:
-        product = tl.dot(a[1], b[1].T, product, input_precision=PRECISION)
+def _terms(x: tl.tensor, TURN: tl.constexpr) -> tl.tuple:
+    """Three bfloat16 values whose sum is a float32 one, largest first."""
+    # In integers, since the instruction that converts one value has an eighth of their rate.
+    rounded = ((x.to(tl.int32, bitcast=True) + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
+    cut = ((x - rounded).to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+    high, middle, low = rounded.to(tl.bfloat16), cut.to(tl.bfloat16), (x - rounded - cut).to(tl.bfloat16)
+    return (high.T, middle.T, low.T) if TURN else (high, middle, low)
+
+
+@triton.jit
+def _dot(
+    a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr, TURN: tl.constexpr, MIRRORED: tl.constexpr
+) -> tl.tensor:
+    """`total + a @ b`, or with `TURN`, `total + a @ b.T`. `total` may be None.
+
+    "bf16x6" keeps all of float32's 24 bits on tensor cores. `MIRRORED` adds its terms in the order that the transposed
+    product does. They start from zero, since a tensor core truncates its sums.
+    """
+    if PRECISION == "bf16x6":
+        x, y = _terms(a, False), _terms(b, TURN)
+        product = tl.dot(x[1], y[1])
+        for n in tl.static_range(2):
+            if MIRRORED:
+                product = tl.dot(x[0], y[2 - n], tl.dot(x[2 - n], y[0], product))
+            else:
+                product = tl.dot(x[2 - n], y[0], tl.dot(x[0], y[2 - n], product))
+        product = tl.dot(x[0], y[0], product)
+        if total is not None:
+            product += total
+    else:
+        product = tl.dot(a, b.T if TURN else b, total, input_precision=PRECISION)
     return product
+
+
+@triton.jit
+def matmul_nt(a: tl.tuple, b: tl.tuple, PRECISION: tl.constexpr, KEY_ROWS: tl.constexpr = False) -> tl.tensor:
+    """`a @ b.T`. With `KEY_ROWS` it has the bits of `(b @ a.T).T`, so that every pass finds the same logits."""
+    product = _dot(a[0], b[0], None, PRECISION, True, KEY_ROWS)
+    for n in tl.static_range(1, tl.constexpr(len(a))):
+        product = _dot(a[n], b[n], product, PRECISION, True, KEY_ROWS)
+    return product
+
+
+@triton.jit
+def matmul_tn(weights: tl.tensor, block: tl.tuple) -> tl.tuple:
+    """`weights.T @ block` in half precision. It is computed transposed, as the result may have few rows."""
+    parts: tl.tuple = ()
+    for n in tl.static_range(tl.constexpr(len(block))):
+        parts += (tl.dot(block[n].T, weights).T,)
+    return parts
 
 
 @triton.jit
 def add_matmul(total: tl.tuple, weights: tl.tensor, block: tl.tuple, PRECISION: tl.constexpr) -> tl.tuple:
     """`total + weights @ block`."""
-    weights, rest = weights.to(block[0].dtype), total[1]
-    if len(rest.shape) > 0:
-        rest = tl.dot(weights, block[1], rest, input_precision=PRECISION)
-    return tl.dot(weights, block[0], total[0], input_precision=PRECISION), rest
+    parts: tl.tuple = ()
+    for n in tl.static_range(tl.constexpr(len(block))):
+        parts += (_dot(weights.to(block[0].dtype), block[n], total[n], PRECISION, False, False),)
+    return parts

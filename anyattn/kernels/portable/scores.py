@@ -14,7 +14,7 @@ import triton.language as tl
 
 from anyattn.core.call import FAINT_LSE
 from anyattn.kernels.portable.arguments import Config, Dropout, Features, Ranges, Scalars, Scores
-from anyattn.kernels.portable.memory import aligned
+from anyattn.kernels.portable.memory import aligned, untraced
 
 LOG2E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3.4028234663852886e38)
@@ -180,7 +180,10 @@ def hide(
 ) -> tl.tensor:
     """`fill` where a pair is not visible. `masked` is False, or a false scalar, for a block where all are."""
     if masked:
-        x = tl.where(is_visible(at, scalars, features, config, KEY_TILE), x, fill)
+        visible = is_visible(at, scalars, features, config, KEY_TILE)
+        if not config.BRANCH and (features.mask is not None or features.grid is not None):
+            visible = untraced(visible)
+        x = tl.where(visible, x, fill)
     return x
 
 

@@ -1,6 +1,7 @@
 """Tile sizes for each target. The kernels are the same everywhere; a new GPU costs a few rows here.
 
-The `hopper` rows are measured. The others are chosen to fit each target's shared memory without heavy spills.
+The `hopper` rows are measured. So are `large` and `small` up to heads of 256, on an H100 with Ampere's instructions.
+The others are chosen to fit each target's shared memory without heavy spills.
 """
 
 import re
@@ -10,6 +11,8 @@ import torch
 
 from anyattn.core.profile import Profile
 from anyattn.kernels.launch import TRITON_VERSION, Target, target
+
+ALL_REGISTERS = 255  # as a cap; with none, ptxas may fall to 32 registers when it has to spill
 
 
 class Tile(NamedTuple):
@@ -35,10 +38,10 @@ class Tiling(NamedTuple):
 
 def _uniform(m: int, n: int, warps: int, stages: int, apart: bool = False) -> Tiling:
     """A key tile is the query tile on its side."""
-    back, keys = Tile(m, min(n, 32), warps, stages), Tile(min(n, 32), m, warps, stages)
-    return Tiling(
-        Tile(m, n, warps, stages, two_loops=True), back, (keys, keys) if apart else (keys,), back._replace(stages=1)
-    )
+    forward = Tile(m, n, warps, stages, two_loops=True, registers=ALL_REGISTERS)
+    back = forward._replace(n=min(n, 32), two_loops=False)
+    keys = back._replace(m=back.n, n=m)
+    return Tiling(forward, back, (keys, keys) if apart else (keys,), back._replace(stages=1))
 
 
 def _streamed(m: int, n: int, warps: int = 4, stages: int = 3, **rest: Any) -> Tile:
@@ -53,6 +56,15 @@ def _two_loops(*sizes: int) -> Tile:
     return _streamed(*sizes, two_loops=True)
 
 
+def _tile(m: int, n: int, stages: int, registers: int = ALL_REGISTERS, **rest: Any) -> Tile:
+    return Tile(m, n, stages=stages, registers=registers, heads_first=2048, **rest)
+
+
+def _looped(*sizes: int, **rest: Any) -> Tile:
+    """With `mma.sync`, a branch between two products would give them different layouts."""
+    return _tile(*sizes, two_loops=True, **rest)
+
+
 _HOPPER_64 = Tiling(
     _narrow(64, 32, registers=80),
     _narrow(64, 32),
@@ -62,6 +74,47 @@ _HOPPER_64 = Tiling(
     few_keys=Tile(128, 128, 8, descriptors=True),
 )
 _HOPPER_128 = Tiling(_streamed(64, 64), _streamed(128, 64, 8), (_streamed(64, 64, 4, 2),), Tile(64, 64, stages=2))
+_HOPPER_FLOAT32 = Tiling(_tile(64, 32, 1, 128), _tile(64, 32, 1, 168), (_tile(32, 64, 1),), _tile(64, 32, 1))
+
+# With `mma.sync` each warp loads the whole streamed block, so shared memory bounds it unless a warp owns 32 rows.
+_AMPERE_64 = Tiling(
+    _looped(64, 32, 3, 96),
+    _tile(64, 32, 3, 128),
+    (_tile(32, 64, 3, 168),),
+    Tile(64, 32, stages=2),
+    short=_tile(16, 64, 3, 168),
+    few_keys=_tile(16, 128, 3),
+)
+_AMPERE_128 = Tiling(
+    _looped(128, 32, 3),
+    _looped(128, 32, 2),
+    (_looped(32, 128, 2), _looped(32, 128, 3)),
+    Tile(64, 32, stages=1),
+    short=_tile(16, 64, 3),
+)
+_AMPERE_256 = Tiling(_looped(64, 32, 2), _looped(64, 32, 2), (_looped(32, 64, 2),) * 2, _tile(32, 16, 1))
+_AMPERE_CLASSES = {
+    (128, "dense"): _AMPERE_64._replace(
+        forward=_looped(128, 32, 3, 168), query=_looped(64, 32, 3, 128), keys=(_tile(32, 128, 3),)
+    ),
+    (128, "listed"): _AMPERE_64._replace(forward=_looped(64, 32, 3, 128), query=_looped(64, 32, 3, 128)),
+    (128, "bias"): _AMPERE_64._replace(forward=_tile(64, 32, 3, 128), query=_tile(64, 32, 3, 168)),
+    (256, "listed"): _AMPERE_128._replace(
+        forward=_looped(64, 64, 2), query=_looped(64, 32, 2), keys=(_looped(16, 64, 3),)
+    ),
+    (256, "bias"): _AMPERE_128._replace(forward=_tile(64, 32, 2), query=_tile(64, 32, 2), keys=(_tile(16, 64, 2),)),
+    **dict.fromkeys(
+        [(512, "listed"), (512, "bias")],
+        _AMPERE_256._replace(forward=_tile(64, 16, 2), query=_tile(64, 16, 2), keys=(_tile(16, 64, 2),) * 2),
+    ),
+    (512, "float32"): Tiling(
+        _tile(32, 16, 2, warps=2), _tile(32, 16, 2, warps=2), (_tile(16, 32, 2, warps=2),) * 2, _tile(32, 16, 1)
+    ),
+    **dict.fromkeys(
+        [(128, "float32"), (256, "float32")],
+        Tiling(_tile(64, 16, 2, 168), _tile(64, 16, 2), (_tile(16, 64, 2),), _tile(32, 32, 1)),
+    ),
+}
 
 # Rows are keyed on the bytes in a head, rounded up to a power of two: 128 is 64 half-precision elements.
 TABLES: dict[str, dict[int, Tiling]] = {
@@ -74,20 +127,32 @@ TABLES: dict[str, dict[int, Tiling]] = {
             (_streamed(32, 128, 8), _streamed(64, 128, 8, 2)),
             Tile(64, 32, 4, 1),
         ),
-        1024: _uniform(32, 32, 8, 2, apart=True),
+        1024: Tiling(
+            _streamed(64, 32, 8, 2, registers=ALL_REGISTERS),
+            _streamed(64, 32, 8, 1, registers=ALL_REGISTERS),
+            tuple(_narrow(32, 64, 8, stages, registers=ALL_REGISTERS) for stages in (1, 2)),
+            Tile(32, 32, 8, 1, registers=ALL_REGISTERS),
+        ),
         2048: _uniform(16, 16, 8, 1, apart=True),
     },
-    "large": {  # 160 KiB or more
+    "blackwell": {
         128: _uniform(128, 64, 4, 3),
         256: _uniform(64, 64, 4, 2),
         512: _uniform(64, 32, 8, 2, apart=True),
         1024: _uniform(32, 16, 8, 1, apart=True),
         2048: _uniform(16, 16, 8, 1, apart=True),
     },
-    "small": {  # 99 KiB
-        128: _uniform(64, 64, 4, 2),
-        256: _uniform(64, 32, 4, 2),
-        512: _uniform(32, 32, 4, 1, apart=True),
+    "large": {  # 163 KiB
+        128: _AMPERE_64,
+        256: _AMPERE_128,
+        512: _AMPERE_256,
+        1024: _uniform(32, 16, 8, 1, apart=True),
+        2048: _uniform(16, 16, 8, 1, apart=True),
+    },
+    "small": {  # 99 KiB. These chips multiply slowly for their shared memory, so the keys' kernel repeats no product.
+        128: _AMPERE_64,
+        256: _AMPERE_128._replace(forward=_looped(128, 32, 2), query=_looped(128, 32, 3), keys=(_looped(32, 64, 2),)),
+        512: _AMPERE_256,
         1024: _uniform(16, 16, 4, 1, apart=True),
     },
     "cdna": {
@@ -110,8 +175,10 @@ TABLES: dict[str, dict[int, Tiling]] = {
     },
 }
 
+MMA_SYNC = ("large", "small")  # the tables of targets whose products are Ampere's, a warp at a time
+
 # Rows that replace a table's for a class of call: dense without a window, a learned bias, a scanned mask, ranges,
-# or blocks of 128 tokens or more.
+# blocks of 128 tokens or more, or float32.
 CLASSES: dict[tuple[str, int, str], Tiling] = {
     ("hopper", 128, "dense"): _HOPPER_64._replace(
         forward=_streamed(64, 64), query=_streamed(64, 64), keys=(_streamed(64, 64, registers=168),)
@@ -127,6 +194,11 @@ CLASSES: dict[tuple[str, int, str], Tiling] = {
         forward=_two_loops(64, 64, 4, 2), query=_two_loops(64, 64, 4, 2), keys=(_two_loops(64, 64, 4, 2),)
     ),
     ("hopper", 256, "ranges"): _HOPPER_128._replace(query=_streamed(64, 64)),
+    ("hopper", 128, "float32"): _HOPPER_FLOAT32,
+    ("hopper", 256, "float32"): _HOPPER_FLOAT32,
+    ("hopper", 512, "float32"): Tiling(_tile(64, 64, 1), _tile(64, 64, 1), (_tile(32, 64, 1),) * 2, _tile(32, 32, 1)),
+    ("hopper", 1024, "float32"): _uniform(16, 16, 4, 2, apart=True)._replace(forward=_tile(64, 32, 1)),
+    **{(name, *row): tiling for name in MMA_SYNC for row, tiling in _AMPERE_CLASSES.items()},
 }
 
 # Each target's table and its limit on shared memory, in bytes.
@@ -135,7 +207,7 @@ TARGETS: dict[str, tuple[str, int]] = {
     "sm86": ("small", 101_376),
     "sm89": ("small", 101_376),
     "sm90": ("hopper", 232_448),
-    "sm100": ("large", 232_448),
+    "sm100": ("blackwell", 232_448),
     "sm120": ("small", 101_376),
     "gfx90a": ("cdna", 65_536),
     "gfx942": ("cdna", 65_536),

@@ -11,7 +11,7 @@ import triton.language as tl
 from anyattn.kernels.common.tiles import Work, part_of
 from anyattn.kernels.portable.arguments import BlockLists, Config, Features, Rows, Scalars
 from anyattn.kernels.portable.mask_blocks import list_of
-from anyattn.kernels.portable.memory import Tokens, locate, stream
+from anyattn.kernels.portable.memory import Tokens, locate, stream, untraced
 from anyattn.kernels.portable.scores import Pairs
 
 UNMASKED, MASKED, ALL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
@@ -142,7 +142,9 @@ def over_queries(
         )
     else:
         diagonal = tile.first - diagonal_shift(tile, config)
-        first, end, unmasked_end = diagonal * 0, tile.q_len, tile.q_len + config.BLOCK_M - 1
+        first, end, unmasked_end = diagonal * 0, tile.q_len, tile.q_len
+        if not config.TWO_LOOPS:  # where every load is bounded, rows past the end need no mask
+            unmasked_end += config.BLOCK_M - 1
         lead = first
         if config.RIGHT:
             first = tl.maximum(diagonal - tl.cast(scalars.right, tl.int32), 0) // 16 * 16
@@ -164,7 +166,7 @@ def live_only(tokens: Tokens, kv_head: tl.tensor, features: Features) -> Tokens:
     if features.live is not None:
         live = features.live
         row = live.data + tokens.batch.to(tl.int64) * live.batch_stride + kv_head.to(tl.int64) * live.head_stride
-        seen = tl.load(row + tokens.start + tokens.offset) != 0
+        seen = untraced(tl.load(row + tokens.start + tokens.offset) != 0)
         tokens = Tokens(tokens.batch, tokens.start, tokens.offset, tokens.exists & seen)
     return tokens
 
