@@ -1,4 +1,4 @@
-"""How much of the hand-tuned portable kernels' speed `anyattn tune` finds when it starts from another GPU's table.
+"""How much of the hand-tuned portable kernels' speed `anyattn tune` finds when it starts from an untimed table.
 
     python benchmarks/tune_recovery.py [arguments of anyattn tune, such as --only tiles --minutes 3]
 
@@ -33,7 +33,7 @@ def main() -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, ANYATTN_PROFILE=folder, ANYATTN_BACKENDS="-hopper"),
-        mock.patch.dict(tables.TARGETS, sm90=("large", tables.TARGETS["sm90"][1])),
+        mock.patch.dict(tables.TARGETS, sm90=("blackwell", tables.TARGETS["sm90"][1])),
         mock.patch.dict(policy.POLICIES, clear=True),
     ):
         policy.policy_for.cache_clear()

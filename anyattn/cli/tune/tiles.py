@@ -48,6 +48,7 @@ ROWS = (
     Row(128, "dense", _encoder("dense", batch=8, seqlen=4096, kv_seqlen=77), ("few_keys",)),
     Row(256, "listed", _llm("masked", batch=8, seqlen=2048, median=700)),
     Row(128, "listed", _encoder("masked", batch=64, seqlen=512, median=128)),
+    Row(256, "ranges", _llm("grouped", batch=2, seqlen=2048, group=8, median=400)),
     Row(512, "other", _llm("packed", 256, tokens=16384, median=1500, seqlen=8192)),
     Row(512, "dense", _llm("dense", 256, batch=4, seqlen=4096)),
     Row(128, "bias", _encoder("dense", batch=16, seqlen=512, bias=True)),
@@ -65,12 +66,14 @@ class Compilers(contextlib.ExitStack):
     def pool(self) -> concurrent.futures.Executor:
         pool = concurrent.futures.ProcessPoolExecutor(self.jobs, multiprocessing.get_context("spawn"))
         self.callback(pool.shutdown, cancel_futures=True)
+        concurrent.futures.wait([pool.submit(_start, self.device) for _ in range(self.jobs)])
         return pool
 
     def survivors(self, row: Row, candidates: Sequence["Tiling"], deadline: float) -> list["Tiling"]:
         """Those that compile and run in time."""
+        seconds = max(0, deadline - time.monotonic())  # the processes' start is not taken from these
         futures = [self.pool.submit(_runs, row, one, self.device) for one in candidates]
-        concurrent.futures.wait(futures, max(0, deadline - time.monotonic()))
+        concurrent.futures.wait(futures, seconds)
         # What has started is waited for, since it would share the device with the timings.
         started = [(one, future) for one, future in zip(candidates, futures) if not future.cancel()]
         if any([future.exception() for _, future in started]):  # a fault spoils a process's device for good
@@ -79,9 +82,13 @@ class Compilers(contextlib.ExitStack):
         return [one for one, future in started if future.exception() is None and future.result()]
 
 
+def _start(device: torch.device) -> None:
+    aa.current_platform().set_device(device)
+
+
 def _runs(row: Row, tiling: "Tiling", device: torch.device) -> bool:
     """No length is compiled into a kernel, so a small call of the row builds those of any."""
-    aa.current_platform().set_device(device)
+    _start(device)
     small = dataclasses.replace(row.workload, batch=min(row.workload.batch, 2), tokens=min(row.workload.tokens, 4096))
     trial = Trial(small, device, half_precision())
     with _using(row, tiling, device), contextlib.suppress(aa.BackendError):

@@ -4,15 +4,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from anyattn.kernels.launch import TRITON_VERSION, Target
-from anyattn.kernels.portable.tables import Tile, Tiling
+from anyattn.kernels.portable.tables import ALL_REGISTERS, MMA_SYNC, Tile, Tiling, family
 
 # (tokens that a program owns, tokens in each step of its walk, warps, pipeline stages), by the bytes in a head
 _SHAPES = {
     128: ((64, 64, 4, 3), (64, 32, 4, 3), (128, 64, 4, 3), (128, 64, 8, 3), (128, 32, 4, 3), (64, 16, 4, 2)),
-    256: ((64, 64, 4, 3), (128, 64, 8, 3), (64, 64, 4, 2), (64, 32, 4, 3), (128, 32, 8, 3), (64, 16, 4, 2)),
+    256: ((64, 64, 4, 3), (128, 64, 8, 3), (64, 64, 4, 2), (64, 32, 4, 3), (128, 32, 4, 2), (64, 16, 4, 2)),
     512: ((128, 64, 8, 2), (128, 32, 8, 3), (64, 32, 4, 2), (64, 32, 8, 2), (32, 32, 4, 1), (32, 16, 4, 1)),
 }
-_WHOLE_BACKWARD = {"short": ((16, 64, 4), (32, 64, 4)), "few_keys": ((128, 128, 8), (64, 128, 8), (64, 128, 4))}
+_MOST_SUMMED = 4096  # bytes of keys to a warp, up to which its registers hold both gradients
+_WHOLE_BACKWARD = {"short": ((16, 64, 4), (32, 64, 4)), "few_keys": ((128, 128, 8), (64, 128, 8), (16, 128, 4))}
 _REGISTER_CAPS = {"forward": (80, 96, 128), "query": (128, 168), "keys": (128, 168), "short": (128,), "few_keys": ()}
 
 
@@ -24,10 +25,13 @@ def first_round(target: Target, head_bytes: int, part: str) -> Iterator[Any]:
         yield None
         yield from (Tile(*shape, descriptors=descriptors) for shape in _WHOLE_BACKWARD[part])
         return
+    mma_sync = family(target) in MMA_SYNC
+    masking: dict[str, Any] = {"two_loops": True, "registers": ALL_REGISTERS} if mma_sync else {"branch": True}
     for owned, walked, warps, stages in _SHAPES[head_bytes]:
         m, n = (walked, owned) if part == "keys" else (owned, walked)
-        tile = Tile(m, n, warps, stages if nvidia else 1, branch=True, descriptors=descriptors)
-        yield tile if part != "keys" else (tile,) if head_bytes < 512 else (tile, tile)
+        tile = Tile(m, n, warps, stages if nvidia else 1, descriptors=descriptors, heads_first=2048, **masking)
+        apart = head_bytes >= 512 or owned * head_bytes // warps > _MOST_SUMMED
+        yield tile if part != "keys" else (tile, tile) if apart else (tile,)
 
 
 def second_round(target: Target, tiling: Tiling, part: str) -> Iterator[Any]:
