@@ -209,6 +209,8 @@ def _dot(
         product = tl.dot(x[0], y[0], product)
         if total is not None:
             product += total
+    elif total is None:  # which Triton 3.3 cannot pass on
+        product = tl.dot(a, b.T if TURN else b, input_precision=PRECISION)
     else:
         product = tl.dot(a, b.T if TURN else b, total, input_precision=PRECISION)
     return product
