@@ -109,6 +109,10 @@ class Passes:
         """Makes it ready to run. Raises KernelError if a kernel does not compile or load."""
         return self
 
+    def refitted(self, packings: Packings, tensors: Sequence[Tensor]) -> "Passes | None":
+        """The same passes for other lengths, if they need no planning."""
+        return None
+
     def forward(self, packings: Packings, tensors: Sequence[Tensor]) -> Attended:
         out, lse, saved = attended = self.form.forward(self._forward, packings, tensors)
         # Autograd would not let the caller edit a view in place.
@@ -118,6 +122,13 @@ class Passes:
         self, packings: Packings, tensors: Sequence[Tensor], attended: Attended, grad_out: Tensor, grad_lse: Any
     ) -> Gradients:
         return self.form.backward(self._backward, packings, tensors, attended, grad_out, grad_lse)
+
+
+def replaced(original: Any, **attributes: Any) -> Any:
+    """A shallow copy with these attributes, at a fraction of `copy.copy`'s cost."""
+    copy = object.__new__(type(original))
+    copy.__dict__ = vars(original) | attributes
+    return copy
 
 
 def without_autocast(function: Callable[..., Any], call: Call, *rest: Any) -> Any:

@@ -1,5 +1,6 @@
 """One validated attention call, what routing sees of it, and what backends give back."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -59,12 +60,10 @@ class Call(NamedTuple):
         return self.positions is not None or (self.packing is not None and self.packing.layout == "groups")
 
     def traits(self) -> "Traits":
-        q, k, v, packing, kv_packing = self.q, self.k, self.v, self.packing, self.kv_packing
+        q, k, v, packing, keys = self.q, self.k, self.v, self.packing, self.kv_packing
         q_shape, k_shape = q.shape, k.shape
-        if kv_packing is None:
-            layout, square, sequences = "dense", q_shape[1] == k_shape[1], q_shape[0]
-        else:
-            layout, square, sequences = kv_packing.layout, packing is kv_packing, kv_packing.count
+        sizes = size_class(q_shape, k_shape, packing, keys)
+        layout, sequences, q_length, k_length, square, whole_tiles, may_sync = sizes
         is_tree = self.is_tree
         return Traits(
             q.device,
@@ -74,12 +73,12 @@ class Call(NamedTuple):
             k_shape[-2],
             q_shape[-1],
             v.shape[-1],
-            _ceiling(sequences),
-            _ceiling(q_shape[-3]),
-            _ceiling(k_shape[-3]),
+            sequences,
+            q_length,
+            k_length,
             square,
-            kv_packing is None and q_shape[1] % 128 == 0 and k_shape[1] % 128 == 0,
-            kv_packing is None or kv_packing.is_lasting,
+            whole_tiles,
+            may_sync,
             self.left,
             self.right,
             self.top_left,
@@ -101,6 +100,14 @@ class Call(NamedTuple):
             is_tree,
             self.bias is not None and (self.bias.shape[2] == 1 or self.bias.stride(2) == 0),
         )
+
+
+def size_class(q: Sequence[int], k: Sequence[int], packing: Packing | None, keys: Packing | None) -> tuple[Any, ...]:
+    """All that `Traits` has of the packings and of the lengths in q's and k's shapes."""
+    lengths = _ceiling(q[-3]), _ceiling(k[-3])
+    if keys is None:
+        return "dense", _ceiling(q[0]), *lengths, q[1] == k[1], q[1] % 128 == 0 and k[1] % 128 == 0, True
+    return keys.layout, _ceiling(keys.count), *lengths, packing is keys, False, keys.is_lasting
 
 
 def _ceiling(size: int) -> int:

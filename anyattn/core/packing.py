@@ -1,6 +1,5 @@
 """Where the sequences of a batch lie along a packed token axis."""
 
-import functools
 import itertools
 import operator
 import weakref
@@ -63,6 +62,7 @@ class Packing:
     _root_offsets: list[int] | None  # of a copy of a tree that was on the host
     is_lasting = True  # a batch's calls share it, so a sync to read it would be paid once
     knows_lengths = False  # a plan may depend on them: true only of a snapshot
+    _sorted: tuple[int, ...] | None = None
 
     def __init__(
         self,
@@ -302,6 +302,12 @@ class Packing:
                 check_offsets(torch.tensor(offsets, device="cpu"), MAX_TOKENS)
             self._host_offsets = offsets
         return self._host_offsets
+
+    def sorted_lengths(self) -> tuple[int, ...] | None:
+        """`lengths` in rising order, if a plan may depend on them."""
+        if self._sorted is None and self.knows_lengths:
+            self._sorted = tuple(sorted(differences(self.host_offsets)))
+        return self._sorted
 
     def as_ranges(self, total: int) -> tuple["Packing", Tensor, Tensor]:
         """A tree as backends see it: a sequence for each root, `Call.ranges` and `Call.positions`. It needs no sync."""
@@ -556,11 +562,6 @@ class Snapshot(Packing):
         table = self.parts[3]
         pages = None if table is None else table.shape
         return self.layout, self.count, pages, self.is_lasting
-
-    @functools.cached_property
-    def sorted_lengths(self) -> tuple[int, ...] | None:
-        """`lengths` in rising order, if a plan may depend on them."""
-        return tuple(sorted(differences(self.host_offsets))) if self.knows_lengths else None
 
     def tables_with(self, queries: Packing | None) -> dict[Hashable, Tensor]:
         """Where to keep what is derived from these keys and those queries, for as long as both last."""

@@ -8,16 +8,16 @@ from torch import Tensor
 
 from anyattn.compat.modes import is_any_autocast_enabled, is_deterministic, is_eager, is_traced
 from anyattn.core.block_mask import BlockMask
-from anyattn.core.call import Attended, Call, Gradients
+from anyattn.core.call import Attended, Call, Gradients, size_class
 from anyattn.core.describe import autocast, describe
 from anyattn.core.dropout import draw_noise
 from anyattn.core.form import EXTRAS
 from anyattn.core.neighborhood import Neighborhood
 from anyattn.core.packing import Packing
 from anyattn.core.range_mask import RangeMask
-from anyattn.core.signature import signature
+from anyattn.core.signature import kind, signature
 from anyattn.dispatch import cache, formula, operator_schema, routing
-from anyattn.dispatch.placement import placed, snapshot_of
+from anyattn.dispatch.placement import check_fits, placed, snapshot_of
 from anyattn.dispatch.routed import Routed
 from anyattn.dispatch.routing import Platform
 
@@ -37,7 +37,8 @@ def attend(
     neighborhood: Neighborhood | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Output and LSE, with gradients. `extras` are the values of `EXTRAS`, or nothing; `options` those of `OPTIONS`."""
-    key = None
+    key: Any = None
+    class_key = None
     if is_eager() and (kv_packing is None or kv_packing is packing) and (options[1] is None or _is_plain(options[1])):
         try:
             if is_any_autocast_enabled():
@@ -54,8 +55,14 @@ def attend(
             routed, sequences = table.get(key), snapshot
             if snapshot is not None and snapshot.parts[1] is not None:
                 sequences, *tensors[3:3] = snapshot.as_ranges(len(k))
+            if routed is None and len(tensors) == 3:
+                sizes = size_class(q.shape, k.shape, snapshot, snapshot), snapshot and snapshot.knows_lengths
+                class_key = kind(key[0]), key[1:], q.shape[-2:], k.shape[-2], v.shape[-1], sizes
         except (TypeError, AttributeError, IndexError):  # a tensor with no memory, a list, or a bad argument
             key = routed = None
+        if (alike := class_key and cache.entries.get(class_key)) and (routed := alike.refitted(snapshot, tensors)):
+            check_fits(snapshot, snapshot, q, k)
+            cache.keep(key, routed, table)
         if routed is not None:
             return routed.run((sequences, sequences), tensors)
     call = describe(q, k, v, packing=packing, kv_packing=kv_packing, **dict(zip(OPTIONS + EXTRAS, options + extras)))
@@ -64,9 +71,9 @@ def attend(
         call = Call(*fields)
     if key is None or call.q.is_meta or formula.is_needed(call) or not _is_immutable(options):
         return attend_call(platform, call, name)
-    call = placed(call, (snapshot, snapshot))
-    is_known = sequences is None or sequences.knows_lengths
-    routed = Routed(platform, call, name) if is_known else plan(platform, call, name)
+    routed = Routed(platform, placed(call, (snapshot, snapshot)), name)
+    if class_key is not None:
+        cache.keep(class_key, routed)
     return cache.keep(key, routed, table).run((sequences, sequences), tensors)
 
 

@@ -35,7 +35,8 @@ def planned(launcher: Callable[..., Sequence[Any] | None], arguments: Sequence[A
         return new.load(results)
 
     key = Plans, launcher, kind(signed := signature(arguments))
-    return (cache.entries.get(key) or cache.keep(key, Plans())).fitted(signed, (None, None), make)
+    plans = cache.entries.get(key) or cache.keep(key, Plans())
+    return plans.fitted(signed, (None, None)) or plans.add(signed, (None, None), make)
 
 
 def _plain(x: Tensor) -> Tensor:

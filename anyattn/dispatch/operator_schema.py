@@ -56,8 +56,15 @@ class Operands(NamedTuple):
         return packing, packing if self.cu_k is None else Snapshot(self.cu_k, None, self.starts, self.block_table)
 
 
-_TYPES = {Tensor: "Tensor", float: "float", bool: "bool", int: "SymInt", list[int]: "SymInt[]", str: "str"}
-_TYPES |= {kind | None: f"{name}?" for kind, name in _TYPES.items()}  # type: ignore[operator]
+_TYPES: dict[Any, str] = {
+    Tensor: "Tensor",
+    float: "float",
+    bool: "bool",
+    int: "SymInt",
+    list[int]: "SymInt[]",
+    str: "str",
+}
+_TYPES |= {kind | None: f"{name}?" for kind, name in _TYPES.items()}
 _NAMES, _CALL_NAMES = Operands._fields, Call._fields
 _DEFAULTS = {name: f"={value}" for name, value in Operands._field_defaults.items()}
 ARGUMENTS = ", ".join(
@@ -75,7 +82,7 @@ def flatten(call: Call, backend: str | None) -> list[Any]:
     packing, keys, blocks = call.packing, call.kv_packing, call.block_mask
     # Host offsets are passed where they are: the operator checks them there, then moves them.
     cu_k, groups, starts, table = (None,) * 4 if keys is None else keys.parts
-    given = dict(zip(_CALL_NAMES, call))
+    given: dict[str, Any] = dict(zip(_CALL_NAMES, call))
     noise, seed = _drawn(call, backend) if call.dropout > 0 and call.noise is None else (call.noise, None)
     given.update(
         noise=noise,
@@ -103,12 +110,13 @@ def _drawn(call: Call, backend: str | None) -> tuple[Tensor, Tensor | None]:
 def unflatten(*arguments: Any) -> tuple[Call, str | None]:
     given = Operands(*arguments)
     packing, keys = given.packings()
+    block_size: Any = given.block_size
     fields = dict(
         zip(_NAMES, given),
         packing=packing,
         kv_packing=keys,
         ranges=None if given.ranges is None else given.ranges.contiguous(),
-        block_mask=None if given.block_mask is None else BlockMask(given.block_mask, given.block_size),
+        block_mask=None if given.block_mask is None else BlockMask(given.block_mask, block_size),
         neighborhood=None if given.neighborhood is None else Neighborhood.unflatten(given.neighborhood),
         stateless=given.seed is None,
         positions=None,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn.backends.base import Backend, Passes
+from anyattn.backends.base import Backend, Passes, replaced
 from anyattn.backends.common.kernel_passes import compile_together
 from anyattn.backends.reference import backend as reference
 from anyattn.compat.modes import needs_graph
@@ -16,6 +16,7 @@ from anyattn.core.dropout import noise_of, noise_size
 from anyattn.core.errors import KernelError
 from anyattn.core.form import Form, Packings
 from anyattn.core.memory import savable, with_memory
+from anyattn.core.packing import Packing
 from anyattn.dispatch import cache, formula, routing
 
 
@@ -43,6 +44,17 @@ class Routed:
                 routing.refuse(self.backend, traits, str(error))
         # Autograd does not watch what passes through a checkpoint or hooks.
         self.watched = [at for at, x in enumerate(self.form.names, 3) if x in ("block_mask", "alibi_slopes")]
+
+    def refitted(self, packing: Packing | None, tensors: list[Tensor]) -> "Routed | None":
+        """For q, k and v alone, of other lengths in the same `size_class`; None unless a plan fits them already.
+
+        They need no other check: sizes that must agree have done so in every call, and so are one formula of the plan.
+        """
+        q, k, _ = tensors
+        if size := self._noise_size and noise_size(q, k):
+            tensors = [*tensors, q.new_empty(size, dtype=torch.int32)]
+        passes = self.passes.refitted((packing, packing), tensors)
+        return None if passes is None else replaced(self, passes=passes, _noise_size=size)
 
     def run(self, packings: Packings, tensors: list[Tensor]) -> tuple[Tensor, Tensor]:
         """Output and LSE, with gradients. The form's tensors may lack their noise, and leading axes of 1."""

@@ -57,7 +57,7 @@ def _numbers(signed: Sequence[Any], packings: Sequence[Any]) -> tuple[Any, ...]:
             numbers.append(x)
     if (keys := packings[1]) is not None:
         table = keys.parts[3]
-        numbers += keys.count, keys.sorted_lengths if packings[0] is keys else None, table is None or table.shape[1]
+        numbers += keys.count, keys.sorted_lengths() if packings[0] is keys else None, table is None or table.shape[1]
     return tuple(numbers)
 
 
@@ -69,14 +69,19 @@ class Plans:
         self._first: tuple[Any, ...] = ()
         self._varying: set[int] = set()
 
-    def fitted(self, signed: Sequence[Any], packings: Sequence[Any], make: Callable[[set[int]], "Plan"]) -> Run:
-        """The run for this signature. If no plan fits, `make(varying)` gives another, loaded."""
+    def fitted(self, signed: Sequence[Any], packings: Sequence[Any]) -> Run | None:
+        """The run for this signature, if a plan fits it."""
         numbers = _numbers(signed, packings)
         for at, plan in enumerate(plans := self._plans):
             if (values := plan.formulas.evaluate(numbers)) is not None:
                 if at:  # the likeliest come first
                     self._plans = [plan, *plans[:at], *plans[at + 1 :]]
                 return plan.bound(values)
+        return None
+
+    def add(self, signed: Sequence[Any], packings: Sequence[Any], make: Callable[[set[int]], "Plan"]) -> Run:
+        """The run of a new plan for it, which `make(varying)` gives, loaded."""
+        numbers = _numbers(signed, packings)
         self._first = self._first or numbers
         self._varying = self._varying | {at for at, first in enumerate(self._first) if first != numbers[at]}
         plan = make(self._varying)

@@ -172,6 +172,38 @@ def test_other_lengths_run_on_the_same_plans(name, layout, monkeypatch, made):
     assert_as_fresh(tensors, **options)
 
 
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_a_batch_of_a_known_size_class_is_not_described_again(dropout, monkeypatch):
+    def batch(first, second):
+        return leaves(first + second), {"packing": aa.Packing.from_lengths([first, second]), "dropout": dropout}
+
+    for tensors, options in (batch(9, 8), batch(11, 10)):
+        step(tensors, **options)
+    tensors, options = batch(5, 20)
+    with monkeypatch.context() as patch:
+        patch.setattr("anyattn.dispatch.attention.describe", None)
+        step(tensors, **options)
+    assert_as_fresh(tensors, **options)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_bad_call_in_a_known_size_class_is_refused(packed):
+    def batch(size, length, spare=0):
+        packing = aa.Packing.from_lengths([length - 3, 3 + spare]) if packed else None
+        return leaves(*(length,) if packed else (size, length)), {"packing": packing}
+
+    with torch.no_grad():
+        for tensors, options in (batch(3, 9), batch(4, 11), batch(3, 13)):
+            step(tensors, **options)
+        (q, k, v), options = batch(4, 12)
+        for bad in [(q, k, v[1:]), (q, k[1:], v), (q, k[..., :8], v), (q, k, v.expand(*q.shape)), (q[1:], k, v)]:
+            with pytest.raises(ValueError, match=r"must have|past the tensor"):
+                step(bad, **options)
+        if packed:
+            with pytest.raises(ValueError, match="past the tensor's 12 tokens"):
+                step((q, k, v), **batch(4, 12, spare=1)[1])
+
+
 def test_inputs_that_were_one_tensor_when_planned():
     tensors = leaves(1, 9, heads=1)
     warm(tensors[:1] * 3)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from anyattn.backends.base import Backend, Passes
+from anyattn.backends.base import Backend, Passes, replaced
 from anyattn.core.call import Attended, Call, Gradients
 from anyattn.core.form import Form, Packings
 from anyattn.core.signature import kind, signature
@@ -54,21 +54,17 @@ class KernelPasses(Passes):
         return [one for plan in self._drafts for one in plan.variants]
 
     def load(self) -> "KernelPasses":
-        """The first training call of a class also compiles its backward's kernels, and all of them side by side."""
         call, tensors = self._example, self.form.tensors(self._example)
 
-        def make(varying: set[int]) -> Any:
-            plan, (out, lse, saved) = self._plan_forward(varying)
-            if plan.rehearses or any([not one.is_loaded for one in plan.variants]):
-                compile_together([self])
-                for one in self.variants():
-                    one.load()
-                _kernels().launch.rehearsed.add(self._class)
-            return plan.load([out, lse, *(saved or ())])
-
-        self._run = self._fitted(0, signature(tensors), (call.packing, call.kv_packing), make)
+        signed, packings = signature(tensors), (call.packing, call.kv_packing)
+        self._plans = self._plans_for(0, signed, packings)
+        self._run = self._plans.fitted(signed, packings) or self._plans.add(signed, packings, self._loaded_forward)
         self._example = self._drafts = None
         return self
+
+    def refitted(self, packings: Packings, tensors: Sequence[Tensor]) -> "KernelPasses | None":
+        run = self._plans.fitted(signature(tensors), packings)
+        return run and replaced(self, _run=run, _backwards={}, _rehearses=False)
 
     def forward(self, packings: Packings, tensors: Sequence[Tensor]) -> Attended:
         out, lse, *saved = self._run(tensors, packings)
@@ -81,21 +77,32 @@ class KernelPasses(Passes):
         arguments = grad_out, grad_lse, out, lse, *tensors, *(saved if type(saved) is list else ())
         key = signature(arguments)
         if (run := self._backwards.get(key)) is None:
-
-            def make(varying: set[int]) -> Any:
-                plan, gradients = self._plan_backward(packings, arguments, varying)
-                return plan.load(gradients)
-
-            run = self._backwards[key] = self._fitted(1, key, packings, make)
+            plans = self._plans_for(1, key, packings)
+            run = self._backwards[key] = plans.fitted(key, packings) or plans.add(
+                key, packings, functools.partial(self._loaded_backward, packings, arguments)
+            )
         return tuple.__new__(Gradients, run(arguments, packings))
 
-    def _fitted(self, which: int, signed: tuple[Any, ...], packings: Any, make: Any) -> Any:
+    def _plans_for(self, which: int, signed: tuple[Any, ...], packings: Any) -> Any:
         """Batches of every length share the form's plans."""
         packing, keys = packings
         sequences = keys and (keys.layout, packing is None, packing is keys, keys.knows_lengths)
         key = self._launchers[which], self._heads, sequences, kind(signed)
-        plans = self.form.plans.get(key) or self.form.plans.setdefault(key, _kernels().plan.Plans())
-        return plans.fitted(signed, packings, make)
+        return self.form.plans.get(key) or self.form.plans.setdefault(key, _kernels().plan.Plans())
+
+    def _loaded_forward(self, varying: Collection[int]) -> Any:
+        """The first training call of a class also compiles its backward's kernels, and all of them side by side."""
+        plan, (out, lse, saved) = self._plan_forward(varying)
+        if plan.rehearses or any([not one.is_loaded for one in plan.variants]):
+            compile_together([self])
+            for one in self.variants():
+                one.load()
+            _kernels().launch.rehearsed.add(self._class)
+        return plan.load([out, lse, *(saved or ())])
+
+    def _loaded_backward(self, packings: Packings, arguments: Sequence[Any], varying: Collection[int]) -> Any:
+        plan, gradients = self._plan_backward(packings, arguments, varying)
+        return plan.load(gradients)
 
     @functools.cached_property
     def _class(self) -> Hashable:
