@@ -29,7 +29,7 @@ class Formulas:
         self.steps: list[tuple[int, Any, Getter]] = []  # a run's: a place, a function or None, and its operands
         self._batch_steps: list[tuple[int, Any, Getter]] = []
         self._settled: set[int] = set()
-        self._known: dict[Any, Any] = {}  # each formula, and the place of each int
+        self._known: dict[Any, Any] = {}  # each formula, and the place of each int or string
         self.is_open = True
         every = Length(self, deferred)
         equal = {numbers[at]: at for at in varying}  # one formula serves equal numbers, for as long as they are
@@ -87,10 +87,13 @@ class Formulas:
     def _place(self, x: Any) -> int:
         if type(x) is Deferred or (type(x) is Length and x.formulas is self):
             return x.place
-        if type(x := settled(x)) is int and x in self._known:
-            return self._known[x]
-        self.values.append(x)
-        return self._known.setdefault(x, len(self.values) - 1) if type(x) is int else len(self.values) - 1
+        if type(x := settled(x)) not in (int, str):
+            self.values.append(x)
+            return len(self.values) - 1
+        if x not in self._known:
+            self._known[x] = len(self.values)
+            self.values.append(x)
+        return self._known[x]
 
     def _check_open(self) -> None:
         if not self.is_open:

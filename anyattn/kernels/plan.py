@@ -131,10 +131,8 @@ class Plan:
         (packing, keys), self.packings = packings, _NO_PACKINGS
         if keys is not None:
             own = Sequences(self, keys.layout, *numbers)
-            self.packings = (
-                own if packing is keys else packing and Sequences(self, packing.layout, own.count, None, 0),
-                own,
-            )
+            queries = own if packing is keys else packing and Sequences(self, packing.layout, own.count, None, 0)
+            self.packings = queries, own
 
     def empty(self, shape: Sequence[int], strides: tuple[int, ...], dtype: torch.dtype) -> Any:
         def allocate() -> Deferred:

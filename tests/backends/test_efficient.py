@@ -7,6 +7,7 @@ import torch
 
 import anyattn as aa
 from anyattn.backends import efficient
+from anyattn.backends.common.torch_gpu import efficient_bias
 from anyattn.backends.efficient import operator, packed
 from tests import oracle
 from tests.harness import DEVICE, HALF, check, compare, inputs
@@ -76,3 +77,13 @@ def test_dense_dropout_gradients_follow_the_forward(monkeypatch, case):
     one_hot = torch.eye(KEYS).to(tensors[2])[:, None].expand_as(tensors[2])
     keep = (dropping(tensors[0] * 0, tensors[1], one_hot, **options) > 0).transpose(1, 2) / 0.75
     compare(lambda *x: (dropping(*x, **options), None), lambda *x: oracle.attention(*x, keep=keep, **options), tensors)
+
+
+@pytest.mark.parametrize("keys", [8, 13])
+@pytest.mark.parametrize("additive", [False, True])
+def test_a_mask_reaches_the_operator_with_aligned_rows(keys, additive):
+    seen = (torch.rand(2, 1, keys, 3, device=DEVICE) < 0.5).mT
+    expected = torch.where(seen, 0.0, -torch.inf).to(HALF)
+    bias = efficient_bias(expected if additive else seen, HALF, (2, 4, 3, keys))
+    assert torch.equal(bias, expected.expand(2, 4, 3, keys))
+    assert bias.stride(3) == 1 and not any(stride % 8 for stride in bias.stride()[:3])

@@ -5,8 +5,9 @@ import inspect
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
 
-from anyattn.compat import devices, interception, operators, scopes
+from anyattn.compat import devices, interception, modes, operators, scopes
 
 KEYWORDS = {
     "flash_forward": "scale window_size_left window_size_right",
@@ -75,6 +76,25 @@ def test_autograd_can_be_had_back_inside_an_operator():
         assert not (2 * x).requires_grad
         with scopes.with_autograd():
             assert (2 * x).requires_grad
+
+
+def test_an_autograd_kernel_knows_what_comes_after_it():
+    library, seen = torch.library.Library("anyattn_test", "FRAGMENT"), []
+
+    def with_autograd(keys, x):
+        seen.append(modes.is_last_before_the_device(keys))
+        with scopes.without_autograd():
+            return torch.ops.anyattn_test.double(x)
+
+    library.define("double(Tensor x) -> Tensor")
+    library.impl("double", lambda x: 2 * x, "CompositeExplicitAutograd")
+    library.impl("double", with_autograd, "Autograd", with_keyset=True)
+    x = torch.ones(1, requires_grad=True)
+    assert not torch.ops.anyattn_test.double(x).requires_grad
+    with FlopCounterMode(display=False):
+        torch.ops.anyattn_test.double(x)
+    assert torch.ops.anyattn_test.double(torch.full((1,), 1j).conj().imag).item() == -2
+    assert seen == [True, False, False]
 
 
 def test_a_constant_function_runs_only_while_it_is_traced():

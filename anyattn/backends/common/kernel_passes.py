@@ -54,9 +54,8 @@ class KernelPasses(Passes):
         return [one for plan in self._drafts for one in plan.variants]
 
     def load(self) -> "KernelPasses":
-        call, tensors = self._example, self.form.tensors(self._example)
-
-        signed, packings = signature(tensors), (call.packing, call.kv_packing)
+        call = self._example
+        signed, packings = signature(self.form.tensors(call)), (call.packing, call.kv_packing)
         self._plans = self._plans_for(0, signed, packings)
         self._run = self._plans.fitted(signed, packings) or self._plans.add(signed, packings, self._loaded_forward)
         self._example = self._drafts = None
