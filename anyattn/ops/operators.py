@@ -9,7 +9,7 @@ from torch import Tensor
 from anyattn.compat.modes import is_capturing, is_last_before_the_device
 from anyattn.compat.scopes import without_autograd
 from anyattn.compat.tensors import is_fake
-from anyattn.core.call import Attended, Call, Gradients, empty_lse, empty_output, lse_layout, output_layout
+from anyattn.core.call import Attended, Call, empty_lse, empty_output, lse_layout, output_layout
 from anyattn.core.form import Packings
 from anyattn.core.integers import on_host
 from anyattn.core.offsets import graph_rule
@@ -27,8 +27,7 @@ _library = torch.library.Library("anyattn", "FRAGMENT")
 _TAGS = (torch.Tag.pt2_compliant_tag,)
 _library.define(f"attention({ARGUMENTS}) -> (Tensor, Tensor)", tags=_TAGS)
 _library.define(
-    f"attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, {ARGUMENTS})"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, {ARGUMENTS}) -> Tensor[]",
     tags=_TAGS,
 )
 _library.define("draw(Tensor drawn) -> (Tensor, Tensor)", tags=(*_TAGS, torch.Tag.nondeterministic_seeded))
@@ -88,12 +87,15 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     return _empty_results(*arguments)
 
 
-def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
-    """An input that gets no gradient has an empty tensor in its place."""
+def _learned(given: Operands) -> list[str]:
+    """The inputs that the backward gives a gradient for, after q, k and v."""
+    return ["bias"] * given.bias_grad + ["sinks"] * (given.sinks is not None)
+
+
+def _empty_gradients(*arguments: Any) -> list[Tensor]:
     given = Operands(*arguments[4:])
-    learned = given.bias if given.bias_grad else None, given.sinks
-    extras = (given.q.new_empty(0) if x is None else x.new_empty(x.shape) for x in learned)
-    return *(empty_output(x, x.shape[-1]) for x in given[:3]), *extras
+    learned = [getattr(given, name) for name in _learned(given)]
+    return [empty_output(x, x.shape[-1]) for x in given[:3]] + [x.new_empty(x.shape) for x in learned]
 
 
 def _as_promised(x: Tensor, layout: tuple[tuple[int, ...], tuple[int, ...]]) -> Tensor:
@@ -117,19 +119,14 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     return _as_promised(out, output_layout(q, out.shape[-1])), _as_promised(lse, lse_layout(q))
 
 
-def _backward(
-    grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor, *arguments: Any
-) -> tuple[Tensor, ...]:
+def _backward(grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor, *arguments: Any) -> list[Tensor]:
     seed = _seed(arguments)
     routed, packings, tensors = _prepared(arguments if seed else arguments[:_SEED])
     attended = _replayed(seed, routed, packings, tensors) if seed else Attended(out, lse)
     gradients = routed.backward(packings, tensors, attended, grad_out, grad_lse)
     own = [_as_promised(grad, output_layout(x, x.shape[-1])) for grad, x in zip(gradients[:3], arguments)]  # type: ignore[arg-type]
-    return *own, *[out.new_empty(0) if x is None else _as_promised(x, _dense_layout(x)) for x in gradients[3:]]
-
-
-def _dense_layout(x: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    return x.shape, contiguous_strides(x.shape)
+    learned = [getattr(gradients, name) for name in _learned(Operands(*arguments))]
+    return own + [_as_promised(x, (x.shape, contiguous_strides(x.shape))) for x in learned]
 
 
 def _with_autograd(keys: Any, *arguments: Any) -> tuple[Tensor, ...]:
@@ -159,11 +156,11 @@ class _Differentiable(torch.autograd.Function):
         if torch.is_grad_enabled() and not is_fake(out):
             if given.seed is not None:
                 raise RuntimeError("higher derivatives cannot replay a vendor's dropout: use backend='reference'")
-            gradients = formula.backward(placed(unflatten(*given)[0]), None, grad_out, grad_lse)
+            found = formula.backward(placed(unflatten(*given)[0]), None, grad_out, grad_lse)._asdict()
         else:
             upstream = grad_out, grad_lse if given.return_lse else None
-            gradients = Gradients(*torch.ops.anyattn.attention_backward(*upstream, out, lse, *given))
-        found = gradients._asdict() | ({} if given.bias_grad else {"bias": None})
+            gradients = torch.ops.anyattn.attention_backward(*upstream, out, lse, *given)
+            found = dict(zip(["q", "k", "v", *_learned(given)], gradients))
         return tuple([found.get(name) if needed else None for name, needed in zip(given._fields, ctx.needs_input_grad)])
 
 
