@@ -87,9 +87,9 @@ def _start(device: torch.device) -> None:
 
 
 def _runs(row: Row, tiling: "Tiling", device: torch.device) -> bool:
-    """No length is compiled into a kernel, so a small call of the row builds those of any."""
+    """No length is compiled into a kernel, so a small call builds those of any. Four rows can share a bias."""
     _start(device)
-    small = dataclasses.replace(row.workload, batch=min(row.workload.batch, 2), tokens=min(row.workload.tokens, 4096))
+    small = dataclasses.replace(row.workload, batch=min(row.workload.batch, 4), tokens=min(row.workload.tokens, 4096))
     trial = Trial(small, device, half_precision())
     with _using(row, tiling, device), contextlib.suppress(aa.BackendError):
         trial.both()
