@@ -331,7 +331,7 @@ class Machine:
             "mbarrier": mbarrier,
             "tma": types.SimpleNamespace(store_wait=self._store_wait, tensor_descriptor=Descriptor),
             "range": lambda *bounds: map(value, range(*map(int, bounds))),
-            **dict.fromkeys(("fence_async_shared", "sync_warps", "settle", "layout"), nothing),
+            **dict.fromkeys(("fence_async_shared", "sync_warps", "settle", "prefetch", "layout", "_line_layout"), nothing),
             "warpgroup_mma": self._multiply,
             "warpgroup_mma_wait": self._wait_matmuls,
             "copy_in": self._copy_in,

@@ -16,10 +16,9 @@ from anyattn.core.call import Call, Traits
 
 _KERNELS = "anyattn.kernels.hopper"
 _MAX_HEAD_SIZE = 256
-_MAX_MASKED_HEAD_SIZE = 128
+_MAX_ALIBI_HEAD_SIZE = 128
 _MAX_MASKED_PAIRS = 2**34
 _MAX_MASKED_LENGTH = 2**21
-_MAX_DROPOUT_HEAD_SIZE = 64
 _MAX_LEARNED_BIAS_HEAD_SIZE = 64
 
 
@@ -44,24 +43,16 @@ def _limits(traits: Traits) -> Iterator[str]:
         yield f"head sizes {sizes} must be multiples of 8, up to {_MAX_HEAD_SIZE}"
     if not traits.positive_scale:
         yield "the scale must be positive"
-    if traits.dropout and size > _MAX_DROPOUT_HEAD_SIZE:
-        yield f"with dropout, head size {size} is above {_MAX_DROPOUT_HEAD_SIZE}"
-    if traits.bias and not (traits.bias_grad or traits.key_bias):
-        yield "a bias is served only with its gradient, or if it is the same for every query"
-    elif traits.bias_grad and size > _MAX_LEARNED_BIAS_HEAD_SIZE:
+    if traits.bias_grad and size > _MAX_LEARNED_BIAS_HEAD_SIZE:
         yield f"with a learned bias, head size {size} is above {_MAX_LEARNED_BIAS_HEAD_SIZE}"
-    if traits.alibi_slopes and size > _MAX_MASKED_HEAD_SIZE:
-        yield f"with ALiBi, head size {size} is above {_MAX_MASKED_HEAD_SIZE}"
+    if traits.alibi_slopes and size > _MAX_ALIBI_HEAD_SIZE:
+        yield f"with ALiBi, head size {size} is above {_MAX_ALIBI_HEAD_SIZE}"
     if traits.ranges and max(traits.q_length, traits.k_length) > _MAX_MASKED_LENGTH:
         yield f"with ranges, up to {max(traits.q_length, traits.k_length)} tokens are above {_MAX_MASKED_LENGTH}"
-    if traits.mask or traits.block_mask or traits.key_bias:
-        if size > _MAX_MASKED_HEAD_SIZE:
-            yield f"with a mask, head size {size} is above {_MAX_MASKED_HEAD_SIZE}"
+    if traits.mask or traits.block_mask or (traits.bias and not traits.bias_grad):
         lengths = max(traits.q_length, 128), max(traits.k_length, 128)
         # Each 128 by 128 of a mask has its bits; of a block mask, an entry for each head.
-        pairs = (
-            traits.sequences * lengths[0] * lengths[1] * (1 if traits.mask or traits.key_bias else traits.heads / 1024)
-        )
+        pairs = traits.sequences * lengths[0] * lengths[1] * (1 if traits.mask else traits.heads / 1024)
         if max(lengths) > _MAX_MASKED_LENGTH or pairs > _MAX_MASKED_PAIRS:
             yield f"the blocks of a mask of {lengths[0]} by {lengths[1]} tokens cannot be counted in int32"
 

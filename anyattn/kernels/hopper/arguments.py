@@ -7,7 +7,7 @@ from torch import Tensor
 
 ROWS = tl.constexpr(64)  # of a warpgroup's matmuls
 TILE = tl.constexpr(128)  # rows that a program owns at a time, half to each warpgroup; also the side of a mask block
-RUN = tl.constexpr(16)  # queries whose LSEs, and then deltas, lie together in the backward's statistics
+RUN = tl.constexpr(16)  # queries whose numbers lie together in the backward's statistics
 
 
 class Config(NamedTuple):
@@ -21,12 +21,13 @@ class Config(NamedTuple):
     RANGES: int = 0  # of each key, if `MaskBlocks.bits` holds ranges
     POSITIONS: bool = False  # and a tree's window
     SPOILED: bool = False  # a mask may hide keys from every query
-    ALIBI: bool = False  # what `additive` adds, if a kernel is given terms; or else it is a bias for each key
+    BITS: bool = False  # partial blocks are a mask's, and so have bits
     FUSED: bool = False  # the forward's exponent: see `softmax`
     EXACT_SCALE: bool = False  # a power of two, so that a logit needs no rounding of its own
     # Only the short-sequence kernels read these.
     LEFT: bool = False  # the band is bounded on this side
     RIGHT: bool = False
+    EARLY: bool = False
     NARROW: bool = False  # a last block that is at most half full has code of its own
 
 
@@ -61,7 +62,9 @@ class Strided(NamedTuple):
 class Scales(NamedTuple):
     logits: float  # turns `q . k`, or its tanh under a soft cap, into a logit; 1 once a bias has been added
     tanh: float  # turns `q . k` into the soft cap's argument
-    gradient: float
+    products: float  # the call's own: it turns `q . k` into what a bias is added to
+    kept: float  # of the weights that dropout keeps
+    gradient: float  # of dq and dk: the last two together
 
 
 class MaskBlocks(NamedTuple):

@@ -24,12 +24,21 @@ from anyattn.kernels.hopper import (
     weights,
     wgmma,
 )
+from anyattn.kernels.hopper.additive import Place, Terms
 from anyattn.kernels.hopper.arguments import ROWS, TILE, BackwardSplit, Config, MaskBlocks, Scales, Sizes, Strided
 from anyattn.kernels.hopper.backward_producer import COMMANDS, EDGE, ENDED, ENDINGS, ENDS, IDLE, KEY, Shared
 from anyattn.kernels.hopper.pipeline import Pipeline, paired, release, signal, stage, wait
+from anyattn.kernels.hopper.preprocess import DELTA, LSE
+from anyattn.kernels.hopper.primitives import dropped
 from anyattn.kernels.hopper.reduction import Staging
 from anyattn.kernels.hopper.tma_copy import SWIZZLED
-from anyattn.kernels.portable.arguments import Stats
+
+
+class _Given(NamedTuple):
+    mask_blocks: MaskBlocks
+    terms: Terms
+    scales: Scales
+    right: Any
 
 
 class _Counts(NamedTuple):
@@ -57,15 +66,10 @@ def _start_queries(k: gl.shared_memory_descriptor, shared: Shared, n: gl.tensor,
 
 
 @gluon.jit
-def _key_bias(terms: Stats, shared: Shared, c: gl.tensor, HALF: gl.constexpr) -> gl.tuple:
-    row, position = pipeline.read_message(shared.commands, c)[4:6]
-    return additive.load_by_row(terms, row, position + HALF * ROWS, ROWS), additive.load_shift(terms, row)
-
-
-@gluon.jit
-def _alibi(shared: Shared, c: gl.tensor, HALF: gl.constexpr, CHUNK: gl.constexpr) -> gl.tuple:
-    slope, position = pipeline.read_message(shared.commands, c)[4:6]
-    return slope.to(gl.float32, bitcast=True), position + (HALF - CHUNK) * ROWS
+def _place(shared: Shared, c: gl.tensor, HALF: gl.constexpr, CHUNK: gl.constexpr) -> Place:
+    query, key, head, sequence = pipeline.read_message(shared.commands, c)[4:]
+    queries, keys = wgmma.column_index(ROWS)[None, :], wgmma.row_index(ROWS)[:, None]
+    return Place(sequence, head, query + CHUNK * ROWS, queries, key + HALF * ROWS, keys)
 
 
 @gluon.jit
@@ -73,9 +77,8 @@ def _step(
     accs: gl.tuple,
     counts: _Counts,
     behind: gl.tensor,
-    mask_blocks: MaskBlocks,
-    key_bias: gl.tuple,
-    scales: Scales,
+    given: _Given,
+    key_noise: gl.tuple,
     shared: Shared,
     staging: Staging,
     spec: Config,
@@ -91,6 +94,7 @@ def _step(
     K_PARTS: gl.constexpr = heads.parts(spec.HEAD_WIDTH)
     PARTS: gl.constexpr = len(accs)
     t, n, m, c = counts
+    mask_blocks, terms, scales = given.mask_blocks, given.terms, given.scales
     k, v = pipeline.resident(shared.k.buffers, t, n), pipeline.resident(shared.v.buffers, t, n)
     wait(shared.q.full, n)
     running: gl.tuple = ()
@@ -99,18 +103,17 @@ def _step(
         statistics = stage(shared.statistics, n)
         if CHUNKS == 1:  # behind the matmuls, these would wait for both to have read their operands
             state, low, high, word = pipeline.read_message(shared.commands, c)[:4]
-            row_lse = statistics.slice(0, ROWS).load(weights.COLUMNS)[None, :]
-        terms = _alibi(shared, c, HALF, chunk) if spec.ALIBI else key_bias
+            row_lse = weights.statistic(statistics, LSE, 0, spec)
+        at = _place(shared, c, HALF, chunk) if shared.commands.shape[1] > 4 else None
         scores = heads.start_scores(k.slice(HALF * ROWS, ROWS), q, spec.HEAD_WIDTH)
         grad_weights = heads.start_scores(v.slice(HALF * ROWS, ROWS), grad_out, spec.VALUE_WIDTH)
         if CHUNKS > 1:
             state, low, high, word = pipeline.read_message(shared.commands, c)[:4]
-            row_lse = statistics.slice(chunk * ROWS, ROWS).load(weights.COLUMNS)[None, :]
-        if mask_blocks is None or not MASK:
+            row_lse = weights.statistic(statistics, LSE, chunk * ROWS, spec)
+        if not MASK or not (spec.BITS or spec.RANGES):
             words = None
         elif spec.RANGES:
-            queries = pipeline.read_message(shared.commands, c)[4] + chunk * ROWS + wgmma.column_index(ROWS)
-            words = word + HALF, wgmma.row_index(ROWS)[:, None], queries[None, :]
+            words = word + HALF, at.keys, at.query + at.queries
         else:
             words = wgmma.load_bits(mask_blocks.bits, word, 2 * chunk, HALF * ROWS, 1, ROWS)
         if chunk == 0:
@@ -119,11 +122,14 @@ def _step(
             done = warpgroup_mma_wait(PARTS - K_PARTS, deps=(scores,) + running)  # noqa: RUF005
             x, accs = done[0], done[1 : 1 + PARTS]
         edges = low + (HALF - chunk) * ROWS, high + (HALF - chunk) * ROWS, state // KEY - HALF * ROWS, ROWS
-        partial = False if mask_blocks is None else word >= 0
+        partial = word >= 0 if mask_blocks is not None and MASK else False
+        alibi = None if terms.slopes is None else (at.head.to(gl.float32, bitcast=True), edges[0] + given.right)
         kept, sloped = weights.recompute(
             x,
             row_lse,
-            terms,
+            alibi,
+            terms.bias,
+            at,
             edges if MASK else None,
             mask_blocks,
             words,
@@ -132,9 +138,17 @@ def _step(
             spec,
             k.dtype,
         )
-        delta = statistics.slice(spec.BLOCK + chunk * ROWS, ROWS).load(weights.COLUMNS)[None, :]
-        kept = wgmma.operand(kept, k.dtype, heads.main_part(spec.VALUE_WIDTH))
-        grad_scores = (sloped * (warpgroup_mma_wait(0, deps=[grad_weights]) - delta)).to(k.dtype)
+        delta, noise = (
+            weights.statistic(statistics, DELTA, chunk * ROWS, spec),
+            weights.noise_of(statistics, chunk * ROWS, key_noise, spec),
+        )
+        if terms.noise is None:
+            kept = wgmma.operand(kept, k.dtype, heads.main_part(spec.VALUE_WIDTH))
+            grad_scores = (sloped * (warpgroup_mma_wait(0, deps=[grad_weights]) - delta)).to(k.dtype)
+        else:
+            grad_weights = warpgroup_mma_wait(0, deps=[grad_weights])
+            grad_scores = (dropped(sloped, noise) * grad_weights - sloped * delta).to(k.dtype)
+            kept = wgmma.operand(dropped(kept, noise), k.dtype, heads.main_part(spec.VALUE_WIDTH))
         passed = wgmma.operand(grad_scores, k.dtype, heads.main_part(spec.HEAD_WIDTH))
         if CHUNKS == 1 and not FIRST:
             wait(shared.grad_scores_full, n - 1)
@@ -196,16 +210,14 @@ def _write_keys(
             if not ALONE:
                 piece = reduction.exchange(staging, counts.m + which * PIECES + index, state & 3, piece)
             if ALONE or state & 3 == reduction.FINISH:
-                piece = piece if which else piece * scales.gradient
+                piece *= scales.kept if which else scales.gradient
                 tma_copy.store_now(grads[which], at, rows, index * ROWS, piece, spare)
 
 
 @gluon.jit
 def _consume(
     grads: gl.tuple,
-    mask_blocks: MaskBlocks,
-    terms: Stats,
-    scales: Scales,
+    given: _Given,
     shared: Shared,
     staging: Staging,
     spec: Config,
@@ -218,27 +230,19 @@ def _consume(
     IDLES: gl.constexpr = HALF == 1 and not SPLIT
     SORTED_BY: gl.constexpr = ENDS + EDGE if SPLIT else ENDS + IDLE if IDLES else ENDS
     t, n, m, c = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
-    state = _state(shared, c)
+    state, scales = _state(shared, c), given.scales
     while state != reduction.STOP + ENDS:
         accs, piece = heads.zeros(spec.HEAD_WIDTH) + heads.zeros(spec.VALUE_WIDTH), wgmma.zeros(ROWS)
         behind, stepping = state, state & ENDS == 0
         if stepping:
-            key_bias = None if terms is None or spec.ALIBI else _key_bias(terms, shared, c, HALF)
+            key_noise: gl.tuple = ()
+            if given.terms.noise is not None:
+                at, noise = _place(shared, c, HALF, 0), given.terms.noise
+                key_noise = additive.key_noise(noise, at.sequence, at.key, at.keys), noise.threshold
             wait(shared.v.full, t)
             wait(shared.k.full, t)
             accs, behind, state = _step(
-                accs,
-                _Counts(t, n, m, c),
-                behind,
-                mask_blocks,
-                key_bias,
-                scales,
-                shared,
-                staging,
-                spec,
-                HALF,
-                True,
-                True,
+                accs, _Counts(t, n, m, c), behind, given, key_noise, shared, staging, spec, HALF, True, True
             )
             while state & ENDS == 0:
                 for edge in gl.static_range(0 if SPLIT else 1, 2):
@@ -248,9 +252,8 @@ def _consume(
                             accs,
                             _Counts(t, n, m, c),
                             behind,
-                            mask_blocks,
-                            key_bias,
-                            scales,
+                            given,
+                            key_noise,
                             shared,
                             staging,
                             spec,
@@ -299,7 +302,7 @@ def attention_backward(
     table: gl.tensor,
     counters: gl.tensor,
     mask_blocks: MaskBlocks,
-    terms: Stats,
+    terms: Terms,
     sizes: Sizes,
     split: BackwardSplit,
     scales: Scales,
@@ -310,7 +313,8 @@ def attention_backward(
     D: gl.constexpr = k.block_shape[len(k.block_shape) - 1]
     WIDE: gl.constexpr = D > ROWS
     TILES: gl.constexpr = 1 if WIDE else 2
-    STAGES: gl.constexpr = 3 if WIDE else 2
+    STAGES: gl.constexpr = 3 if WIDE and terms.noise is None else 2  # the noise takes the last of shared memory
+    PLAIN: gl.constexpr = (terms.slopes is None and terms.bias is None) and (terms.noise is None and not spec.RANGES)
     FREE: gl.constexpr = ENDED + ENDINGS  # numbered barriers
     shared = Shared(
         Pipeline(gl.allocate_shared_memory(q.dtype, [TILES, TILE, D], SWIZZLED), pipeline.barriers(TILES, 1), FREE + 3),
@@ -318,10 +322,10 @@ def attention_backward(
         Pipeline(
             gl.allocate_shared_memory(q.dtype, [2 * STAGES, M, D], SWIZZLED), pipeline.barriers(STAGES, 1), FREE + 5
         ),
-        gl.allocate_shared_memory(gl.float32, [STAGES, 2 * M], tma_copy.FLOATS),
+        gl.allocate_shared_memory(gl.float32, [STAGES, statistics.block_shape[2] * M], tma_copy.FLOATS),
         gl.allocate_shared_memory(q.dtype, [2, TILE, M], SWIZZLED),
         pipeline.barriers(2, 2),
-        pipeline.new_messages(COMMANDS, 4 if terms is None and not spec.RANGES else 8),
+        pipeline.new_messages(COMMANDS, 4 if PLAIN else 8),
         pipeline.barriers(COMMANDS, 1),
         pipeline.barriers(1, 1) if spec.SPOILED else None,
     )
@@ -333,11 +337,12 @@ def attention_backward(
         gl.allocate_shared_memory(gl.float32, slots.block_shape, slots.layout), pipeline.barriers(1, 1), FREE + 1
     )
     sizes, split = scheduler.as_int32(sizes), BackwardSplit(*[field.to(gl.int32) for field in split])
+    given = _Given(mask_blocks, terms, scales, sizes.right)
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_consume, ((grad_k, grad_v), mask_blocks, terms, scales, shared, upper, spec, gl.constexpr(0))),
-            (_consume, ((grad_k, grad_v), mask_blocks, terms, scales, shared, lower, spec, gl.constexpr(1))),
+            (_consume, ((grad_k, grad_v), given, shared, upper, spec, gl.constexpr(0))),
+            (_consume, ((grad_k, grad_v), given, shared, lower, spec, gl.constexpr(1))),
             (
                 backward_producer.produce,
                 (
@@ -349,7 +354,7 @@ def attention_backward(
                     table,
                     counters,
                     mask_blocks,
-                    terms,
+                    terms.slopes,
                     sizes,
                     split,
                     shared,

@@ -6,8 +6,8 @@ send's action, plus `ENDS` unless it is a step's, plus `EDGE` if the step masks,
 warpgroup's keys, plus `KEY` times the keys in the tile.
 
 A step's command goes on (low, high, word): the tile's first key is seen by the block's queries `low` to `high`, and
-`word` finds the mask's bits, or is negative. With ranges, the block's first query follows.
-With `additive` terms, their row and position follow. The command that
+`word` finds a partial block's bits or ranges, or is negative. If an option needs them, (query, key, head, sequence)
+follow: the first tokens are on their axes, and ALiBi's slope takes the head's place. The command that
 ends a tile goes on (sequence, token, head).
 """
 
@@ -23,7 +23,7 @@ from anyattn.kernels.hopper.arguments import ROWS, TILE, BackwardSplit, Config, 
 from anyattn.kernels.hopper.pipeline import Pipeline, Queue, post, stage
 from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER
 from anyattn.kernels.hopper.tma_copy import Coords, feed_keys
-from anyattn.kernels.portable.arguments import Stats
+from anyattn.kernels.portable.arguments import Slopes
 
 ENDS, EDGE, IDLE, KEY = gl.constexpr(8), gl.constexpr(16), gl.constexpr(32), gl.constexpr(64)
 # At most four steps' commands and two tiles' last ones are in use, so only the latter are handed back.
@@ -91,7 +91,7 @@ def _visit(
         if spec.RANGES:
             word = masks.range_run(mask_blocks, tile, tile.first)
         else:
-            word = masks.stored_block(mask_blocks, tile, row // TILE, tile.first // TILE) * TILE * 4 + row % TILE // 32
+            word = masks.word_of(mask_blocks, tile, row, tile.first, True)
         word = gl.where(entry & masks.IS_PARTIAL != 0, word, -1)
         hidden = (entry & masks.IS_LOWER != 0) & (row % TILE + M <= ROWS)
     return row, rank, last, count, word, hidden
@@ -121,7 +121,7 @@ def produce(
     table: gl.tensor,
     counter: gl.tensor,
     mask_blocks: MaskBlocks,
-    terms: Stats,
+    slopes: Slopes,
     sizes: Sizes,
     split: BackwardSplit,
     shared: Shared,
@@ -181,13 +181,11 @@ def produce(
                     idle = hidden | (low + ROWS >= M) | (present <= ROWS * KEY)
                     state = role[0] + gl.where(edge, EDGE, 0) + gl.where(idle, IDLE, 0) + present
                     fields: gl.tuple = (state, low, high, word)
-                    if spec.RANGES:
-                        fields += (tile.q_start + row,)
-                    if terms is not None:
-                        term = additive.row_of(terms, tile.sequence, head)
-                        if spec.ALIBI:
-                            term = gl.load(terms.data + term).to(gl.float32).to(gl.int32, bitcast=True)
-                        fields += (term, gap if spec.ALIBI else tile.first)
+                    if shared.commands.shape[1] > 4:
+                        term = head
+                        if slopes is not None:
+                            term = additive.load_slopes(slopes, tile.sequence, head).to(gl.int32, bitcast=True)
+                        fields += (tile.q_start + row, tile.k_start + tile.first, term, tile.sequence)
                     _command(shared, c, fields)
                     post(sends, m, role + at)
                     run = scheduler.first_run(table, sizes, tile.sequence, tile.q_start, head)

@@ -29,7 +29,7 @@ def _has_few_keys_forward(call: Call, sizes: Sizes) -> bool:
 
 def _fills_its_blocks(call: Call, sizes: Sizes) -> bool:
     """Blocks of 128 keys are mostly waste in a narrow window, which at head size 64 outweighs their speed."""
-    return heuristics.padded_sizes(call)[0] > 64 or not heuristics.is_narrow(sizes) or call.alibi_slopes is not None
+    return heuristics.padded_sizes(call)[0] > 64 or not heuristics.is_narrow(sizes)
 
 
 def _has_few_keys_backward(call: Call, sizes: Sizes) -> bool:
@@ -41,8 +41,8 @@ def _is_windowed(call: Call, sizes: Sizes) -> bool:
 
 
 def _expects_short_sequences(call: Call, sizes: Sizes) -> bool:
-    """Causal ones are expected to be long, but the long kernels have no dropout."""
-    return call.dropout > 0 or (call.left is None and call.right is None)
+    """Causal ones are expected to be long."""
+    return call.left is None and call.right is None
 
 
 def _needs_many_parts(call: Call, sizes: Sizes) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from anyattn.core.call import Call
 from anyattn.kernels.common.tiles import tile_list, work
-from anyattn.kernels.hopper import fragments, masks, scheduler
+from anyattn.kernels.hopper import fragments, heuristics, masks, scheduler
 from anyattn.kernels.hopper.arguments import ROWS, Sizes
 from anyattn.kernels.hopper.fragments import LINE, LINES
 from anyattn.kernels.plan import plan_of
@@ -32,7 +32,7 @@ def launch(
             table=tiles.table,
             lists=lists,
             sizes=sizes,
-            scale=call.scale,
+            scale=heuristics.scales(call).gradient,
             M=block,
             num_warps=8,
         )

@@ -98,7 +98,7 @@ def multiply_keys(call: Call, sizes: Sizes, workspace: DsWorkspace, k: Tensor, g
         workspace=workspace,
         table=tiles.table,
         sizes=heuristics.independent(sizes, tiles.size, sizes.heads, 2 * k.shape[-1] / sizes.group),
-        scale=call.scale,
+        scale=heuristics.scales(call).gradient,
         num_warps=8,
         num_stages=_STAGES,
     )

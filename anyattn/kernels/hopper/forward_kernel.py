@@ -13,13 +13,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from anyattn.kernels.hopper import additive, forward_producer, heads, masks, pipeline, softmax, tma_copy, wgmma
+from anyattn.kernels.hopper.additive import Place, Terms
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Config, MaskBlocks, Scales, Sizes, Strided
-from anyattn.kernels.hopper.forward_producer import Shared
+from anyattn.kernels.hopper.forward_producer import Block, Shared
 from anyattn.kernels.hopper.pipeline import Pipeline, paired, release, stage, wait
-from anyattn.kernels.hopper.primitives import settle, sync_warps, tanh
+from anyattn.kernels.hopper.primitives import dropped, settle, sync_warps, tanh
 from anyattn.kernels.hopper.split_kv import SplitKV
 from anyattn.kernels.hopper.tma_copy import FAR, SWIZZLED, Coords
-from anyattn.kernels.portable.arguments import Stats
 from anyattn.kernels.portable.scores import INFINITY
 
 _UPPER, _LOWER = gl.constexpr(0), gl.constexpr(1)
@@ -38,39 +38,54 @@ def _start_values(weights: gl.tensor, shared: Shared, n: gl.tensor, acc: gl.tupl
 
 
 @gluon.jit
+def _place(shared: Shared, n: gl.tensor, spec: Config, HALF: gl.constexpr) -> gl.tuple:
+    """Of this warpgroup's part of block `n`; each row's head; and its first row's diagonal."""
+    block, row = Block(*pipeline.read_message(shared.block_messages, n)[:10]), wgmma.row_index(spec.BLOCK)[:, None]
+    skipped, keys = HALF * ROWS // spec.PACK_GQA, wgmma.column_index(spec.BLOCK)[None, :]
+    at = Place(block.sequence, block.head, block.query + skipped, row // spec.PACK_GQA, block.key, keys)
+    return at, block.head + row % spec.PACK_GQA, block.diagonal + skipped
+
+
+@gluon.jit
 def _scores(
     running: gl.tensor,
-    terms: Stats,
+    terms: Terms,
     scales: Scales,
     shared: Shared,
     n: gl.tensor,
     spec: Config,
     HALF: gl.constexpr,
     LATER: gl.constexpr,
-) -> gl.tensor:
-    """Waits for block `n`'s `q @ k`, with `LATER` matmuls left running, and applies the soft cap and the terms."""
-    if terms is not None:
-        row, position = pipeline.read_message(shared.block_messages, n)[5:7]
-        if spec.ALIBI:
-            loaded = additive.load_slopes(terms, row, spec, spec.BLOCK)
-        else:
-            loaded = additive.load_by_column(terms, row, position, spec.BLOCK)
+    MASK: gl.constexpr,
+) -> gl.tuple:
+    """Waits for block `n`'s `q @ k`, with `LATER` matmuls left running, and applies the soft cap and ALiBi.
+
+    Also gives what dropout needs. A block that may need a `MASK` may have a bias too, and is left unscaled for it.
+    """
+    noise: gl.tuple = ()
+    if terms.slopes is not None or terms.noise is not None:
+        at, head, diagonal = _place(shared, n, spec, HALF)
+    if terms.slopes is not None:
+        slopes = additive.load_slopes(terms.slopes, at.sequence, head)
+    if terms.noise is not None:
+        rows = additive.query_noise(terms.noise, at.sequence, at.query + at.queries, head)
+        noise = rows, additive.key_noise(terms.noise, at.sequence, at.key, at.keys), terms.noise.threshold
     x = warpgroup_mma_wait(LATER, deps=[running])
     release(shared.k, n)
     if spec.SOFTCAP:
         x = tanh(x * scales.tanh)
-    if spec.ALIBI:
-        x = additive.with_alibi(x, loaded, position + HALF * ROWS // spec.PACK_GQA, scales, spec)
-    elif terms is not None:
-        x = gl.fma(x, scales.gradient, loaded)
-    return x
+    if terms.slopes is not None:
+        x = additive.with_alibi(x, slopes, diagonal, scales, spec.PACK_GQA)
+    if terms.bias is not None and not MASK:
+        x = softmax.logit(x, scales.products)
+    return x, noise
 
 
 @gluon.jit
 def _masked_scores(
     scores: gl.tensor,
     mask_blocks: MaskBlocks,
-    terms: Stats,
+    terms: Terms,
     scales: Scales,
     shared: Shared,
     n: gl.tensor,
@@ -83,31 +98,38 @@ def _masked_scores(
     right, left, last, word, clear = pipeline.read_message(shared.block_messages, n)[:5]
     edge = gl.minimum(right + HALF * ROWS // spec.PACK_GQA, last) < N - 1
     left_edge = left + (HALF * ROWS + ROWS - 1) // spec.PACK_GQA > 0
-    partial = word >= 0 if mask_blocks is not None else False
+    partial = word >= 0 if spec.BITS or spec.RANGES else False
+    if spec.RANGES or terms.bias is not None:
+        at = _place(shared, n, spec, HALF)[0]
     if spec.RANGES:
-        query = pipeline.read_message(shared.block_messages, n)[5]
-    elif mask_blocks is not None:
+        masks.prefetch_ranges(mask_blocks, word, spec, N)
+    elif spec.BITS:
         words = wgmma.load_bits(mask_blocks.bits, word, 0, HALF * ROWS, spec.PACK_GQA, N)
-    x = _scores(scores, terms, scales, shared, n, spec, HALF, LATER)
+    x, noise = _scores(scores, terms, scales, shared, n, spec, HALF, LATER, True)
+    if terms.bias is not None:
+        if word >= 0:
+            x = gl.fma(x, scales.products, additive.load_bias(terms.bias, at))
+        else:
+            x = softmax.logit(x, scales.products)
     if edge | left_edge | partial:
         token = (HALF * ROWS + wgmma.row_index(N)) // spec.PACK_GQA
         if edge:
             x = gl.where(wgmma.between(None, gl.minimum(right + token, last), N), x, -INFINITY)
         if left_edge:
             x = gl.where(wgmma.between(left + token, None, N), x, -INFINITY)
-        if mask_blocks is not None and partial:
+        if (spec.BITS or spec.RANGES) and partial:
             if spec.RANGES:
-                keys = wgmma.column_index(N)[None, :]
-                visible = masks.in_ranges(mask_blocks, word, keys, (query + token)[:, None], spec)
+                visible = masks.in_ranges(mask_blocks, word, at.keys, at.query + at.queries, spec)
             else:
                 visible = wgmma.has_bits(words, N)
             x = gl.where(visible, x, -INFINITY)
-    return x, clear
+    return x, noise, clear
 
 
 @gluon.jit
 def _advance(
     x: gl.tensor,
+    noise: gl.tuple,
     weights: gl.tensor,
     values: gl.tuple,
     row_max: gl.tensor,
@@ -124,7 +146,7 @@ def _advance(
         settle(row_sum)
     acc = heads.finish(values, (weights,))
     release(shared.v, n)
-    return wgmma.operand(x, weights.dtype, acc[0].shape[1]), heads.times(acc, rescale), row_max, row_sum
+    return wgmma.operand(dropped(x, noise), weights.dtype, acc[0].shape[1]), heads.times(acc, rescale), row_max, row_sum
 
 
 @gluon.jit
@@ -173,7 +195,7 @@ def _consume(
     lse: gl.tensor,
     sinks: gl.tensor,
     mask_blocks: MaskBlocks,
-    terms: Stats,
+    terms: Terms,
     split: SplitKV,
     sizes: Sizes,
     scales: Scales,
@@ -192,26 +214,28 @@ def _consume(
     t, n, scale = gl.to_tensor(0), gl.to_tensor(0), scales.logits if spec.FUSED else 1.0
     wait(shared.q.full, t)
     tile, q = pipeline.read_message(shared.tile_messages, t), paired(shared.q, t, HALF)
-    x, clear = _masked_scores(_start_scores(q, shared, n, spec), mask_blocks, terms, scales, shared, n, spec, HALF, 0)
+    x, noise, clear = _masked_scores(
+        _start_scores(q, shared, n, spec), mask_blocks, terms, scales, shared, n, spec, HALF, 0
+    )
     x, row_max, row_sum = softmax.weigh(x, softmax.begin(spec.BLOCK)[0], scale, spec.FUSED)
-    weights = wgmma.operand(x, out.dtype, MAIN)
+    weights = wgmma.operand(dropped(x, noise), out.dtype, MAIN)
     while tile[0] > 0:
         at, acc = Coords(tile[1], tile[2] + HALF * (ROWS // spec.PACK_GQA), tile[3]), heads.zeros(spec.VALUE_WIDTH)
         last = n + tile[0] - 1
         while n < last:
             if clear == 0:
                 scores, values = _start_scores(q, shared, n + 1, spec), _start_values(weights, shared, n, acc, spec)
-                x, clear = _masked_scores(scores, mask_blocks, terms, scales, shared, n + 1, spec, HALF, LATER)
+                x, noise, clear = _masked_scores(scores, mask_blocks, terms, scales, shared, n + 1, spec, HALF, LATER)
                 weights, acc, row_max, row_sum = _advance(
-                    x, weights, values, row_max, row_sum, scale, shared, n, spec, True
+                    x, noise, weights, values, row_max, row_sum, scale, shared, n, spec, True
                 )
                 n += 1
             # Even a branch that is not taken would cost these steps 5%.
             for _ in range(clear):
                 scores, values = _start_scores(q, shared, n + 1, spec), _start_values(weights, shared, n, acc, spec)
-                x = _scores(scores, terms, scales, shared, n + 1, spec, HALF, LATER)
+                x, noise = _scores(scores, terms, scales, shared, n + 1, spec, HALF, LATER, False)
                 weights, acc, row_max, row_sum = _advance(
-                    x, weights, values, row_max, row_sum, scale, shared, n, spec, False
+                    x, noise, weights, values, row_max, row_sum, scale, shared, n, spec, False
                 )
                 n += 1
             clear = gl.to_tensor(0)
@@ -222,12 +246,15 @@ def _consume(
         factor = _store_lse(
             lse, sinks, split, sizes, at, row_max, row_sum, scale, spec, HALF, len(out.block_shape) == 5, out.dtype
         )
-        x, clear = _masked_scores(scores, mask_blocks, terms, scales, shared, n + 1, spec, HALF, LATER)
+        x, noise, clear = _masked_scores(scores, mask_blocks, terms, scales, shared, n + 1, spec, HALF, LATER)
         x, row_max, row_sum = softmax.weigh(x, softmax.begin(spec.BLOCK)[0], scale, spec.FUSED)
         settle(row_sum)
         acc = heads.finish(values, (weights,))
         release(shared.v, n)
-        weights, result = wgmma.operand(x, out.dtype, MAIN), heads.joined(heads.times(acc, factor), D)
+        weights, result = (
+            wgmma.operand(dropped(x, noise), out.dtype, MAIN),
+            heads.joined(heads.times(acc, factor * scales.kept), D),
+        )
         if split is not None and at.outer < 0:
             tma_copy.store_floats(split.outs, Coords(~at.outer, HALF * ROWS, 0), ROWS, result)
         else:
@@ -249,7 +276,7 @@ def attention_forward(
     table: gl.tensor,
     counter: gl.tensor,
     mask_blocks: MaskBlocks,
-    terms: Stats,
+    terms: Terms,
     out_rows: Strided,
     split: SplitKV,
     sizes: Sizes,
@@ -261,6 +288,7 @@ def attention_forward(
     D: gl.constexpr = k.block_shape[LAST]
     Q_STAGES: gl.constexpr = 256 // D
     STAGES: gl.constexpr = 4 if D == 64 else 2
+    PLAIN: gl.constexpr = (terms.slopes is None and terms.bias is None) and (terms.noise is None and not spec.RANGES)
     queries = gl.allocate_shared_memory(q.dtype, [2 * Q_STAGES, ROWS, D], SWIZZLED)
     keys = gl.allocate_shared_memory(q.dtype, [STAGES, spec.BLOCK, D], SWIZZLED)
     values = gl.allocate_shared_memory(q.dtype, [STAGES, spec.BLOCK, v.block_shape[LAST]], SWIZZLED)
@@ -269,7 +297,7 @@ def attention_forward(
         Pipeline(keys, pipeline.barriers(STAGES, 1), pipeline.barriers(STAGES, 2)),
         Pipeline(values, pipeline.barriers(STAGES, 1), pipeline.barriers(STAGES, 2)),
         pipeline.new_messages(Q_STAGES, 4),
-        pipeline.new_messages(STAGES, 8),
+        pipeline.new_messages(STAGES, 8 if PLAIN else 16),
         pipeline.barriers(1, 1) if spec.SPOILED else None,
     )
     queue = pipeline.queue(1, 16, 1)
@@ -280,7 +308,7 @@ def attention_forward(
         [
             (_consume, (out, lse, sinks, mask_blocks, terms, split, sizes, scales, shared, upper, spec, _UPPER)),
             (_consume, (out, lse, sinks, mask_blocks, terms, split, sizes, scales, shared, lower, spec, _LOWER)),
-            (forward_producer.produce, (q, k, v, mask_blocks, terms, sizes, shared, queue, spec)),
+            (forward_producer.produce, (q, k, v, mask_blocks, sizes, shared, queue, spec)),
             (
                 forward_producer.schedule,
                 ((out_rows, lse, sinks), table, counter, mask_blocks, split, sizes, queue, spec),

@@ -2,10 +2,7 @@
 
 A row is one token of one query head. `t` counts a program's tiles, and `n` its blocks of keys. The producer describes
 each tile in a message (blocks, outer, token, head), with no blocks once the work has run out, and `~slot` as `outer`
-for a split of a tile. It describes each block in a message (right, left, last, word, clear): the tile's first token
-sees the block's keys `left` to `right`, nobody sees any past `last`, `word` finds the mask's bits or is negative, and
-the next `clear` blocks need no mask.
-With ranges, the tile's first token follows. With `additive` terms, their row and position follow.
+for a split of a tile. It describes each block in a `Block`.
 """
 
 from typing import Any, NamedTuple
@@ -15,15 +12,27 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from anyattn.kernels.common.tiles import Work, part_of
-from anyattn.kernels.hopper import additive, masks, pipeline, scheduler, tma_copy
+from anyattn.kernels.hopper import masks, pipeline, scheduler, tma_copy
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Config, MaskBlocks, Sizes
 from anyattn.kernels.hopper.pipeline import LANES, Pipeline, Queue, paired, reclaim, signal, stage, wait, wait_empty
 from anyattn.kernels.hopper.split_kv import SplitKV
 from anyattn.kernels.hopper.tma_copy import Coords
-from anyattn.kernels.portable.arguments import Stats
 from anyattn.kernels.portable.scores import INFINITY
 
 _NOTICE = gl.constexpr(3)  # blocks before a tile's end at which the next is drawn: late for balance, but in time
+
+
+class Block(NamedTuple):
+    right: Any  # the tile's first token sees the block's keys `left` to `right`
+    left: Any
+    last: Any  # nobody sees any past this
+    word: Any  # it finds a partial block's bits or ranges, and is negative for a full one
+    clear: Any  # so many of the next blocks need no mask
+    query: Any  # the rest is sent only if an option needs it: the first tokens on their axes, and the first head
+    key: Any
+    head: Any
+    sequence: Any
+    diagonal: Any  # the first token's, in the block
 
 
 class Shared(NamedTuple):
@@ -125,7 +134,6 @@ def produce(
     k: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
     mask_blocks: MaskBlocks,
-    terms: Stats,
     sizes: Sizes,
     shared: Shared,
     queue: Queue,
@@ -158,7 +166,7 @@ def produce(
                 if spec.RANGES:
                     word = masks.range_run(mask_blocks, tile, key)
                 else:
-                    word = (masks.stored_block(mask_blocks, tile, token // TILE, block) * TILE + token % TILE) * 4
+                    word = masks.word_of(mask_blocks, tile, token, key, False)
                 word = gl.where((entry & masks.IS_PARTIAL != 0) & (count > 0), word, -1)
                 line = gl.where(word >= 0, masks.spoiled_line(mask_blocks, sizes, tile, key, kv_head), -1)
             key = gl.where(count > 0, block * spec.BLOCK, sizes.k_len)
@@ -175,11 +183,9 @@ def produce(
                 edge = (seen + sizes.right < spec.BLOCK - 1) | (seen - sizes.left + TILE // spec.PACK_GQA - 1 > 0)
                 clear = gl.min(gl.where(edge | (later & masks.IS_PARTIAL != 0), ahead - 1, 32), 0)
             fields: gl.tuple = (diagonal + sizes.right, left, tile.k_len - 1 - key, word, clear)
-            if spec.RANGES:
-                fields += (tile.q_start + token,)
-            if terms is not None:
-                row = additive.row_of(terms, tile.sequence, tile.head * spec.PACK_GQA)
-                fields += (row, diagonal if spec.ALIBI else gl.where(count > 0, key, 0))
+            if shared.block_messages.shape[1] > 8:
+                first_key = gl.where(count > 0, tile.k_start + key, 0)
+                fields += (tile.q_start + token, first_key, tile.head * spec.PACK_GQA, tile.sequence, diagonal)
             reclaim(shared.k, n)
             pipeline.write_message(shared.block_messages, n, fields)
             tma_copy.fetch(k, at, stage(shared.k.full, n), stage(shared.k.buffers, n))

@@ -25,7 +25,7 @@ def parts(width: int) -> Any:
 
 
 @gluon.jit
-def _columns(x: gl.shared_memory_descriptor, FIRST: gl.constexpr, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+def columns(x: gl.shared_memory_descriptor, FIRST: gl.constexpr, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
     return x if x.shape[1] == COUNT else x.slice(FIRST, COUNT, 1)
 
 
@@ -33,10 +33,10 @@ def _columns(x: gl.shared_memory_descriptor, FIRST: gl.constexpr, COUNT: gl.cons
 def start_scores(a: gl.shared_memory_descriptor, b: gl.shared_memory_descriptor, WIDTH: gl.constexpr) -> gl.tensor:
     """`a @ b.T`, to be waited for."""
     MAIN: gl.constexpr = main_part(WIDTH)
-    scores = wgmma.start(_columns(a, 0, MAIN), _columns(b, 0, MAIN).permute((1, 0)))
+    scores = wgmma.start(columns(a, 0, MAIN), columns(b, 0, MAIN).permute((1, 0)))
     if WIDTH > MAIN:
-        rest = _columns(b, MAIN, WIDTH - MAIN).permute((1, 0))
-        scores = warpgroup_mma(_columns(a, MAIN, WIDTH - MAIN), rest, scores, is_async=True)
+        rest = columns(b, MAIN, WIDTH - MAIN).permute((1, 0))
+        scores = warpgroup_mma(columns(a, MAIN, WIDTH - MAIN), rest, scores, is_async=True)
     return scores
 
 
@@ -50,10 +50,10 @@ def zeros(WIDTH: gl.constexpr) -> gl.tuple:
 def accumulate(a: gl.tensor, b: gl.shared_memory_descriptor, acc: gl.tuple, WIDTH: gl.constexpr) -> gl.tuple:
     """`acc + a @ b`, to be waited for. `a` is a `wgmma.operand` of the main part."""
     MAIN: gl.constexpr = main_part(WIDTH)
-    running: gl.tuple = (warpgroup_mma(a, _columns(b, 0, MAIN), acc[0], is_async=True),)
+    running: gl.tuple = (warpgroup_mma(a, columns(b, 0, MAIN), acc[0], is_async=True),)
     if WIDTH > MAIN:
         a_rest = wgmma.operand(a, a.dtype, WIDTH - MAIN)
-        running += (warpgroup_mma(a_rest, _columns(b, MAIN, WIDTH - MAIN), acc[1], is_async=True),)
+        running += (warpgroup_mma(a_rest, columns(b, MAIN, WIDTH - MAIN), acc[1], is_async=True),)
     return running
 
 

@@ -3,6 +3,7 @@
 import math
 
 from anyattn.core.call import Call
+from anyattn.core.dropout import kept_scale
 from anyattn.kernels.hopper import masks
 from anyattn.kernels.hopper.arguments import TILE, BackwardSplit, Config, Scales, Sizes
 from anyattn.kernels.launch import cdiv
@@ -31,9 +32,8 @@ def measure(call: Call) -> Sizes:
 
 
 def scales(call: Call) -> Scales:
-    if call.softcap is None:
-        return Scales(call.scale if call.bias is None else 1.0, 0.0, call.scale)
-    return Scales(call.softcap, call.scale / call.softcap, call.scale)
+    logits, kept = call.softcap or (call.scale if call.bias is None else 1.0), kept_scale(call.dropout)
+    return Scales(logits, call.scale / (call.softcap or math.inf), call.scale, kept, call.scale * kept)
 
 
 def padded_sizes(call: Call) -> tuple[int, int]:
@@ -45,7 +45,7 @@ def padded_sizes(call: Call) -> tuple[int, int]:
 
 def _width(size: int) -> int:
     """A part starts on a panel of 64 columns, and has at least the 16 of a wgmma."""
-    return max(64, sum(head_parts(size, 16)))
+    return sum(head_parts(size, 16)) if size > 32 else 32
 
 
 def config(call: Call, backward: bool) -> Config:
@@ -56,8 +56,8 @@ def config(call: Call, backward: bool) -> Config:
         RANGES=0 if call.ranges is None else call.ranges.shape[2],
         POSITIONS=call.is_tree and call.left is not None,
         SPOILED=masks.finds_spoiled(call),
-        ALIBI=call.alibi_slopes is not None,
-        EXACT_SCALE=backward and math.frexp(scales(call).logits)[0] == 0.5,
+        BITS=call.mask is not None,
+        EXACT_SCALE=backward and math.frexp(call.softcap or call.scale)[0] == 0.5,
     )
 
 
@@ -112,7 +112,7 @@ def one_pass(
     heads, work_count = sizes.group // spread, whole * spread
     triangular = _is_triangular(call)
     together = int(_NEIGHBOR_STEPS * num_sms * block * (2 if triangular else 1) / heads)
-    together *= 1 if call.mask is None else _MASKED_TRAIL
+    together *= 1 if call.mask is None and call.bias is None else _MASKED_TRAIL
     abreast, per_unit = max(together // max(min(length, width), _TILE), 1), cdiv(sizes.k_len, _TILE)
     longest = 0
     if packing is not None and spread > 1 and not call.is_tree:  # about what one SM has to do in all

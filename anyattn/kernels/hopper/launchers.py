@@ -22,25 +22,34 @@ from anyattn.kernels.hopper import (
     split_kv,
     wide_kernel,
 )
+from anyattn.kernels.hopper.additive import Terms
 from anyattn.kernels.hopper.arguments import ROWS, RUN, TILE, Sizes
 from anyattn.kernels.hopper.ds_workspace import DsWorkspace
 from anyattn.kernels.hopper.tma_copy import blocks_of, floats_of, statistics_of, strided
 from anyattn.kernels.launch import target
 from anyattn.kernels.plan import plan_of
-from anyattn.kernels.portable.arguments import BlockLists, Stats, rows, stats
+from anyattn.kernels.portable.arguments import Features, features, rows, scores, stats
 
 _ROWS, _TILE = ROWS.value, TILE.value
 _MOST_PACKED_HEADS = 16
+_MOST_SUMMED_COLUMNS = 320  # of dk and dv together, in a warpgroup's registers
 
 
 def serves(call: Call) -> bool:
-    return masks.can_scan(call) and not call.dropout and (call.bias is None or additive.has_key_bias(call))
+    """Above head size 128, a tile of keys walks one list for all of its group's heads."""
+    if heuristics.padded_sizes(call)[0] > _TILE:
+        planes = call.bias if call.block_mask is None else call.block_mask.grid
+        if call.alibi_slopes is not None or (
+            planes is not None and scores(planes).HEADED and call.q.shape[2] > call.k.shape[2]
+        ):
+            return False
+    return masks.can_scan(call) and call.dropout < 1
 
 
 def forward(call: Call, sizes: Sizes) -> Attended:
     size, value_size = heuristics.padded_sizes(call)
-    call, terms = additive.prepare(call)
-    scanned = masks.scan(call._replace(bias=None), sizes, backward=False)
+    given = features(call)
+    scanned = masks.scan(call, given, sizes, backward=False)
     q, k, v = map(with_aligned_rows, masks.without_hidden_keys(call, scanned)[:3])
     block, mask_blocks = 128 if size < 256 else 64, scanned.blocks
     # A descriptor's box is a power of two.
@@ -63,7 +72,7 @@ def forward(call: Call, sizes: Sizes) -> Attended:
         table=tiles.table,
         counter=lse.new_zeros(1, dtype=torch.int32),
         mask_blocks=mask_blocks,
-        terms=terms,
+        terms=additive.terms(call, given),
         out_rows=strided(out) if mask_blocks and call.packing is None and size < 256 else None,
         split=split,
         sizes=sizes,
@@ -81,16 +90,15 @@ class _Backward(NamedTuple):
     grad_out: Tensor
     grad_lse: Tensor | None
     grads: list[Tensor]
-    terms: Stats | None
-    scanned: masks.Scanned | None = None  # above head size 128
+    features: Features
+    terms: Terms
+    scanned: masks.Scanned
 
-    def preprocess(
-        self, sizes: Sizes, block: int, key_lists: BlockLists | None, counters: int
-    ) -> tuple[Tensor, Tensor, Any]:
+    def preprocess(self, sizes: Sizes, block: int, counters: int) -> tuple[Tensor, Tensor, Any]:
         """The queries' statistics, that many zeros, and the sinks' gradient."""
         call, tiles = self.call, tile_list(self.call, "q", block)
         runs = heuristics.slots(call, sizes, sizes.q_len, RUN.value) * sizes.heads
-        statistics = call.q.new_empty((max(1, runs), 2, RUN.value), dtype=torch.float32)
+        statistics = call.q.new_empty((max(1, runs), 4 if call.dropout else 2, RUN.value), dtype=torch.float32)
         zeros = call.q.new_empty(counters, dtype=torch.int32)
         sinks = None if call.sinks is None else call.sinks.contiguous()
         sink_parts: Any = None if sinks is None else statistics.new_empty((tiles.size, sizes.heads))
@@ -102,14 +110,13 @@ class _Backward(NamedTuple):
             grad_q=rows(self.grads[0]),
             lse=stats(self.attended.lse),
             grad_lse=None if self.grad_lse is None else stats(self.grad_lse),
-            terms=None if call.bias is None else self.terms,
-            gains=renormalize.gains(call, sizes, self.attended.lse),
+            noise=self.terms.noise,
             sinks=sinks,
             sink_parts=sink_parts,
             statistics=statistics,
             counters=zeros,
             table=tiles.table,
-            key_lists=key_lists,
+            key_lists=self.scanned.key_lists,
             sizes=sizes,
             counter_count=counters,
             M=block,
@@ -142,25 +149,27 @@ class _Backward(NamedTuple):
 
 def backward(call: Call, sizes: Sizes, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
     size = heuristics.padded_sizes(call)[0]
-    call, terms = additive.prepare(call)
     grads = [empty_output(x, x.shape[-1]) for x in (call.q, call.k, call.v)]
     q, k, v = map(with_aligned_rows, call[:3])
-    job = _Backward(call._replace(q=q, k=k, v=v), attended, with_aligned_rows(grad_out), grad_lse, grads, terms)
-    grad_sinks = _three_passes(job, sizes) if size == 256 else _one_pass(job, sizes, size)
+    call, given = call._replace(q=q, k=k, v=v), features(call)
+    terms = additive.terms(call, given, renormalize.gains(call, sizes, attended.lse))
+    scanned = masks.scan(call, given, sizes, backward=True, saved=attended.saved)
+    job = _Backward(call, attended, with_aligned_rows(grad_out), grad_lse, grads, given, terms, scanned)
+    grad_sinks = _wide_passes(job, sizes) if size == 256 else _one_pass(job, sizes, size)
     return Gradients(grads[0], grads[1], grads[2], None, grad_sinks)
 
 
 def _one_pass(job: _Backward, sizes: Sizes, size: int) -> Tensor | None:
-    call, block, saved = job.call, 2 * _ROWS * _ROWS // size, job.attended.saved
+    call, block = job.call, 2 * _ROWS * _ROWS // size
     sizes, tiles = heuristics.with_slots(call, sizes, block), tile_list(call, "k", _TILE)
-    mask_blocks, key_lists, *_ = masks.scan(call._replace(bias=None), sizes, backward=True, saved=saved)
+    mask_blocks, key_lists, *_ = job.scanned
     num_sms = target(call.q.device).num_sms
     sizes, split, shared_tiles = heuristics.one_pass(
         call, sizes, tiles.size, block, sizes.heads if mask_blocks and mask_blocks.head_stride else 1, num_sms
     )
     pieces = 2 * max(1, split.key_slots + shared_tiles * 2 * size // _ROWS)
     slots = call.q.new_empty((pieces * reduction.BOX[0], reduction.BOX[1]), dtype=torch.float32)
-    statistics, counters, grad_sinks = job.preprocess(sizes, block, key_lists, 1 + pieces)
+    statistics, counters, grad_sinks = job.preprocess(sizes, block, 1 + pieces)
     dq_sums.launch(call, sizes, block, key_lists, slots, None)
     plan_of(call.q).launch(
         backward_kernel.attention_backward,
@@ -185,13 +194,12 @@ def _one_pass(job: _Backward, sizes: Sizes, size: int) -> Tensor | None:
     return grad_sinks
 
 
-def _three_passes(job: _Backward, sizes: Sizes) -> Tensor | None:
+def _wide_passes(job: _Backward, sizes: Sizes) -> Tensor | None:
     call, plan = job.call, plan_of(job.call.q)
-    scanned = masks.scan(call, sizes, backward=True)
-    job = job._replace(call=masks.without_hidden_keys(call, scanned), scanned=scanned)
-    statistics, zeros, grad_sinks = job.preprocess(sizes, _ROWS, scanned.key_lists, 4 * sizes.kv_heads)
-    # The host cannot size a workspace for ranges, and a sequence's bits must not depend on the others.
-    if call.ranges is not None or (call.deterministic and call.packing is not None):
+    job = job._replace(call=masks.without_hidden_keys(call, job.scanned))
+    statistics, zeros, grad_sinks = job.preprocess(sizes, _ROWS, 4 * sizes.kv_heads)
+    # The host cannot size a workspace for a mask, and a sequence's bits must not depend on the others.
+    if masks.is_masked(call) or (call.deterministic and call.packing is not None):
         _recomputing(job, sizes, statistics)
     elif room := ds_workspace.room(call, sizes, target(call.q.device).num_sms):
         _through_workspace(job, sizes, statistics, zeros, *room)
@@ -202,8 +210,14 @@ def _three_passes(job: _Backward, sizes: Sizes) -> Tensor | None:
     return grad_sinks
 
 
+def _key_passes(call: Call) -> tuple[Any, ...]:
+    config = heuristics.config(call, backward=True)
+    fit = config.HEAD_WIDTH + config.VALUE_WIDTH <= _MOST_SUMMED_COLUMNS and call.softcap is None and not call.dropout
+    return (wide_kernel.KEYS_AND_VALUES,) if fit else (wide_kernel.VALUES, wide_kernel.KEYS)
+
+
 def _recomputing(job: _Backward, sizes: Sizes, statistics: Tensor) -> None:
-    for gradient in (wide_kernel.QUERIES, wide_kernel.KEYS, wide_kernel.VALUES):
+    for gradient in (wide_kernel.QUERIES, *_key_passes(job.call)):
         _wide_pass(job, sizes, statistics, None, gradient.value)
 
 
@@ -218,7 +232,7 @@ def _through_workspace(
         part, part_sizes = job.of_key_heads(first, count), sizes._replace(heads=count * sizes.group, kv_heads=count)
         part_statistics = statistics[first * (statistics.shape[0] // sizes.kv_heads) :]
         workspace = workspace._replace(used=zeros[4 * first :])  # aligned, so that every part runs the same kernels
-        for gradient in (wide_kernel.VALUES, wide_kernel.KEYS):
+        for gradient in _key_passes(call):
             _wide_pass(part, part_sizes, part_statistics, workspace, gradient.value)
         ds_workspace.multiply_keys(call, part_sizes, workspace, part.call.k, part.grads[0])
 
@@ -229,20 +243,26 @@ def _wide_pass(job: _Backward, sizes: Sizes, statistics: Tensor, workspace: DsWo
     tiles, units = tile_list(call, "q" if by_query else "k", _TILE), sizes.heads if by_query else sizes.kv_heads
     streamed = 2 * (size + value_size) * (1 / sizes.group if by_query else sizes.group)
     config = heuristics.config(call, backward=True)
-    mask_blocks, key_lists, *_ = job.scanned or masks.Scanned()
-    if mask_blocks and key_lists and by_query:
+    mask_blocks, key_lists, saved, _ = job.scanned
+    if by_query and call.mask is not None:  # its bits are by key
+        mask_blocks = masks.scan(call, job.features, sizes, backward=False, saved=saved).blocks
+    elif by_query and mask_blocks and key_lists:
         mask_blocks = mask_blocks._replace(**key_lists._asdict())
-    recomputes = workspace is None or gradient == wide_kernel.VALUES.value
+    recomputes = workspace is None or gradient != wide_kernel.KEYS.value
+    grads = [blocks_of(grad, _ROWS, columns) for grad, columns in zip(job.grads, (size, size, value_size))]
+    both = gradient == wide_kernel.KEYS_AND_VALUES.value
     plan_of(call.q).launch(
         wide_kernel.wide_backward,
         (tiles.size * units,),
         **job.inputs(_ROWS, _ROWS),
-        grad=blocks_of(job.grads[gradient], _ROWS, value_size if gradient == wide_kernel.VALUES.value else size),
+        grad=grads[1 if both else gradient],
+        grad_v=grads[2] if both else None,
         statistics=statistics_of(statistics, _ROWS),
         statistics_data=statistics,
         workspace=workspace,
         table=tiles.table,
         mask_blocks=mask_blocks,
+        terms=job.terms,
         sizes=heuristics.independent(sizes, tiles.size, units, streamed),
         scales=heuristics.scales(call),
         GRADIENT=gradient,

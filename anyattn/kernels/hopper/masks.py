@@ -11,10 +11,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from anyattn.core.call import Call
 from anyattn.kernels.common.tiles import Work, tile_list, work
-from anyattn.kernels.hopper import scheduler
+from anyattn.kernels.hopper import primitives, scheduler, wgmma
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Config, MaskBlocks, Sizes
 from anyattn.kernels.plan import plan_of
 from anyattn.kernels.portable import arguments, mask_blocks, memory, scores
@@ -37,7 +39,7 @@ class Scanned(NamedTuple):
 
 
 def is_masked(call: Call) -> bool:
-    return call.mask is not None or call.block_mask is not None or call.ranges is not None
+    return any(x is not None for x in (call.mask, call.block_mask, call.ranges, call.bias))
 
 
 def finds_spoiled(call: Call) -> bool:
@@ -47,18 +49,23 @@ def finds_spoiled(call: Call) -> bool:
 
 
 def can_scan(call: Call) -> bool:
-    """One mask for all heads, a block mask whose blocks are whole tiles, or ranges with nothing added to the logits."""
+    """Only one of: a mask for all heads, a block mask whose blocks are whole tiles, ranges, or a fixed bias."""
+    if sum(x is not None for x in (call.mask, call.block_mask, call.ranges, call.bias)) > 1:
+        return False
+    if call.bias is not None:
+        changes_logits = call.softcap is not None or call.alibi_slopes is not None
+        return not (call.bias_grad or changes_logits) and call.bias.element_size() <= 4
+    if call.block_mask is not None:
+        return not any(side % TILE.value for side in call.block_mask.block_size)
     if call.ranges is not None:
-        return call.block_mask is None and call.bias is None and call.alibi_slopes is None
-    if call.block_mask is None:
-        return call.mask is None or not arguments.scores(call.mask).HEADED
-    return call.mask is None and not any(side % TILE.value for side in call.block_mask.block_size)
+        return call.positions is None or call.alibi_slopes is None  # which would follow the positions
+    return call.mask is None or not arguments.scores(call.mask).HEADED
 
 
-def scan(call: Call, sizes: Sizes, backward: bool, saved: list[Tensor] | None = None) -> Scanned:
+def scan(call: Call, features: Features, sizes: Sizes, backward: bool, saved: list[Tensor] | None = None) -> Scanned:
     if not is_masked(call):
         return Scanned()
-    features, tile = arguments.features(call), TILE.value
+    tile = TILE.value
     found = mask_blocks.classify(call, features, tile, saved)
     key_lists, query_lists = mask_blocks.list_blocks(call, found, tile, backward, ascending=True)
     slots = mask_blocks.block_counts(call, 1, tile)[0]
@@ -73,7 +80,7 @@ def scan(call: Call, sizes: Sizes, backward: bool, saved: list[Tensor] | None = 
         bits = call.q.new_empty((batch * slots, planes, tile), dtype=torch.int64)
     if finds_spoiled(call):
         spoiled = call.q.new_empty((batch * slots, sizes.kv_heads, tile), dtype=torch.int8)
-    if call.block_mask is None:
+    if call.mask is not None or call.ranges is not None:
         tiles, heads = tile_list(call, "k", tile), 1 if spoiled is None else sizes.kv_heads
         plan_of(call.q).launch(
             _prepare,
@@ -147,9 +154,12 @@ def range_run(blocks: MaskBlocks, tile: Work, key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def stored_block(blocks: MaskBlocks, tile: Work, row: tl.tensor, key: tl.tensor) -> tl.tensor:
-    batch = tile.sequence * blocks.bits_batch.to(tl.int32)
-    return batch + row * blocks.bits_row.to(tl.int32) + key * blocks.bits_key.to(tl.int32)
+def word_of(blocks: MaskBlocks, tile: Work, row: tl.tensor, key: tl.tensor, BY_KEY: tl.constexpr) -> tl.tensor:
+    """Where `MaskBlocks.bits` has the pair of a query and a key."""
+    stored = tile.sequence * blocks.bits_batch.to(tl.int32) + row // TILE * blocks.bits_row.to(tl.int32)
+    stored += key // TILE * blocks.bits_key.to(tl.int32)
+    line, bit = (key, row) if BY_KEY else (row, key)
+    return (stored * TILE + line % TILE) * (TILE // _WORD) + bit % TILE // _WORD
 
 
 @triton.jit
@@ -163,10 +173,23 @@ def spoiled_line(blocks: MaskBlocks, sizes: Sizes, tile: Work, key: tl.tensor, k
 
 
 @triton.jit
+def _ranges_of(blocks: MaskBlocks, run: tl.tensor, spec: Config) -> tl.tensor:
+    slot, first = run // (TILE // ROWS), run % (TILE // ROWS) * ROWS
+    return blocks.bits + slot.to(tl.int64) * ((spec.RANGES + spec.POSITIONS) * TILE) + first
+
+
+@gluon.jit
+def prefetch_ranges(blocks: MaskBlocks, run: gl.tensor, spec: Config, KEYS: gl.constexpr) -> None:
+    """A warpgroup has registers for only a few of a block's ranges at a time, and would wait for L2 for each few."""
+    if run >= 0:
+        row = wgmma.row_index(KEYS)
+        primitives.prefetch(_ranges_of(blocks, run, spec) + row * 4 % KEYS + row * 4 // KEYS % spec.RANGES * TILE)
+
+
+@triton.jit
 def in_ranges(blocks: MaskBlocks, run: tl.tensor, keys: tl.tensor, queries: tl.tensor, spec: Config) -> tl.tensor:
     """Whether each of `queries`, along the token axis, sees each of `keys`, from a `range_run`. They broadcast."""
-    slot, first = run // (TILE // ROWS), run % (TILE // ROWS) * ROWS
-    ranges = blocks.bits + slot.to(tl.int64) * ((spec.RANGES + spec.POSITIONS) * TILE) + first + keys
+    ranges = _ranges_of(blocks, run, spec) + keys
     start, end = scores.bounds(tl.load(ranges))
     visible = (queries >= start) & (queries < end)
     if spec.RANGES > 1:

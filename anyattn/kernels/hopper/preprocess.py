@@ -1,4 +1,4 @@
-"""The pass before the backward: each query's LSE and `delta = out . grad_out`, laid out for TMA."""
+"""The pass before the backward: each query's LSE, `delta = out . grad_out` and dropout noise, laid out for TMA."""
 
 import triton
 import triton.language as tl
@@ -7,14 +7,16 @@ from anyattn.kernels.common.tiles import work
 from anyattn.kernels.hopper import additive, masks, scheduler
 from anyattn.kernels.hopper.arguments import RUN, TILE, Sizes
 from anyattn.kernels.portable import memory, scores
-from anyattn.kernels.portable.arguments import BlockLists, Rows, Stats
-from anyattn.kernels.portable.scores import INFINITY, LOG2E
+from anyattn.kernels.portable.arguments import BlockLists, Dropout, Rows, Stats
+from anyattn.kernels.portable.scores import INFINITY
+
+LSE, DELTA, NOISE = (tl.constexpr(plane) for plane in range(3))
 
 
 @triton.jit
-def pointers(statistics: tl.tensor, first_run: tl.tensor, row: tl.tensor) -> tl.tensor:
-    """To the LSEs of a sequence's rows. Their deltas are `RUN` further on."""
-    return statistics + (first_run + row // RUN).to(tl.int64) * (2 * RUN) + row % RUN
+def pointers(statistics: tl.tensor, first_run: tl.tensor, row: tl.tensor, noise: Dropout) -> tl.tensor:
+    """To the LSEs of a sequence's rows. Each other plane is `RUN` further on, and their number is a power of two."""
+    return statistics + (first_run + row // RUN).to(tl.int64) * ((2 if noise is None else 4) * RUN) + row % RUN
 
 
 @triton.jit
@@ -24,8 +26,7 @@ def preprocess(
     grad_q: Rows,
     lse: Stats,
     grad_lse: Stats,
-    terms: Stats,
-    gains: Stats,
+    noise: Dropout,
     sinks: tl.tensor,
     sink_parts: tl.tensor,
     statistics: tl.tensor,
@@ -55,14 +56,13 @@ def preprocess(
         delta -= tl.load(memory.stats_at(grad_lse, tokens, head), tokens.exists, 0.0)
     if senders > 0:
         delta += memory.row_dots(memory.load(out, tokens, head, True), memory.load(grad_out, tokens, head, True))
-        at = pointers(statistics, scheduler.first_run(table, sizes, block.sequence, block.q_start, head), row + offset)
-        in_run = offset // RUN * RUN < block.q_len - row
-        shifted = row_lse
-        if gains is not None:  # less the bias's shift, an LSE has room for the gain
-            shifted -= additive.load_shift(terms, additive.row_of(terms, block.sequence, head))
-            shifted -= tl.load(memory.stats_at(gains, tokens, head), tokens.exists, 0.0) * (1.0 / LOG2E)
-        tl.store(at, shifted, in_run)
-        tl.store(at + RUN, delta, in_run)
+        run = scheduler.first_run(table, sizes, block.sequence, block.q_start, head)
+        at, in_run = pointers(statistics, run, row + offset, noise), offset // RUN * RUN < block.q_len - row
+        tl.store(at + LSE * RUN, row_lse, in_run)
+        tl.store(at + DELTA * RUN, delta if noise is None else delta / noise.scale, in_run)
+        if noise is not None:
+            drawn = additive.query_noise(noise, block.sequence, tokens.start + offset, head)
+            tl.store(at + NOISE * RUN, drawn.to(tl.float32, bitcast=True), in_run)
     else:
         memory.store(grad_q, memory.zeros(grad_q, M), 1.0, tokens, head, 0)
     if sinks is not None:

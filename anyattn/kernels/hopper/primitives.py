@@ -39,6 +39,17 @@ def if_kept(weights: gl.tensor, rows: gl.tensor, columns: gl.tensor, threshold: 
 
 
 @gluon.jit
+def dropped(x: gl.tensor, noise: gl.tuple) -> gl.tensor:
+    """`noise` is empty, or the last arguments of `if_kept`."""
+    return if_kept(x.to(gl.float32), *noise) if len(noise) > 0 else x
+
+
+@gluon.jit
+def prefetch(lines: gl.tensor) -> None:
+    gl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [lines.to(gl.int64)], gl.int32, False, 1)
+
+
+@gluon.jit
 def settle(sums: gl.tensor) -> None:
     """Has these sums, which are never negative, computed before the next wait for a matmul.
 

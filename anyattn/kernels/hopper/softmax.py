@@ -50,8 +50,8 @@ def _line(row_max: gl.tensor, scale: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _logit(x: gl.tensor, scale: gl.tensor) -> gl.tensor:
-    """A plain matmul would be fused with the sum that follows it, and so not rounded."""
+def logit(x: gl.tensor, scale: gl.tensor) -> gl.tensor:
+    """A plain product would be fused with the sum that follows it, and so not rounded."""
     return gl.fma(x, scale, 0.0)
 
 
@@ -94,7 +94,7 @@ def finish(
         # Counted as it was rounded, a lone weight gives exactly its value, and so no gradient to q and k.
         factor = row_sum / (row_sum + (largest.to(DTYPE).to(gl.float32) - largest)) / largest
         row_sum = row_sum / largest
-    row_max = _logit(row_max, scale)
+    row_max = logit(row_max, scale)
     if sinks is not None:
         sink = gl.load(sinks + head).to(gl.float32)
         new_max = gl.maximum(gl.maximum(row_max, sink), LOWEST)
@@ -106,4 +106,4 @@ def finish(
 @gluon.jit
 def exponent(x: gl.tensor, scale: gl.tensor, lse: gl.tensor, EXACT_SCALE: gl.constexpr) -> gl.tensor:
     """The base-2 log of the weights."""
-    return ((x * scale if EXACT_SCALE else _logit(x, scale)) - lse) * LOG2E
+    return ((x * scale if EXACT_SCALE else logit(x, scale)) - lse) * LOG2E

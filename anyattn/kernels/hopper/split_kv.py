@@ -35,7 +35,7 @@ def allocate(call: Call, sizes: Sizes, block: int, num_sms: int) -> SplitKV | No
     """Only tiles that all cost the same end in a wave. For those, one kernel serves whether or not any is split."""
     if any(
         x is not None
-        for x in (call.packing, call.left, call.right, call.mask, call.ranges, call.block_mask, call.sinks)
+        for x in (call.packing, call.left, call.right, call.mask, call.ranges, call.block_mask, call.bias, call.sinks)
     ):
         return None
     last, size = sizes.work_count % num_sms, call.v.shape[-1]

@@ -48,11 +48,11 @@ def blocks_of(x: Tensor, tokens: int, columns: int, heads: int = 1) -> TensorDes
 
 
 def statistics_of(x: Tensor, queries: int) -> TensorDescriptor:
-    """x: `[runs, 2, RUN]`. A block is so many queries' LSEs, and then their deltas."""
+    """x: `[runs, planes, RUN]`. A block is so many queries' LSEs, and then each other plane of theirs."""
     shape, strides = descriptors.axes(x)
     for listed in (shape, strides):
         listed[-3], listed[-2] = listed[-2], listed[-3]
-    return _descriptor(x, shape, strides, [1, 1, 2, queries // RUN.value, RUN.value], _layout(0, 32, 5))
+    return _descriptor(x, shape, strides, [1, 1, x.shape[1], queries // RUN.value, RUN.value], _layout(0, 32, 5))
 
 
 def strided(x: Tensor) -> Strided:

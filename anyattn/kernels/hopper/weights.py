@@ -4,10 +4,40 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from anyattn.kernels.hopper import additive, masks, softmax, wgmma
+from anyattn.kernels.hopper.additive import Bias, Place
 from anyattn.kernels.hopper.arguments import ROWS, Config, MaskBlocks, Scales
+from anyattn.kernels.hopper.preprocess import NOISE
 from anyattn.kernels.hopper.primitives import tanh
+from anyattn.kernels.portable import scores
+from anyattn.kernels.portable.scores import LOG2E
 
 COLUMNS = gl.constexpr(gl.SliceLayout(0, wgmma.layout(ROWS.value)))
+
+
+@gluon.jit
+def statistic(
+    statistics: gl.shared_memory_descriptor, PLANE: gl.constexpr, FIRST: gl.constexpr, spec: Config
+) -> gl.tensor:
+    """One of `preprocess`'s numbers, for the queries of a stage from `FIRST`, as columns."""
+    return statistics.slice(PLANE * spec.BLOCK + FIRST, ROWS).load(COLUMNS)[None, :]
+
+
+@gluon.jit
+def noise_of(statistics: gl.shared_memory_descriptor, FIRST: gl.constexpr, keys: gl.tuple, spec: Config) -> gl.tuple:
+    """For `primitives.dropped`. `keys` is empty, or the rows' noise and the threshold."""
+    noise: gl.tuple = ()
+    if len(keys) > 0:
+        noise = keys[0], statistic(statistics, NOISE, FIRST, spec).to(gl.int32, bitcast=True), keys[1]
+    return noise
+
+
+@gluon.jit
+def _biased_exponent(x: gl.tensor, row_lse: gl.tensor, bias: Bias, at: Place, scales: Scales) -> gl.tensor:
+    gains = bias.gains.data + (at.sequence * bias.gains.batch_stride + at.head * bias.gains.head_stride + at.query)
+    gain = gl.load(gains + at.queries, scores.is_soft_masked(row_lse), 0.0)
+    exponent = (gl.fma(x, scales.products, additive.load_bias(bias, at)) - row_lse) * LOG2E + gain
+    # Queries past the end have an LSE of 0, so a bias for each key could give them weights that overflow.
+    return exponent if bias.values.ROWS > 0 else gl.minimum(exponent, 1.0)
 
 
 @gluon.jit
@@ -40,7 +70,9 @@ def _masked(
 def recompute(
     x: gl.tensor,
     row_lse: gl.tensor,
-    terms: gl.tuple,
+    alibi: gl.tuple,
+    bias: Bias,
+    at: Place,
     edges: gl.tuple,
     mask_blocks: MaskBlocks,
     words: gl.tensor,
@@ -53,19 +85,20 @@ def recompute(
 
     `edges` is (low, high, rows, columns): row 0 sees the columns `low` to `high`, and only so many of each exist.
     `words` are a `partial` mask block's bits or, with ranges, the run, keys and queries for `in_ranges`.
-    `terms` is None, or ALiBi's (slopes, position), or the keys' (biases, shift).
+    `alibi` is None, or (slope, position). Only a `partial` block reads the `bias`, for the pairs `at`.
     """
     if spec.SOFTCAP:
         x = tanh(x * scales.tanh)
-    logits = x
-    if spec.ALIBI:
-        logits = additive.with_alibi(x, terms[0], terms[1], scales, spec)
-    elif terms is not None:
-        logits = gl.fma(x, scales.gradient, terms[0]) - terms[1]
-    exponent = softmax.exponent(logits, scales.logits, row_lse, spec.EXACT_SCALE)
-    # Queries past the end have an LSE of 0, so a negative slope could give them weights that overflow.
-    weights = gl.exp2(gl.minimum(exponent, 1.0) if spec.ALIBI else exponent)
+    if bias is not None and partial:
+        exponent = _biased_exponent(x, row_lse, bias, at, scales)
+    elif alibi is not None:
+        logits = additive.with_alibi(x, alibi[0], alibi[1], scales, 1)
+        # Queries past the end have an LSE of 0, so a negative slope could give them weights that overflow.
+        exponent = gl.minimum(softmax.exponent(logits, scales.logits, row_lse, spec.EXACT_SCALE), 1.0)
+    else:
+        exponent = softmax.exponent(x, scales.logits if bias is None else scales.products, row_lse, spec.EXACT_SCALE)
+    weights = gl.exp2(exponent)
     results = (weights.to(DTYPE), weights * (1.0 - x * x)) if spec.SOFTCAP else (weights,)
     if edges is not None:
-        results = _masked(results, edges, mask_blocks, words, partial, spec)
+        results = _masked(results, edges, mask_blocks, words, False if words is None else partial, spec)
     return results[0], results[len(results) - 1]

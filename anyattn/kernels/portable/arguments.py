@@ -250,6 +250,11 @@ def aligned_scores(x: Tensor) -> Scores:
     return copy
 
 
+def slopes_of(call: Call) -> Slopes | None:
+    slopes = call.alibi_slopes
+    return None if slopes is None else Slopes(slopes, slopes.stride(0) if slopes.shape[0] > 1 else 0, slopes.stride(1))
+
+
 def dropping(call: Call, noise: Tensor) -> Dropout:
     queries, keys = call.q.shape[:-2], call.k.shape[:-2]
     return Dropout(
@@ -272,8 +277,8 @@ def features(call: Call) -> Features:
         given["grid"] = block_scores(call.block_mask.grid, *call.block_mask.block_size)
     if call.bias is not None:
         given["bias"] = aligned_scores(call.bias)
-    if (slopes := call.alibi_slopes) is not None:
-        given["slopes"] = Slopes(slopes, slopes.stride(0) if slopes.shape[0] > 1 else 0, slopes.stride(1))
+    if (slopes := slopes_of(call)) is not None:
+        given["slopes"] = slopes
     if call.noise is not None:
         # Odd, and with room behind it, so that the kernels read whole blocks of it.
         odd = call.noise.new_empty(call.noise.shape[0] + 256)[:-256]

@@ -53,8 +53,7 @@ def traits(tokens, size=128, **options):
         (100, {}, "multiples of 8"),
         (512, {}, "up to 256"),
         (128, {"scale": -1.0}, "positive"),
-        (256, {"mask": torch.empty(8, 8, dtype=torch.bool, device="meta")}, "with a mask"),
-        (64, {"bias": torch.empty(8, 8, device="meta")}, "only with its gradient"),
+        (256, {"alibi_slopes": torch.empty(16, device="meta")}, "with ALiBi"),
         (128, {"bias": torch.empty(8, 8, device="meta", requires_grad=True)}, "with a learned bias"),
     ],
 )

@@ -58,7 +58,7 @@ def test_heads_spread_over_programs(monkeypatch, size, deterministic):
     check("hopper", *tensors, causal=True, deterministic=deterministic)
 
 
-@pytest.mark.parametrize("size, value_size", [(72, 72), (96, 40), (56, 88), (160, 192), (136, 80)])
+@pytest.mark.parametrize("size, value_size", [(72, 32), (96, 40), (160, 160), (56, 88), (160, 192), (136, 80)])
 def test_heads_that_are_multiplied_in_two_parts(size, value_size):
     check("hopper", *inputs(DEVICE, (1, 200), (1, 270), heads=2, kv_heads=1, size=size, value_size=value_size))
 
@@ -137,7 +137,7 @@ def test_shared_prompts(monkeypatch, groups, window, size):
     )
 
 
-@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("size", [64, 128, 256])
 @pytest.mark.parametrize("shape", [(2, 1, 300, 400), (2, 1, 1, 400), (300, 1)], ids=str)
 def test_masks_with_empty_full_and_partial_mask_blocks(shape, size):
     mask = torch.rand(shape, device=DEVICE) < 0.7
@@ -147,7 +147,9 @@ def test_masks_with_empty_full_and_partial_mask_blocks(shape, size):
     check("hopper", *tensors, mask=mask, causal=size == 64)
 
 
-@pytest.mark.parametrize("heads, block_size, size", [(2, (128, 128), 64), (1, (128, 256), 128)], ids=str)
+@pytest.mark.parametrize(
+    "heads, block_size, size", [(2, (128, 128), 64), (1, (128, 256), 128), (1, (128, 128), 160)], ids=str
+)
 def test_blocks_of_whole_mask_blocks(heads, block_size, size):
     grid = torch.rand(2, heads, 3, -(-520 // block_size[1]), device=DEVICE) < 0.5
     grid[0, 0, 1] = grid[1, 0, :, 1] = False
@@ -155,7 +157,7 @@ def test_blocks_of_whole_mask_blocks(heads, block_size, size):
     check("hopper", *tensors, block_mask=aa.BlockMask(grid, block_size), causal=size == 128)
 
 
-@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("size", [64, 128, 256])
 def test_hidden_keys_reach_nothing(size):
     q, k, v = inputs(DEVICE, (1, 140), (1, 400), heads=2, kv_heads=1, size=size)
     hidden = torch.tensor([3, 70, 139, 399], device=DEVICE)

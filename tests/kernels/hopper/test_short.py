@@ -123,3 +123,8 @@ def test_a_learned_bias_of_one_key_or_one_query(bias_gradients, queries, keys):
     bias = torch.randn(1, 2, queries, keys).to(DEVICE, harness.HALF).requires_grad_()
     check("hopper", *inputs(DEVICE, (2, queries), (2, keys), heads=2), bias=bias, lse_grad=True)
     assert bias_gradients.called
+
+
+@pytest.mark.parametrize("size, value_size, keys", [(32, 32, 330), (16, 64, 200), (48, 24, 200), (32, 32, 600)])
+def test_heads_that_fill_half_a_buffer(size, value_size, keys):
+    check("hopper", *inputs(DEVICE, (2, 150), (2, keys), heads=2, kv_heads=1, size=size, value_size=value_size))

@@ -28,20 +28,22 @@ from anyattn.kernels.hopper.short.backward_shared import (
     next_round,
     next_step,
 )
-from anyattn.kernels.hopper.short.backward_step import Cursor, request_bias, run_step, with_dropout
+from anyattn.kernels.hopper.short.backward_step import Cursor, Given, request_bias, run_step
 from anyattn.kernels.hopper.short.biases import Learned
 from anyattn.kernels.hopper.short.keys import Padding
 from anyattn.kernels.hopper.tma_copy import Coords
-from anyattn.kernels.portable.arguments import Dropout, Stats
+from anyattn.kernels.portable.arguments import Dropout, Slopes, Stats
 
 
 @gluon.jit
-def _send_queries(piece: gl.tensor, slots: gl.tensor, n: gl.tensor, scale: gl.tensor, shared: Shared) -> None:
+def _send_queries(
+    piece: gl.tensor, slots: gl.tensor, n: gl.tensor, scale: gl.tensor, shared: Shared, spec: Config
+) -> None:
     """A step's part of dq. The first turn stores it in float32, the next ones add, and the last hands on the sum."""
     step = Step(*pipeline.read_message(shared.steps, n))
-    if (step.turn > 0) & (step.flags & AWAITED == 0):
+    if not spec.EARLY and (step.turn > 0) & (step.flags & AWAITED == 0):
         wait(shared.turn_came, n)
-        piece += fragments.load(slots, step.slot)
+        piece += fragments.load(slots, step.slot, spec.HEAD_WIDTH)
     release(shared.queries, n)
     if step.flags & AWAITED != 0:
         if step.turn == 0:
@@ -50,7 +52,9 @@ def _send_queries(piece: gl.tensor, slots: gl.tensor, n: gl.tensor, scale: gl.te
             wait(shared.turn_came, n)
             fragments.add(slots, step.slot, piece)
     else:
-        shared.grad_scores.index(1 + pipeline.opaque_zero(n, 0)).store((piece * scale).to(shared.grad_scores.dtype))
+        shared.grad_scores.index(1 + pipeline.opaque_zero(n, 0)).store(
+            wgmma.widened(piece * scale, ROWS).to(shared.grad_scores.dtype)
+        )
         fence_async_shared()
     arrive_at(gl.to_tensor(STEPPED), gl.to_tensor(WARPGROUP_AND_WRITER))
 
@@ -62,49 +66,44 @@ def _steps(
     t: gl.tensor,
     n: gl.tensor,
     taken: gl.tensor,
-    bias: gl.tuple,
-    terms: Stats,
-    noise: Dropout,
-    sizes: Sizes,
-    scales: Scales,
+    given: Given,
     shared: Shared,
     spec: Config,
 ) -> gl.tuple:
     """The keys' and the values' gradients for each of two blocks, and the next `n` and `taken`."""
-    accs: gl.tuple = (wgmma.zeros(ROWS), wgmma.zeros(ROWS), wgmma.zeros(ROWS), wgmma.zeros(ROWS))
+    accs: gl.tuple = (wgmma.zeros(spec.HEAD_WIDTH), wgmma.zeros(spec.VALUE_WIDTH))
+    accs += accs
     more = message.blocks > 0
     while more:
         step = next_step(shared, n)
         at, few = Cursor(t, n, taken, step.gap, step.flags), step.flags & FEW != 0
         if step.flags & FIRST_ONLY != 0:
             if spec.NARROW and few:
-                first, grad_q = run_step(accs[:2], at, bias, terms, noise, sizes, scales, shared, spec, ROWS // 2, 3)
+                first, grad_q = run_step(accs[:2], slots, at, given, shared, spec, ROWS // 2, 3)
             else:
-                first, grad_q = run_step(accs[:2], at, bias, terms, noise, sizes, scales, shared, spec, ROWS, 1)
+                first, grad_q = run_step(accs[:2], slots, at, given, shared, spec, ROWS, 1)
             accs = first + accs[2:]
-        elif (spec.LEFT and bias is None) and step.flags & SECOND_ONLY != 0:
+        elif (spec.LEFT and given.bias is None) and step.flags & SECOND_ONLY != 0:
             later = Cursor(t + 1, n, taken, step.gap + ROWS, step.flags)
-            second, grad_q = run_step(accs[2:], later, bias, terms, noise, sizes, scales, shared, spec, ROWS, 2)
+            second, grad_q = run_step(accs[2:], slots, later, given, shared, spec, ROWS, 2)
             accs = accs[:2] + second
         elif spec.NARROW and few:
-            accs, grad_q = run_step(accs, at, bias, terms, noise, sizes, scales, shared, spec, ROWS // 2, 2)
+            accs, grad_q = run_step(accs, slots, at, given, shared, spec, ROWS // 2, 2)
         else:
-            accs, grad_q = run_step(accs, at, bias, terms, noise, sizes, scales, shared, spec, ROWS, 0)
-        _send_queries(grad_q, slots, n, with_dropout(scales.gradient, noise), shared)
+            accs, grad_q = run_step(accs, slots, at, given, shared, spec, ROWS, 0)
+        _send_queries(grad_q, slots, n, given.scales.gradient, shared, spec)
         n, taken, more = n + 1, taken + gl.where(step.flags & FIRST_ONLY != 0, 1, 2), step.flags & MORE != 0
     return accs, n, taken
 
 
 @gluon.jit
-def _write_keys(
-    grads: gl.tuple, accs: gl.tuple, message: Round, noise: Dropout, sizes: Sizes, scales: Scales, shared: Shared
-) -> None:
+def _write_keys(grads: gl.tuple, accs: gl.tuple, message: Round, sizes: Sizes, scales: Scales, shared: Shared) -> None:
     spare = shared.grad_scores.index(0)
     for half in gl.static_range(2):
         at = Coords(message.split * sizes.sequences + message.sequence, message.token + half * ROWS, message.head)
         if message.present > half * ROWS:
             for which in gl.static_range(2):
-                piece = accs[2 * half + which] * with_dropout(1.0 if which else scales.gradient, noise)
+                piece = wgmma.widened(accs[2 * half + which] * (scales.kept if which else scales.gradient), ROWS)
                 if grads[which].data.dtype.element_ty == gl.float32:
                     tma_copy.store_floats(grads[which], at, message.present - half * ROWS, piece)
                 else:
@@ -121,11 +120,7 @@ def _consume(
     grads: gl.tuple,
     slots: gl.tensor,
     padding: Padding,
-    bias: gl.tuple,
-    terms: Stats,
-    noise: Dropout,
-    sizes: Sizes,
-    scales: Scales,
+    given: Given,
     shared: Shared,
     spec: Config,
 ) -> None:
@@ -133,19 +128,19 @@ def _consume(
     r, t, n, taken = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     message = next_round(shared, r)
     while message.present > 0:
-        if bias is not None and message.blocks > 0:
-            request_bias(bias, sizes, next_step(shared, n), 0)
+        if given.bias is not None and message.blocks > 0:
+            request_bias(given.bias, given.sizes, next_step(shared, n), 0)
         for use in range(t, t + message.blocks):
             wait(shared.keys.pipe.full, use)
             if padding is not None and message.holes != 0:
                 for which in gl.static_range(2):
                     keys.clear_hidden(shared.keys, use, which)
-        accs, n, taken = _steps(slots, message, t, n, taken, bias, terms, noise, sizes, scales, shared, spec)
+        accs, n, taken = _steps(slots, message, t, n, taken, given, shared, spec)
         message = Round(*pipeline.read_message(shared.rounds.messages, r)[:7])  # it would take registers throughout
         for use in range(t, t + message.blocks):
             release(shared.keys.pipe, use)
         signal(shared.rounds.empty, r)
-        _write_keys(grads, accs, message, noise, sizes, scales, shared)
+        _write_keys(grads, accs, message, given.sizes, given.scales, shared)
         r, t = r + 1, t + message.blocks
         message = next_round(shared, r)
 
@@ -164,6 +159,7 @@ def short_backward(
     bias_blocks: tma.tensor_descriptor,
     learned: Learned,
     terms: Stats,
+    slopes: Slopes,
     gains: Stats,
     lse: Stats,
     grad_lse: Stats,
@@ -187,25 +183,19 @@ def short_backward(
     """
     blocks, grads = (q, k, v, grad_out, out), (grad_k, grad_v, stray)
     shared = backward_shared.allocate(q.dtype)
-    bias = None if bias_blocks is None else (bias_blocks, biases.allocate(bias_blocks), learned)
+    given = Given(
+        None if bias_blocks is None else (bias_blocks, biases.allocate(bias_blocks)),
+        learned,
+        terms,
+        slopes,
+        noise,
+        sizes,
+        scales,
+    )
     fence_async_shared()
     gl.warp_specialize(
         [
-            (
-                _consume,
-                (
-                    grads,
-                    slots,
-                    padding,
-                    None if bias_blocks is None else bias,
-                    terms,
-                    noise,
-                    sizes,
-                    scales,
-                    shared,
-                    spec,
-                ),
-            ),
+            (_consume, (grads, slots, padding, given, shared, spec)),
             (backward_producer.produce, (blocks, table, counters, padding, noise, sizes, splits, learned, shared)),
             (backward_helpers.preprocess, (lse, grad_lse, deltas, sinks, sink_parts, gains, noise, shared)),
             (backward_helpers.write, (grad_q, slots, counters + 1, shared)),

@@ -6,15 +6,26 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from anyattn.kernels.hopper import additive, pipeline, scheduler, softmax, wgmma
+from anyattn.kernels.hopper import additive, fragments, heads, pipeline, scheduler, softmax, wgmma
 from anyattn.kernels.hopper.arguments import ROWS, Config, Scales, Sizes
 from anyattn.kernels.hopper.pipeline import opaque_zero, paired, stage, wait
 from anyattn.kernels.hopper.primitives import if_kept, sync_warps, tanh
-from anyattn.kernels.hopper.short import biases
-from anyattn.kernels.hopper.short.backward_shared import HOLES, MORE, Shared, Step, next_step
+from anyattn.kernels.hopper.short import biases, key_biases
+from anyattn.kernels.hopper.short.backward_shared import AWAITED, HOLES, MORE, Shared, Step, next_step
+from anyattn.kernels.hopper.short.biases import Learned
 from anyattn.kernels.hopper.tma_copy import Coords
-from anyattn.kernels.portable.arguments import Dropout, Stats
+from anyattn.kernels.portable.arguments import Dropout, Slopes, Stats
 from anyattn.kernels.portable.scores import INFINITY, LOG2E
+
+
+class Given(NamedTuple):
+    bias: Any  # its descriptor and its inbox
+    learned: Learned
+    terms: Stats  # a bias for each key
+    slopes: Slopes
+    noise: Dropout
+    sizes: Sizes
+    scales: Scales
 
 
 class Cursor(NamedTuple):
@@ -23,11 +34,6 @@ class Cursor(NamedTuple):
     taken: Any
     gap: Any  # that block's first key is on the diagonal of this row
     flags: Any
-
-
-@gluon.jit
-def with_dropout(factor: gl.tensor, noise: Dropout) -> gl.tensor:
-    return factor if noise is None else factor * noise.scale
 
 
 @gluon.jit
@@ -100,12 +106,9 @@ def _take_bias(
 @gluon.jit
 def run_step(
     accs: gl.tuple,
+    slots: gl.tensor,
     at: Cursor,
-    bias: gl.tuple,
-    terms: Stats,
-    noise: Dropout,
-    sizes: Sizes,
-    scales: Scales,
+    given: Given,
     shared: Shared,
     spec: Config,
     QUERIES: gl.constexpr,
@@ -116,6 +119,7 @@ def run_step(
     Queries past `QUERIES` must not exist. `BRANCH` differs between the callers.
     """
     HALVES: gl.constexpr = len(accs) // 2
+    bias, terms, noise, sizes, scales = given.bias, given.terms, given.noise, given.sizes, given.scales
     wait(shared.queries.full, at.n)
     done: gl.tuple = ()
     running: gl.tuple = ()
@@ -123,51 +127,72 @@ def run_step(
         zero = opaque_zero(at.n, 3 * BRANCH + half)
         t, n = at.t + zero, at.n + zero
         q, grad_out = paired(shared.queries, n, 0).slice(0, QUERIES), paired(shared.queries, n, 1).slice(0, QUERIES)
-        scores = wgmma.start(paired(shared.keys.pipe, t + half, 0), q.permute((1, 0)))
+        scores = heads.start_scores(paired(shared.keys.pipe, t + half, 0), q, spec.HEAD_WIDTH)
         if terms is not None:
             queries, key = _bias_coords(sizes, Step(*pipeline.read_message(shared.steps, n)), half)
-            key_bias = additive.load_by_row(terms, additive.row_of(terms, queries.outer, queries.head), key, QUERIES)
+            key_bias = key_biases.load_by_row(terms, additive.row_of(terms, queries.outer, queries.head), key, QUERIES)
+        if given.slopes is not None:
+            step = Step(*pipeline.read_message(shared.steps, n))
+            slope = additive.load_slopes(given.slopes, step.sequence, step.head)
         if half == 0:
             wait(shared.measured, n)
         else:
             done = warpgroup_mma_wait(1, deps=running)[:2]
         if bias is not None:  # added before the next matmul starts, which leaves it registers
             bias_block = _take_bias(bias, at, sizes, shared, half, half == HALVES - 1)
-            x = gl.fma(warpgroup_mma_wait(0, deps=[scores]), scales.gradient, bias_block.to(gl.float32))
+            x = gl.fma(warpgroup_mma_wait(0, deps=[scores]), scales.products, bias_block.to(gl.float32))
         row_lse = _by_query(shared.lse, n, QUERIES)
         tags = stage(shared.keys.tags, t + half).load(gl.SliceLayout(1, wgmma.layout(QUERIES)))
         if bias is not None:
             exponent = (x - row_lse) * LOG2E + _by_query(shared.gains, n, QUERIES)
-        grad_weights = wgmma.start(paired(shared.keys.pipe, t + half, 1), grad_out.permute((1, 0)))
+        grad_weights = heads.start_scores(paired(shared.keys.pipe, t + half, 1), grad_out, spec.VALUE_WIDTH)
         if bias is None:
             x = warpgroup_mma_wait(1, deps=[scores])
             if spec.SOFTCAP:
                 x = tanh(x * scales.tanh)
             if terms is None:
-                exponent = softmax.exponent(x, scales.logits, row_lse, spec.EXACT_SCALE)
+                logits = x if given.slopes is None else additive.with_alibi(x, slope, at.gap + half * ROWS, scales, 1)
+                exponent = softmax.exponent(logits, scales.logits, row_lse, spec.EXACT_SCALE)
             else:
-                exponent = (gl.fma(x, scales.gradient, key_bias) - row_lse) * LOG2E + _by_query(
+                exponent = (gl.fma(x, scales.products, key_bias) - row_lse) * LOG2E + _by_query(
                     shared.gains, n, QUERIES
                 )
         weights = gl.exp2(_masked(exponent, tags, at.gap + half * ROWS, at.flags & HOLES != 0, noise, sizes, spec))
         kept, grad_scores = _through_softmax(weights, grad_weights, tags, shared, n, noise)
-        if bias is not None:
-            biases.send(bias[2], *_bias_coords(sizes, Step(*pipeline.read_message(shared.steps, n)), half), grad_scores)
+        if given.learned is not None:
+            biases.send(
+                given.learned, *_bias_coords(sizes, Step(*pipeline.read_message(shared.steps, n)), half), grad_scores
+            )
         grad_scores = (grad_scores * (1.0 - x * x) if spec.SOFTCAP else grad_scores).to(q.dtype)
-        kept, passed = wgmma.operand(kept, q.dtype, ROWS), wgmma.operand(grad_scores, q.dtype, ROWS)
-        values = warpgroup_mma(kept, grad_out, accs[2 * half + 1], is_async=True)
-        running = warpgroup_mma(passed, q, accs[2 * half], is_async=True), values, kept, passed
+        kept, passed = (
+            wgmma.operand(kept, q.dtype, spec.VALUE_WIDTH),
+            wgmma.operand(grad_scores, q.dtype, spec.HEAD_WIDTH),
+        )
+        values = warpgroup_mma(kept, heads.columns(grad_out, 0, spec.VALUE_WIDTH), accs[2 * half + 1], is_async=True)
+        running = (
+            warpgroup_mma(passed, heads.columns(q, 0, spec.HEAD_WIDTH), accs[2 * half], is_async=True),
+            values,
+            kept,
+            passed,
+        )
         if half > 0:
             pipeline.wait_empty(shared.sent, n)
         shared.grad_scores.index(half + zero).store(wgmma.widened(grad_scores, ROWS))
     fence_async_shared()
     sync_warps()
-    acc_dq, zero = wgmma.zeros(ROWS), opaque_zero(at.n, 3 * BRANCH + 2)
+    acc_dq, zero = wgmma.zeros(spec.HEAD_WIDTH), opaque_zero(at.n, 3 * BRANCH + 2)
     for half in gl.static_range(HALVES):
         turned = shared.grad_scores.index(half + zero).permute((1, 0))
-        k = paired(shared.keys.pipe, at.t + half + zero, 0)
+        k = heads.columns(paired(shared.keys.pipe, at.t + half + zero, 0), 0, spec.HEAD_WIDTH)
         acc_dq = warpgroup_mma(turned, k, acc_dq, use_acc=half > 0, is_async=True)
     if HALVES == 1:
         pipeline.wait_empty(shared.sent, n)
+    if spec.EARLY:
+        step, earlier = Step(*pipeline.read_message(shared.steps, n)), wgmma.zeros(spec.HEAD_WIDTH)
+        if (step.turn > 0) & (step.flags & AWAITED == 0):
+            wait(shared.turn_came, n)
+            earlier = fragments.load(slots, step.slot, spec.HEAD_WIDTH)
     acc_dk, acc_dv, _, _, acc_dq = warpgroup_mma_wait(0, deps=running + (acc_dq,))  # noqa: RUF005
+    if spec.EARLY:
+        acc_dq += earlier
     return done + (acc_dk, acc_dv), acc_dq  # noqa: RUF005

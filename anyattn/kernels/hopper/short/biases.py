@@ -1,4 +1,4 @@
-"""A learned bias that a batch shares, and its gradient, in blocks of 64 by 64.
+"""A bias for each pair, fixed or learned, and the gradient of one that a batch shares, in blocks of 64 by 64.
 
 A program has room for one block, and its warpgroup requests the next as soon as it has read one. In the backward it
 adds each block's gradient to a float32 part in global memory. A last pass adds up the parts.
@@ -23,6 +23,7 @@ from anyattn.kernels.hopper.fragments import LINE, LINES
 from anyattn.kernels.hopper.tma_copy import SWIZZLED, Coords
 from anyattn.kernels.launch import cdiv
 from anyattn.kernels.plan import plan_of
+from anyattn.kernels.portable.arguments import scores
 
 _AREA = tl.constexpr(ROWS.value**2)
 _CACHED_BLOCKS = 1024  # that stay in L2 beside the inputs
@@ -48,10 +49,13 @@ class Learned(NamedTuple):
 
 def fits(call: Call, bias: Tensor) -> bool:
     whole = bias.shape[2:] == (call.q.shape[1], call.k.shape[1])
-    return call.bias_grad and bias.shape[0] == 1 and whole and bias.element_size() == 2 and call.softcap is None
+    # A fixed bias that every head shares is likely to be a mask, whose hidden blocks the long kernels skip.
+    suits = bias.shape[0] == 1 if call.bias_grad else scores(bias).HEADED and scores(bias).ROWS > 0
+    return suits and whole and bias.element_size() == 2 and call.softcap is None
 
 
 def blocks_of(bias: Tensor) -> Any:
+    bias = bias if bias.stride(0) else bias.narrow(0, 0, 1)
     if spare := -bias.shape[-1] % 8:
         given, bias = bias, bias.new_zeros((*bias.shape[:3], bias.shape[3] + spare))
         bias.narrow(3, 0, given.shape[3]).copy_(given)
@@ -93,7 +97,7 @@ def allocate(bias: tma.tensor_descriptor) -> Inbox:
 @gluon.jit
 def request(bias: tma.tensor_descriptor, inbox: Inbox, at: Coords, key: gl.tensor) -> None:
     """Once the whole warpgroup has taken the block before."""
-    queries = Coords(key * 0, at.token, gl.minimum(at.head, bias.shape[1] - 1))
+    queries = Coords(gl.minimum(at.outer, bias.shape[0] - 1), at.token, gl.minimum(at.head, bias.shape[1] - 1))
     tma_copy.fetch(bias, queries, inbox.full.index(0), inbox.buffer, key)
 
 

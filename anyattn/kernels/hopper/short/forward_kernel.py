@@ -12,20 +12,31 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
     tma,
-    warpgroup_mma,
     warpgroup_mma_wait,
 )
 
-from anyattn.kernels.hopper import additive, pipeline, softmax, wgmma
+from anyattn.kernels.hopper import additive, heads, pipeline, softmax, wgmma
 from anyattn.kernels.hopper.arguments import ROWS, Config, Scales, Sizes
 from anyattn.kernels.hopper.pipeline import paired, release, signal, stage, wait
 from anyattn.kernels.hopper.primitives import if_kept, sync_warps, tanh
-from anyattn.kernels.hopper.short import biases, forward_producer, keys
+from anyattn.kernels.hopper.short import biases, forward_producer, key_biases, keys
 from anyattn.kernels.hopper.short.forward_producer import Shared, Tile, next_tile, skipped_by
 from anyattn.kernels.hopper.short.keys import Padding
 from anyattn.kernels.hopper.tma_copy import Coords
-from anyattn.kernels.portable.arguments import Dropout, Stats
+from anyattn.kernels.portable.arguments import Dropout, Slopes, Stats
 from anyattn.kernels.portable.scores import INFINITY
+
+
+class _Given(NamedTuple):
+    lse: Stats
+    sinks: Any
+    padding: Padding
+    bias: Any  # its descriptor and its inbox
+    terms: Stats  # a bias for each key
+    slopes: Slopes
+    noise: Dropout
+    scales: Scales
+    sizes: Sizes
 
 
 class _Cursor(NamedTuple):
@@ -57,10 +68,10 @@ def _masked(
 
 @gluon.jit
 def _row_noise(noise: Dropout, tile: Tile, HALF: gl.constexpr, spec: Config) -> gl.tensor:
-    tokens, heads = skipped_by(HALF, spec)
+    tokens, members = skipped_by(HALF, spec)
     row = tokens + wgmma.row_index(ROWS)
     drawn = gl.load(noise.queries + (tile.sequence * noise.q_batch_stride + tile.token) + row, row < tile.present, 0)
-    return (drawn | 1) * (gl.load(noise.queries + noise.head_offset + tile.head + heads) | 1)
+    return (drawn | 1) * (gl.load(noise.queries + noise.head_offset + tile.head + members) | 1)
 
 
 @gluon.jit
@@ -68,9 +79,14 @@ def _request_bias(
     bias: gl.tuple, shared: Shared, r: gl.tensor, block: gl.tensor, HALF: gl.constexpr, spec: Config
 ) -> None:
     tile = Tile(*pipeline.read_message(shared.tiles.messages, r)[:7])
-    tokens, heads = skipped_by(HALF, spec)
+    tokens, members = skipped_by(HALF, spec)
     if block < tile.blocks:
-        biases.request(*bias, Coords(tile.sequence, tile.token + tokens, tile.head + heads), tile.key + block * ROWS)
+        biases.request(*bias, Coords(tile.sequence, tile.token + tokens, tile.head + members), tile.key + block * ROWS)
+
+
+@gluon.jit
+def _logit_scale(given: _Given) -> gl.tensor:
+    return given.scales.logits if given.bias is None and given.terms is None else 1.0
 
 
 @gluon.jit
@@ -79,17 +95,14 @@ def _block(
     drawn: gl.tuple,
     message: gl.tuple,
     at: _Cursor,
-    padding: Padding,
-    bias: gl.tuple,
-    terms: Stats,
-    noise: Dropout,
-    scales: Scales,
+    given: _Given,
     shared: Shared,
     spec: Config,
     KEYS: gl.constexpr,
 ) -> gl.tuple:
     """Each half's accumulator, `row_max` and `row_sum` after one more block. Its keys past `KEYS` must not be live."""
     HALVES: gl.constexpr = len(states)
+    scales = given.scales
     zero = pipeline.opaque_zero(at.t, KEYS // ROWS)
     k, v = (
         paired(shared.keys.pipe, at.t + zero, 0).slice(0, KEYS),
@@ -98,32 +111,37 @@ def _block(
     advanced: gl.tuple = ()
     for half in gl.static_range(HALVES):
         acc, row_max, row_sum = states[half]
-        if bias is not None:
-            bias_block = biases.take(bias[1], at.taken + half, False)
-        scores = wgmma.start(stage(shared.halves.buffers, at.u + half + zero), k.permute((1, 0)))
-        if bias is not None:
+        if given.bias is not None:
+            bias_block = biases.take(given.bias[1], at.taken + half, False)
+        scores = heads.start_scores(stage(shared.halves.buffers, at.u + half + zero), k, spec.HEAD_WIDTH)
+        if given.bias is not None:
             sync_warps()
-            _request_bias(bias, shared, at.r, at.block + (half + 1) // HALVES, (half + 1) % HALVES, spec)
-        if terms is not None:
+            _request_bias(given.bias, shared, at.r, at.block + (half + 1) // HALVES, (half + 1) % HALVES, spec)
+        if given.terms is not None or given.slopes is not None:
             tile = Tile(*pipeline.read_message(shared.tiles.messages, at.r)[:7])
-            row = additive.row_of(terms, tile.sequence, tile.head + skipped_by(half, spec)[1])
-            bias_block = additive.load_by_column(terms, row, tile.key + at.block * ROWS, KEYS)
+            head = tile.head + skipped_by(half, spec)[1]
+        if given.terms is not None:
+            row = additive.row_of(given.terms, tile.sequence, head)
+            bias_block = key_biases.load_by_column(given.terms, row, tile.key + at.block * ROWS, KEYS)
+        if given.slopes is not None:
+            slope = additive.load_slopes(given.slopes, tile.sequence, head)
         x = warpgroup_mma_wait(0, deps=[scores])
-        if bias is not None or terms is not None:
-            x = gl.fma(x, scales.gradient, bias_block.to(gl.float32))
+        if given.bias is not None or given.terms is not None:
+            x = gl.fma(x, scales.products, bias_block.to(gl.float32))
         if spec.SOFTCAP:
             x = tanh(x * scales.tanh)
-        x = _masked(x, message, skipped_by(half, spec)[0], padding, shared, at.t, spec)
-        x, row_max, row_sum, rescale = softmax.advance(
-            x, row_max, row_sum, scales.logits if bias is None and terms is None else 1.0, False
-        )
-        if noise is not None:
+        if given.slopes is not None:
+            diagonal = message[1] - given.sizes.right.to(gl.int32) + skipped_by(half, spec)[0]
+            x = additive.with_alibi(x, slope, diagonal, scales, 1)
+        x = _masked(x, message, skipped_by(half, spec)[0], given.padding, shared, at.t, spec)
+        x, row_max, row_sum, rescale = softmax.advance(x, row_max, row_sum, _logit_scale(given), spec.FUSED)
+        if given.noise is not None:
             tags = wgmma.by_column(stage(shared.keys.tags, at.t), KEYS)
-            x = if_kept(x, wgmma.by_row(drawn[half], x), tags, noise.threshold)
-        weights = wgmma.operand(x, k.dtype, ROWS)
-        values = warpgroup_mma(weights, v, acc * wgmma.by_row(rescale, acc), is_async=True)
+            x = if_kept(x, wgmma.by_row(drawn[half], x), tags, given.noise.threshold)
+        weights = wgmma.operand(x, k.dtype, spec.VALUE_WIDTH)
+        values = heads.accumulate(weights, v, heads.times((acc,), rescale), spec.VALUE_WIDTH)
         # Starting the next half's scores before this wait would take more registers than three programs have.
-        advanced += ((warpgroup_mma_wait(0, deps=[values, weights])[0], row_max, row_sum),)
+        advanced += ((heads.finish(values, (weights,))[0], row_max, row_sum),)
     return advanced
 
 
@@ -133,58 +151,45 @@ def _tile(
     u: gl.tensor,
     start: gl.tensor,
     taken: gl.tensor,
-    lse: Stats,
-    sinks: gl.tensor,
-    padding: Padding,
-    bias: gl.tuple,
-    terms: Stats,
-    noise: Dropout,
-    scales: Scales,
+    given: _Given,
     shared: Shared,
     spec: Config,
     HALVES: gl.constexpr,
 ) -> None:
     tile = Tile(*pipeline.read_message(shared.tiles.messages, r)[:7])
-    if bias is not None:
-        _request_bias(bias, shared, r, r * 0, 0, spec)
+    lse = given.lse
+    if given.bias is not None:
+        _request_bias(given.bias, shared, r, r * 0, 0, spec)
     states: gl.tuple = ()
     drawn: gl.tuple = ()
     for half in gl.static_range(HALVES):
-        states += ((wgmma.zeros(ROWS),) + softmax.begin(ROWS),)  # noqa: RUF005
-        if noise is not None:
-            drawn += (_row_noise(noise, tile, half, spec),)
+        states += ((wgmma.zeros(spec.VALUE_WIDTH),) + softmax.begin(ROWS),)  # noqa: RUF005
+        if given.noise is not None:
+            drawn += (_row_noise(given.noise, tile, half, spec),)
     for half in gl.static_range(HALVES):
         wait(shared.halves.full, u + half)
     for t in range(start, start + tile.blocks):
         wait(shared.keys.pipe.full, t)
         message = pipeline.read_message(shared.block_messages, t)
-        if padding is not None and message[3] != 0:
+        if given.padding is not None and message[3] != 0:
             keys.clear_hidden(shared.keys, t, 1)
         cursor = _Cursor(r, u, t, t - start, taken + (t - start) * HALVES)
         if spec.NARROW and message[2] < ROWS // 2:
-            states = _block(
-                states, drawn, message, cursor, padding, bias, terms, noise, scales, shared, spec, ROWS // 2
-            )
+            states = _block(states, drawn, message, cursor, given, shared, spec, ROWS // 2)
         else:
-            states = _block(states, drawn, message, cursor, padding, bias, terms, noise, scales, shared, spec, ROWS)
+            states = _block(states, drawn, message, cursor, given, shared, spec, ROWS)
         release(shared.keys.pipe, t)
     tile = Tile(*pipeline.read_message(shared.tiles.messages, r)[:7])
     sync_warps()
     for half in gl.static_range(HALVES):
-        tokens, heads = skipped_by(half, spec)
-        at, row = Coords(tile.sequence, tile.token + tokens, tile.head + heads), wgmma.row_index(ROWS)
+        tokens, members = skipped_by(half, spec)
+        at, row = Coords(tile.sequence, tile.token + tokens, tile.head + members), wgmma.row_index(ROWS)
         factor, row_lse = softmax.finish(
-            states[half][1],
-            states[half][2],
-            sinks,
-            at.head,
-            scales.logits if bias is None and terms is None else 1.0,
-            False,
-            shared.halves.buffers.dtype,
+            *states[half][1:], given.sinks, at.head, _logit_scale(given), spec.FUSED, shared.halves.buffers.dtype
         )
         first = at.outer * lse.batch_stride + at.head * lse.head_stride + at.token
         gl.store(lse.data + first + row, row_lse, row < tile.present - tokens)
-        piece = states[half][0] * wgmma.by_row(factor if noise is None else factor * noise.scale, states[half][0])
+        piece = heads.joined(heads.times(states[half][:1], factor * given.scales.kept), ROWS)
         stage(shared.halves.buffers, u + half).store(piece.to(shared.halves.buffers.dtype))
         fence_async_shared()
         signal(shared.finished, u + half)
@@ -193,13 +198,7 @@ def _tile(
 
 @gluon.jit
 def _consume(
-    lse: Stats,
-    sinks: gl.tensor,
-    padding: Padding,
-    bias: gl.tuple,
-    terms: Stats,
-    noise: Dropout,
-    scales: Scales,
+    given: _Given,
     shared: Shared,
     spec: Config,
 ) -> None:
@@ -208,9 +207,9 @@ def _consume(
     halves, blocks = next_tile(shared, r)[4:6]
     while halves > 0:
         if spec.PACK_GQA > 1 or halves > 1:
-            _tile(r, u, t, taken, lse, sinks, padding, bias, terms, noise, scales, shared, spec, 2)
+            _tile(r, u, t, taken, given, shared, spec, 2)
         else:
-            _tile(r, u, t, taken, lse, sinks, padding, bias, terms, noise, scales, shared, spec, 1)
+            _tile(r, u, t, taken, given, shared, spec, 1)
         r, u, t, taken = r + 1, u + halves, t + blocks, taken + halves * blocks
         halves, blocks = next_tile(shared, r)[4:6]
 
@@ -223,6 +222,7 @@ def short_forward(
     out: tma.tensor_descriptor,
     bias_blocks: tma.tensor_descriptor,
     terms: Stats,
+    slopes: Slopes,
     lse: Stats,
     sinks: gl.tensor,
     table: gl.tensor,
@@ -234,14 +234,21 @@ def short_forward(
     spec: Config,
 ) -> None:
     shared = forward_producer.allocate(q.dtype)
-    bias = None if bias_blocks is None else (bias_blocks, biases.allocate(bias_blocks))
+    given = _Given(
+        lse,
+        sinks,
+        padding,
+        None if bias_blocks is None else (bias_blocks, biases.allocate(bias_blocks)),
+        terms,
+        slopes,
+        noise,
+        scales,
+        sizes,
+    )
     fence_async_shared()
     gl.warp_specialize(
         [
-            (
-                _consume,
-                (lse, sinks, padding, None if bias_blocks is None else bias, terms, noise, scales, shared, spec),
-            ),
+            (_consume, (given, shared, spec)),
             (forward_producer.produce, ((q, k, v), table, counter, padding, noise, sizes, shared, spec)),
             (forward_producer.write, (out, shared, spec)),
         ],

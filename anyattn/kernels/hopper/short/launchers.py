@@ -9,13 +9,13 @@ from anyattn.core.alignment import with_aligned_rows
 from anyattn.core.call import Attended, Call, Gradients, empty_lse, empty_output
 from anyattn.kernels import portable
 from anyattn.kernels.common.tiles import tile_list
-from anyattn.kernels.hopper import additive, heuristics, renormalize
+from anyattn.kernels.hopper import heuristics, renormalize
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Config, Sizes
-from anyattn.kernels.hopper.short import backward_kernel, biases, forward_kernel, keys
+from anyattn.kernels.hopper.short import backward_kernel, biases, forward_kernel, key_biases, keys
 from anyattn.kernels.hopper.tma_copy import blocks_of, strided
 from anyattn.kernels.launch import cdiv, target
 from anyattn.kernels.plan import plan_of
-from anyattn.kernels.portable.arguments import UNBOUNDED, Dropout, Stats, dropping, scores, stats
+from anyattn.kernels.portable.arguments import UNBOUNDED, Dropout, Stats, dropping, scores, slopes_of, stats
 from anyattn.kernels.portable.splits import add_up
 
 _ROWS, _TILE = ROWS.value, TILE.value
@@ -34,9 +34,9 @@ def _is_padding(mask: Tensor) -> bool:
 def serves(call: Call) -> bool:
     if max(call.q.shape[-1], call.v.shape[-1]) > _ROWS or call.dropout == 1 or call.ranges is not None:
         return False
-    if call.alibi_slopes is not None or call.block_mask is not None:
+    if call.block_mask is not None or (call.alibi_slopes is not None and call.bias is not None):
         return False
-    if call.bias is not None and not (additive.has_key_bias(call) or biases.fits(call, call.bias)):
+    if call.bias is not None and not (key_biases.fits(call) or biases.fits(call, call.bias)):
         return False
     return call.mask is None or _is_padding(call.mask)
 
@@ -63,7 +63,9 @@ def _registers(programs: int) -> int:
 
 def _config(call: Call, pack_gqa: int, backward: bool) -> Config:
     left, right = call.left is not None, call.right is not None
-    long_code = left or right or call.bias is not None or (backward and call.dropout > 0)  # more would miss its cache
+    long_code = (
+        left or right or call.bias is not None or call.alibi_slopes is not None or (backward and call.dropout > 0)
+    )  # more would miss its cache
     return heuristics.config(call, backward)._replace(PACK_GQA=pack_gqa, LEFT=left, RIGHT=right, NARROW=not long_code)
 
 
@@ -77,7 +79,7 @@ def _descriptors(**tensors: Tensor) -> dict[str, Any]:
 
 
 def forward(call: Call, sizes: Sizes) -> Attended:
-    call, terms = additive.prepare(call)
+    call, terms = key_biases.prepare(call)
     pack_gqa = 2 - sizes.group % 2
     tiles = tile_list(call, "q", _TILE, pack_gqa)
     sizes = heuristics.independent(sizes, tiles.size, sizes.heads // pack_gqa, 4 * _ROWS * pack_gqa / sizes.group)
@@ -89,6 +91,7 @@ def forward(call: Call, sizes: Sizes) -> Attended:
         **_descriptors(q=call.q, k=call.k, v=call.v, out=out),
         bias_blocks=None if call.bias is None or terms else biases.blocks_of(call.bias),
         terms=terms,
+        slopes=slopes_of(call),
         lse=stats(lse),
         sinks=None if call.sinks is None else call.sinks.contiguous(),
         table=tiles.table,
@@ -148,8 +151,8 @@ def _backward(
     limit: int = 0,
 ) -> Gradients:
     """With a `limit`, only of the sequences that have up to so many keys."""
-    call, terms = additive.prepare(call)
-    q, bias, noise = call.q, call.bias if call.bias_grad else None, _noise(call)
+    call, terms = key_biases.prepare(call)
+    q, bias, noise = call.q, None if terms else call.bias, _noise(call)
     tiles, sizes = (
         tile_list(call, "whole" if limit else "k", _TILE, 1, limit),
         heuristics.with_slots(call, sizes, _ROWS),
@@ -165,7 +168,7 @@ def _backward(
     deltas, sink_parts, counters = zeros.split(lengths)
     per_sequence = cdiv(sizes.q_len, _ROWS) if call.packing is None else 1
     by_block = Stats(sink_parts.view(torch.float32), 2 * per_sequence, 2 * blocks)
-    learned = None if bias is None else biases.prepare(call, sizes)
+    learned = biases.prepare(call, sizes) if call.bias_grad else None
     plan_of(q).launch(
         backward_kernel.short_backward,
         (min(tiles.most * sizes.kv_heads * splits, _BACKWARD_PROGRAMS * target(q.device).num_sms),),
@@ -176,6 +179,7 @@ def _backward(
         bias_blocks=None if bias is None else biases.blocks_of(bias),
         learned=learned,
         terms=terms,
+        slopes=slopes_of(call),
         gains=renormalize.gains(call, sizes, attended.lse),
         lse=stats(attended.lse),
         grad_lse=None if grad_lse is None else stats(grad_lse),
