@@ -331,7 +331,9 @@ class Machine:
             "mbarrier": mbarrier,
             "tma": types.SimpleNamespace(store_wait=self._store_wait, tensor_descriptor=Descriptor),
             "range": lambda *bounds: map(value, range(*map(int, bounds))),
-            **dict.fromkeys(("fence_async_shared", "sync_warps", "settle", "prefetch", "layout", "_line_layout"), nothing),
+            **dict.fromkeys(
+                ("fence_async_shared", "sync_warps", "settle", "prefetch", "layout", "_line_layout"), nothing
+            ),
             "warpgroup_mma": self._multiply,
             "warpgroup_mma_wait": self._wait_matmuls,
             "copy_in": self._copy_in,
@@ -344,7 +346,7 @@ class Machine:
             "view": Buffer.view,
             "arrive_at": self._arrive_at,
             "meet_at": self._meet_at,
-            "if_kept": lambda x, rows, columns, least: value(np.where(rows * columns >= least, x, np.float32(0))),
+            "if_kept": lambda x, rows, columns, least, other=0: value(np.where(rows * columns >= least, x, other)),
             "tanh": np.tanh,
             "log2": np.log2,
             "observe": self._observe,

@@ -18,16 +18,16 @@ from anyattn.kernels.portable.arguments import Dropout, Features, Scores, Slopes
 from anyattn.kernels.portable.scores import INFINITY
 
 
-class Bias(NamedTuple):
-    values: Scores
-    gains: Stats | None  # in a backward: see `renormalize`
-    q_len: int
-    k_len: int
+class _Lengths(NamedTuple):
+    queries: Any
+    keys: Any
 
 
 class Terms(NamedTuple):
     slopes: Slopes | None
-    bias: Bias | None
+    bias: Scores | None
+    lengths: _Lengths | None  # the bias's
+    gains: Stats | None  # with a bias, in a backward: see `renormalize`
     noise: Dropout | None  # odd, and with room behind it for whole blocks
 
 
@@ -43,8 +43,8 @@ class Place(NamedTuple):
 
 
 def terms(call: Call, given: Features, gains: Stats | None = None) -> Terms:
-    bias = None if given.bias is None else Bias(given.bias, gains, call.q.shape[1], call.k.shape[1])
-    return Terms(given.slopes, bias, given.dropout)
+    lengths = None if given.bias is None else _Lengths(call.q.shape[1], call.k.shape[1])
+    return Terms(given.slopes, given.bias, lengths, gains, given.dropout)
 
 
 @triton.jit
@@ -73,16 +73,14 @@ def with_alibi(
 
 
 @gluon.jit
-def load_bias(bias: Bias, at: Place) -> gl.tensor:
+def load_bias(x: Scores, lengths: _Lengths, at: Place) -> gl.tensor:
     """It hides the pairs past either end."""
-    x = bias.values
     corner = at.sequence * x.batch_stride + at.head * x.head_stride + at.query * x.row_stride + at.key * x.key_stride
-    keys = at.keys if x.CONTIGUOUS else at.keys * x.key_stride
-    lines = x.data + corner // x.ALIGN * x.ALIGN + keys
-    exists = at.keys < (bias.k_len.to(gl.int32) - at.key + (x.ALIGN - 1)) // x.ALIGN * x.ALIGN
+    lines = x.data + corner // x.ALIGN * x.ALIGN + (at.keys if x.CONTIGUOUS else at.keys * x.key_stride)
+    exists = at.keys < (lengths.keys.to(gl.int32) - at.key + (x.ALIGN - 1)) // x.ALIGN * x.ALIGN
     if x.ROWS > 0:
         lines += at.queries * (x.row_stride // x.ALIGN * x.ALIGN)
-        exists &= at.queries < bias.q_len.to(gl.int32) - at.query
+        exists &= at.queries < lengths.queries.to(gl.int32) - at.query
     return gl.load(lines, exists, -INFINITY).to(gl.float32)
 
 

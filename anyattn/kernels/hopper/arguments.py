@@ -24,10 +24,10 @@ class Config(NamedTuple):
     BITS: bool = False  # partial blocks are a mask's, and so have bits
     FUSED: bool = False  # the forward's exponent: see `softmax`
     EXACT_SCALE: bool = False  # a power of two, so that a logit needs no rounding of its own
+    BASE_2: bool = False
     # Only the short-sequence kernels read these.
     LEFT: bool = False  # the band is bounded on this side
     RIGHT: bool = False
-    EARLY: bool = False
     NARROW: bool = False  # a last block that is at most half full has code of its own
 
 
@@ -78,7 +78,7 @@ class MaskBlocks(NamedTuple):
     head_stride: Any
     block_stride: Any
     # A mask's are int32 [stored blocks, TILE, 4]: a partial block by query, or in a backward by key. Ranges' are
-    # int64 [key slots, RANGES, TILE], with one more row for the last position that sees each key, with POSITIONS.
+    # int64 [key slots, RANGES, TILE], each a start and a length; POSITIONS adds a row: the last that sees each key.
     bits: Tensor
     bits_batch: Any  # strides in stored blocks; 0 along an axis that they do not depend on
     bits_row: Any

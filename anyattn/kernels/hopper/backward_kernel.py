@@ -29,7 +29,6 @@ from anyattn.kernels.hopper.arguments import ROWS, TILE, BackwardSplit, Config, 
 from anyattn.kernels.hopper.backward_producer import COMMANDS, EDGE, ENDED, ENDINGS, ENDS, IDLE, KEY, Shared
 from anyattn.kernels.hopper.pipeline import Pipeline, paired, release, signal, stage, wait
 from anyattn.kernels.hopper.preprocess import DELTA, LSE
-from anyattn.kernels.hopper.primitives import dropped
 from anyattn.kernels.hopper.reduction import Staging
 from anyattn.kernels.hopper.tma_copy import SWIZZLED
 
@@ -94,7 +93,6 @@ def _step(
     K_PARTS: gl.constexpr = heads.parts(spec.HEAD_WIDTH)
     PARTS: gl.constexpr = len(accs)
     t, n, m, c = counts
-    mask_blocks, terms, scales = given.mask_blocks, given.terms, given.scales
     k, v = pipeline.resident(shared.k.buffers, t, n), pipeline.resident(shared.v.buffers, t, n)
     wait(shared.q.full, n)
     running: gl.tuple = ()
@@ -104,6 +102,7 @@ def _step(
         if CHUNKS == 1:  # behind the matmuls, these would wait for both to have read their operands
             state, low, high, word = pipeline.read_message(shared.commands, c)[:4]
             row_lse = weights.statistic(statistics, LSE, 0, spec)
+        is_large = weights.has_large_logits(statistics, spec) if spec.BASE_2 else False
         at = _place(shared, c, HALF, chunk) if shared.commands.shape[1] > 4 else None
         scores = heads.start_scores(k.slice(HALF * ROWS, ROWS), q, spec.HEAD_WIDTH)
         grad_weights = heads.start_scores(v.slice(HALF * ROWS, ROWS), grad_out, spec.VALUE_WIDTH)
@@ -115,40 +114,42 @@ def _step(
         elif spec.RANGES:
             words = word + HALF, at.keys, at.query + at.queries
         else:
-            words = wgmma.load_bits(mask_blocks.bits, word, 2 * chunk, HALF * ROWS, 1, ROWS)
+            words = wgmma.load_bits(given.mask_blocks.bits, word, 2 * chunk, HALF * ROWS, 1, ROWS)
         if chunk == 0:
             x = warpgroup_mma_wait(PARTS - K_PARTS, deps=[scores])
         else:
             done = warpgroup_mma_wait(PARTS - K_PARTS, deps=(scores,) + running)  # noqa: RUF005
             x, accs = done[0], done[1 : 1 + PARTS]
         edges = low + (HALF - chunk) * ROWS, high + (HALF - chunk) * ROWS, state // KEY - HALF * ROWS, ROWS
-        partial = word >= 0 if mask_blocks is not None and MASK else False
-        alibi = None if terms.slopes is None else (at.head.to(gl.float32, bitcast=True), edges[0] + given.right)
+        partial = word >= 0 if given.mask_blocks is not None and MASK else False
+        alibi = None if given.terms.slopes is None else (at.head.to(gl.float32, bitcast=True), edges[0] + given.right)
         kept, sloped = weights.recompute(
             x,
             row_lse,
+            is_large,
             alibi,
-            terms.bias,
+            weights.noise_of(statistics, chunk * ROWS, key_noise, spec),
+            given.terms,
             at,
             edges if MASK else None,
-            mask_blocks,
+            given.mask_blocks,
             words,
             partial,
-            scales,
+            given.scales,
             spec,
             k.dtype,
         )
-        delta, noise = (
-            weights.statistic(statistics, DELTA, chunk * ROWS, spec),
-            weights.noise_of(statistics, chunk * ROWS, key_noise, spec),
+        delta = weights.statistic(statistics, DELTA, chunk * ROWS, spec)
+        kept = wgmma.operand(
+            kept if given.terms.noise is None else weights.unless_dropped(kept),
+            k.dtype,
+            heads.main_part(spec.VALUE_WIDTH),
         )
-        if terms.noise is None:
-            kept = wgmma.operand(kept, k.dtype, heads.main_part(spec.VALUE_WIDTH))
-            grad_scores = (sloped * (warpgroup_mma_wait(0, deps=[grad_weights]) - delta)).to(k.dtype)
+        grad_kept = warpgroup_mma_wait(0, deps=[grad_weights])
+        if given.terms.noise is None:
+            grad_scores = (sloped * (grad_kept - delta)).to(k.dtype)
         else:
-            grad_weights = warpgroup_mma_wait(0, deps=[grad_weights])
-            grad_scores = (dropped(sloped, noise) * grad_weights - sloped * delta).to(k.dtype)
-            kept = wgmma.operand(dropped(kept, noise), k.dtype, heads.main_part(spec.VALUE_WIDTH))
+            grad_scores = (weights.unless_dropped(sloped) * grad_kept - gl.abs(sloped) * delta).to(k.dtype)
         passed = wgmma.operand(grad_scores, k.dtype, heads.main_part(spec.HEAD_WIDTH))
         if CHUNKS == 1 and not FIRST:
             wait(shared.grad_scores_full, n - 1)
@@ -162,7 +163,7 @@ def _step(
     if FIRST:
         fence_async_shared()
     else:
-        reduction.fill(staging, m - 1, behind, warpgroup_mma_wait(PARTS, deps=[grad_q]), scales.gradient, k.dtype)
+        reduction.fill(staging, m - 1, behind, warpgroup_mma_wait(PARTS, deps=[grad_q]), given.scales.gradient, k.dtype)
         reduction.dispatch(staging)
     signal(shared.grad_scores_full, n)
     following = _state(shared, c + 1)

@@ -108,7 +108,7 @@ def _masked_scores(
     x, noise = _scores(scores, terms, scales, shared, n, spec, HALF, LATER, True)
     if terms.bias is not None:
         if word >= 0:
-            x = gl.fma(x, scales.products, additive.load_bias(terms.bias, at))
+            x = gl.fma(x, scales.products, additive.load_bias(terms.bias, terms.lengths, at))
         else:
             x = softmax.logit(x, scales.products)
     if edge | left_edge | partial:

@@ -120,6 +120,7 @@ class _Backward(NamedTuple):
             sizes=sizes,
             counter_count=counters,
             M=block,
+            BASE_2=heuristics.config(call, backward=True).BASE_2,
             num_warps=8,
         )
         return statistics, zeros, None if sinks is None else plan_of(sinks).summed(sink_parts, 0, like=sinks)

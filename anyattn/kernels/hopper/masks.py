@@ -190,11 +190,11 @@ def prefetch_ranges(blocks: MaskBlocks, run: gl.tensor, spec: Config, KEYS: gl.c
 def in_ranges(blocks: MaskBlocks, run: tl.tensor, keys: tl.tensor, queries: tl.tensor, spec: Config) -> tl.tensor:
     """Whether each of `queries`, along the token axis, sees each of `keys`, from a `range_run`. They broadcast."""
     ranges = _ranges_of(blocks, run, spec) + keys
-    start, end = scores.bounds(tl.load(ranges))
-    visible = (queries >= start) & (queries < end)
+    start, length = scores.bounds(tl.load(ranges))
+    visible = (queries - start).to(tl.uint32) < length.to(tl.uint32)
     if spec.RANGES > 1:
-        start, end = scores.bounds(tl.load(ranges + TILE))
-        visible |= (queries >= start) & (queries < end)
+        start, length = scores.bounds(tl.load(ranges + TILE))
+        visible |= (queries - start).to(tl.uint32) < length.to(tl.uint32)
     if spec.POSITIONS:
         position = tl.load(blocks.positions + tl.minimum(queries, blocks.last_token.to(tl.int32)))
         visible &= position <= tl.load(ranges + spec.RANGES * TILE).to(tl.int32)
@@ -227,7 +227,8 @@ def _copy_ranges(bits: tl.tensor, features: Features, tile: Work, slot: tl.tenso
     at = mask_blocks.strip_of(tile, tile.first * 0, 1, TILE)
     target = bits + slot.to(tl.int64) * ((COUNT + (features.positions is not None)) * TILE) + at.keys
     for n in tl.static_range(COUNT):
-        tl.store(target + n * TILE, scores.load_range(features.ranges, at, n))
+        start, end = scores.bounds(scores.load_range(features.ranges, at, n))
+        tl.store(target + n * TILE, start.to(tl.uint32).to(tl.int64) + (tl.maximum(end - start, 0).to(tl.int64) << 32))
     if features.positions is not None:
         own = tl.load(
             features.positions.data + tile.k_start + tile.first + at.keys, at.keys < tile.k_len - tile.first, 0

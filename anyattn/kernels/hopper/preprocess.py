@@ -8,8 +8,9 @@ from anyattn.kernels.hopper import additive, masks, scheduler
 from anyattn.kernels.hopper.arguments import RUN, TILE, Sizes
 from anyattn.kernels.portable import memory, scores
 from anyattn.kernels.portable.arguments import BlockLists, Dropout, Rows, Stats
-from anyattn.kernels.portable.scores import INFINITY
+from anyattn.kernels.portable.scores import INFINITY, LOG2E
 
+_MODERATE = tl.constexpr(64.0)
 LSE, DELTA, NOISE = (tl.constexpr(plane) for plane in range(3))
 
 
@@ -36,6 +37,7 @@ def preprocess(
     sizes: Sizes,
     counter_count: tl.tensor,
     M: tl.constexpr,
+    BASE_2: tl.constexpr,
 ) -> None:
     """Also clears the counters, and the gradient of blocks that see no key. `sink_parts` has a number per program."""
     sizes, program, offset = scheduler.as_int32(sizes), tl.program_id(0), tl.arange(0, M)
@@ -58,8 +60,14 @@ def preprocess(
         delta += memory.row_dots(memory.load(out, tokens, head, True), memory.load(grad_out, tokens, head, True))
         run = scheduler.first_run(table, sizes, block.sequence, block.q_start, head)
         at, in_run = pointers(statistics, run, row + offset, noise), offset // RUN * RUN < block.q_len - row
-        tl.store(at + LSE * RUN, row_lse, in_run)
-        tl.store(at + DELTA * RUN, delta if noise is None else delta / noise.scale, in_run)
+        stored_lse, stored_delta = row_lse, delta if noise is None else delta / noise.scale
+        if BASE_2:
+            is_large = tl.max(((tl.abs(row_lse) > _MODERATE) & (row_lse < INFINITY)).to(tl.int32), 0)
+            stored_lse = tl.where(is_large != 0, row_lse, row_lse * LOG2E)
+            flagged = (stored_delta.to(tl.int32, bitcast=True) & -2 | is_large).to(tl.float32, bitcast=True)
+            stored_delta = tl.where(offset == 0, flagged, stored_delta)
+        tl.store(at + LSE * RUN, stored_lse, in_run)
+        tl.store(at + DELTA * RUN, stored_delta, in_run)
         if noise is not None:
             drawn = additive.query_noise(noise, block.sequence, tokens.start + offset, head)
             tl.store(at + NOISE * RUN, drawn.to(tl.float32, bitcast=True), in_run)

@@ -25,22 +25,24 @@ def log2(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def if_kept(weights: gl.tensor, rows: gl.tensor, columns: gl.tensor, threshold: gl.tensor) -> gl.tensor:
+def if_kept(
+    weights: gl.tensor, rows: gl.tensor, columns: gl.tensor, threshold: gl.tensor, other: gl.tensor = 0.0
+) -> gl.tensor:
     """Dropout, as `core.dropout` defines it. LLVM would pack the comparisons into bits, at twice the cost."""
     code: gl.constexpr = """{
         .reg .pred kept;
         .reg .s32 product;
         mul.lo.s32 product, $2, $3;
         setp.ge.s32 kept, product, $4;
-        selp.f32 $0, $1, 0.0, kept;
+        selp.f32 $0, $1, $5, kept;
     }"""
-    operands = [weights, rows, columns, threshold.to(gl.int32)]
-    return gl.inline_asm_elementwise(code, "=f,f,r,r,r", operands, gl.float32, True, 1)
+    operands = [weights, rows, columns, threshold.to(gl.int32), gl.to_tensor(other)]
+    return gl.inline_asm_elementwise(code, "=f,f,r,r,r,f", operands, gl.float32, True, 1)
 
 
 @gluon.jit
 def dropped(x: gl.tensor, noise: gl.tuple) -> gl.tensor:
-    """`noise` is empty, or the last arguments of `if_kept`."""
+    """`noise` is empty, or the rows', the columns' and the threshold."""
     return if_kept(x.to(gl.float32), *noise) if len(noise) > 0 else x
 
 

@@ -4,10 +4,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from anyattn.kernels.hopper import additive, masks, softmax, wgmma
-from anyattn.kernels.hopper.additive import Bias, Place
+from anyattn.kernels.hopper.additive import Place, Terms
 from anyattn.kernels.hopper.arguments import ROWS, Config, MaskBlocks, Scales
-from anyattn.kernels.hopper.preprocess import NOISE
-from anyattn.kernels.hopper.primitives import tanh
+from anyattn.kernels.hopper.preprocess import DELTA, NOISE
+from anyattn.kernels.hopper.primitives import if_kept, tanh
 from anyattn.kernels.portable import scores
 from anyattn.kernels.portable.scores import LOG2E
 
@@ -23,6 +23,12 @@ def statistic(
 
 
 @gluon.jit
+def has_large_logits(statistics: gl.shared_memory_descriptor, spec: Config) -> gl.tensor:
+    first = statistics.slice(DELTA * spec.BLOCK, 4).load(gl.BlockedLayout([4], [32], [4], [0]))
+    return gl.sum(first.to(gl.int32, bitcast=True) * (gl.arange(0, 4, first.type.layout) == 0), 0) & 1 != 0
+
+
+@gluon.jit
 def noise_of(statistics: gl.shared_memory_descriptor, FIRST: gl.constexpr, keys: gl.tuple, spec: Config) -> gl.tuple:
     """For `primitives.dropped`. `keys` is empty, or the rows' noise and the threshold."""
     noise: gl.tuple = ()
@@ -32,12 +38,17 @@ def noise_of(statistics: gl.shared_memory_descriptor, FIRST: gl.constexpr, keys:
 
 
 @gluon.jit
-def _biased_exponent(x: gl.tensor, row_lse: gl.tensor, bias: Bias, at: Place, scales: Scales) -> gl.tensor:
-    gains = bias.gains.data + (at.sequence * bias.gains.batch_stride + at.head * bias.gains.head_stride + at.query)
+def unless_dropped(x: gl.tensor) -> gl.tensor:
+    return gl.where(x < 0, 0.0, x)
+
+
+@gluon.jit
+def _biased_exponent(x: gl.tensor, row_lse: gl.tensor, terms: Terms, at: Place, scales: Scales) -> gl.tensor:
+    gains = terms.gains.data + (at.sequence * terms.gains.batch_stride + at.head * terms.gains.head_stride + at.query)
     gain = gl.load(gains + at.queries, scores.is_soft_masked(row_lse), 0.0)
-    exponent = (gl.fma(x, scales.products, additive.load_bias(bias, at)) - row_lse) * LOG2E + gain
+    exponent = (gl.fma(x, scales.products, additive.load_bias(terms.bias, terms.lengths, at)) - row_lse) * LOG2E + gain
     # Queries past the end have an LSE of 0, so a bias for each key could give them weights that overflow.
-    return exponent if bias.values.ROWS > 0 else gl.minimum(exponent, 1.0)
+    return exponent if terms.bias.ROWS > 0 else gl.minimum(exponent, 1.0)
 
 
 @gluon.jit
@@ -70,8 +81,10 @@ def _masked(
 def recompute(
     x: gl.tensor,
     row_lse: gl.tensor,
+    is_large: gl.tensor,
     alibi: gl.tuple,
-    bias: Bias,
+    noise: gl.tuple,
+    terms: Terms,
     at: Place,
     edges: gl.tuple,
     mask_blocks: MaskBlocks,
@@ -85,20 +98,31 @@ def recompute(
 
     `edges` is (low, high, rows, columns): row 0 sees the columns `low` to `high`, and only so many of each exist.
     `words` are a `partial` mask block's bits or, with ranges, the run, keys and queries for `in_ranges`.
-    `alibi` is None, or (slope, position). Only a `partial` block reads the `bias`, for the pairs `at`.
+    `alibi` is None, or (slope, position). Only a `partial` block reads the bias, for the pairs `at`.
+    Given `noise`, those that dropout does not keep are negative, which frees its registers early.
     """
     if spec.SOFTCAP:
         x = tanh(x * scales.tanh)
-    if bias is not None and partial:
-        exponent = _biased_exponent(x, row_lse, bias, at, scales)
+    if terms.bias is not None and partial:
+        exponent = _biased_exponent(x, row_lse, terms, at, scales)
     elif alibi is not None:
         logits = additive.with_alibi(x, alibi[0], alibi[1], scales, 1)
         # Queries past the end have an LSE of 0, so a negative slope could give them weights that overflow.
         exponent = gl.minimum(softmax.exponent(logits, scales.logits, row_lse, spec.EXACT_SCALE), 1.0)
+    elif spec.BASE_2:
+        logits, factor = x, scales.logits * LOG2E
+        if is_large:
+            logits = softmax.logit(x, scales.logits) - row_lse
+            row_lse, factor = gl.zeros_like(row_lse), factor * 0 + LOG2E
+        exponent = gl.fma(logits, factor, -row_lse)
     else:
-        exponent = softmax.exponent(x, scales.logits if bias is None else scales.products, row_lse, spec.EXACT_SCALE)
+        exponent = softmax.exponent(
+            x, scales.logits if terms.bias is None else scales.products, row_lse, spec.EXACT_SCALE
+        )
     weights = gl.exp2(exponent)
     results = (weights.to(DTYPE), weights * (1.0 - x * x)) if spec.SOFTCAP else (weights,)
+    if len(noise) > 0:
+        results = [if_kept(one.to(gl.float32), *noise, -one.to(gl.float32)) for one in results]
     if edges is not None:
         results = _masked(results, edges, mask_blocks, words, False if words is None else partial, spec)
     return results[0], results[len(results) - 1]

@@ -215,7 +215,7 @@ def _weights(
     else:
         words = None
     return weights.recompute(
-        x, row_lse, None, given.terms.bias, at, edges, blocks, words, partial, given.scales, spec, DTYPE
+        x, row_lse, False, None, (), given.terms, at, edges, blocks, words, partial, given.scales, spec, DTYPE
     )
 
 

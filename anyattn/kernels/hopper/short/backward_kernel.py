@@ -41,7 +41,7 @@ def _send_queries(
 ) -> None:
     """A step's part of dq. The first turn stores it in float32, the next ones add, and the last hands on the sum."""
     step = Step(*pipeline.read_message(shared.steps, n))
-    if not spec.EARLY and (step.turn > 0) & (step.flags & AWAITED == 0):
+    if (step.turn > 0) & (step.flags & AWAITED == 0):
         wait(shared.turn_came, n)
         piece += fragments.load(slots, step.slot, spec.HEAD_WIDTH)
     release(shared.queries, n)
@@ -79,18 +79,18 @@ def _steps(
         at, few = Cursor(t, n, taken, step.gap, step.flags), step.flags & FEW != 0
         if step.flags & FIRST_ONLY != 0:
             if spec.NARROW and few:
-                first, grad_q = run_step(accs[:2], slots, at, given, shared, spec, ROWS // 2, 3)
+                first, grad_q = run_step(accs[:2], at, given, shared, spec, ROWS // 2, 3)
             else:
-                first, grad_q = run_step(accs[:2], slots, at, given, shared, spec, ROWS, 1)
+                first, grad_q = run_step(accs[:2], at, given, shared, spec, ROWS, 1)
             accs = first + accs[2:]
         elif (spec.LEFT and given.bias is None) and step.flags & SECOND_ONLY != 0:
             later = Cursor(t + 1, n, taken, step.gap + ROWS, step.flags)
-            second, grad_q = run_step(accs[2:], slots, later, given, shared, spec, ROWS, 2)
+            second, grad_q = run_step(accs[2:], later, given, shared, spec, ROWS, 2)
             accs = accs[:2] + second
         elif spec.NARROW and few:
-            accs, grad_q = run_step(accs, slots, at, given, shared, spec, ROWS // 2, 2)
+            accs, grad_q = run_step(accs, at, given, shared, spec, ROWS // 2, 2)
         else:
-            accs, grad_q = run_step(accs, slots, at, given, shared, spec, ROWS, 0)
+            accs, grad_q = run_step(accs, at, given, shared, spec, ROWS, 0)
         _send_queries(grad_q, slots, n, given.scales.gradient, shared, spec)
         n, taken, more = n + 1, taken + gl.where(step.flags & FIRST_ONLY != 0, 1, 2), step.flags & MORE != 0
     return accs, n, taken

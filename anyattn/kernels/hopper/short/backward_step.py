@@ -6,12 +6,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from anyattn.kernels.hopper import additive, fragments, heads, pipeline, scheduler, softmax, wgmma
+from anyattn.kernels.hopper import additive, heads, pipeline, scheduler, softmax, wgmma
 from anyattn.kernels.hopper.arguments import ROWS, Config, Scales, Sizes
 from anyattn.kernels.hopper.pipeline import opaque_zero, paired, stage, wait
 from anyattn.kernels.hopper.primitives import if_kept, sync_warps, tanh
 from anyattn.kernels.hopper.short import biases, key_biases
-from anyattn.kernels.hopper.short.backward_shared import AWAITED, HOLES, MORE, Shared, Step, next_step
+from anyattn.kernels.hopper.short.backward_shared import HOLES, MORE, Shared, Step, next_step
 from anyattn.kernels.hopper.short.biases import Learned
 from anyattn.kernels.hopper.tma_copy import Coords
 from anyattn.kernels.portable.arguments import Dropout, Slopes, Stats
@@ -106,7 +106,6 @@ def _take_bias(
 @gluon.jit
 def run_step(
     accs: gl.tuple,
-    slots: gl.tensor,
     at: Cursor,
     given: Given,
     shared: Shared,
@@ -187,12 +186,5 @@ def run_step(
         acc_dq = warpgroup_mma(turned, k, acc_dq, use_acc=half > 0, is_async=True)
     if HALVES == 1:
         pipeline.wait_empty(shared.sent, n)
-    if spec.EARLY:
-        step, earlier = Step(*pipeline.read_message(shared.steps, n)), wgmma.zeros(spec.HEAD_WIDTH)
-        if (step.turn > 0) & (step.flags & AWAITED == 0):
-            wait(shared.turn_came, n)
-            earlier = fragments.load(slots, step.slot, spec.HEAD_WIDTH)
     acc_dk, acc_dv, _, _, acc_dq = warpgroup_mma_wait(0, deps=running + (acc_dq,))  # noqa: RUF005
-    if spec.EARLY:
-        acc_dq += earlier
     return done + (acc_dk, acc_dv), acc_dq  # noqa: RUF005
