@@ -1,8 +1,4 @@
-"""What is added to the logits, ALiBi or a fixed bias, and dropout's noise.
-
-A fixed bias is scanned like a mask. Blocks in which it is 0 are full and those that it hides are skipped, so only the
-partial ones read it, straight from global memory.
-"""
+"""ALiBi and dropout's noise, as the kernels read them."""
 
 from typing import Any, NamedTuple
 
@@ -11,24 +7,15 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anyattn.core.call import Call
 from anyattn.kernels.hopper import wgmma
 from anyattn.kernels.hopper.arguments import Scales
-from anyattn.kernels.portable.arguments import Dropout, Features, Scores, Slopes, Stats
-from anyattn.kernels.portable.scores import INFINITY
-
-
-class _Lengths(NamedTuple):
-    queries: Any
-    keys: Any
+from anyattn.kernels.portable.arguments import Dropout, Slopes, Stats
 
 
 class Terms(NamedTuple):
     slopes: Slopes | None
-    bias: Scores | None
-    lengths: _Lengths | None  # the bias's
-    gains: Stats | None  # with a bias, in a backward: see `renormalize`
     noise: Dropout | None  # odd, and with room behind it for whole blocks
+    gains: Stats | None = None  # with a bias, in a backward: see `renormalize`
 
 
 class Place(NamedTuple):
@@ -40,11 +27,6 @@ class Place(NamedTuple):
     queries: Any
     key: Any
     keys: Any
-
-
-def terms(call: Call, given: Features, gains: Stats | None = None) -> Terms:
-    lengths = None if given.bias is None else _Lengths(call.q.shape[1], call.k.shape[1])
-    return Terms(given.slopes, given.bias, lengths, gains, given.dropout)
 
 
 @triton.jit
@@ -70,18 +52,6 @@ def with_alibi(
     # Taking a lane's own offset from the rows leaves constants for the columns.
     distance = (token[:, None] - (column & 6)[None, :]).to(gl.float32) - (column & ~6).to(gl.float32)[None, :]
     return gl.fma(gl.abs(distance), -slopes / scales.logits, x)
-
-
-@gluon.jit
-def load_bias(x: Scores, lengths: _Lengths, at: Place) -> gl.tensor:
-    """It hides the pairs past either end."""
-    corner = at.sequence * x.batch_stride + at.head * x.head_stride + at.query * x.row_stride + at.key * x.key_stride
-    lines = x.data + corner // x.ALIGN * x.ALIGN + (at.keys if x.CONTIGUOUS else at.keys * x.key_stride)
-    exists = at.keys < (lengths.keys.to(gl.int32) - at.key + (x.ALIGN - 1)) // x.ALIGN * x.ALIGN
-    if x.ROWS > 0:
-        lines += at.queries * (x.row_stride // x.ALIGN * x.ALIGN)
-        exists &= at.queries < lengths.queries.to(gl.int32) - at.query
-    return gl.load(lines, exists, -INFINITY).to(gl.float32)
 
 
 @triton.jit

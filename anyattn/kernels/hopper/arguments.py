@@ -21,11 +21,11 @@ class Config(NamedTuple):
     RANGES: int = 0  # of each key, if `MaskBlocks.bits` holds ranges
     POSITIONS: bool = False  # and a tree's window
     SPOILED: bool = False  # a mask may hide keys from every query
-    BITS: bool = False  # partial blocks are a mask's, and so have bits
+    BITS: bool = False  # or it holds a mask's bits
+    BIAS_ROWS: int = 0  # or blocks of a bias with so many rows: 1, or TILE
     FUSED: bool = False  # the forward's exponent: see `softmax`
-    EXACT_SCALE: bool = False  # a power of two, so that a logit needs no rounding of its own
-    BASE_2: bool = False
     # Only the short-sequence kernels read these.
+    EXACT_SCALE: bool = False  # a power of two, so that a logit needs no rounding of its own
     LEFT: bool = False  # the band is bounded on this side
     RIGHT: bool = False
     NARROW: bool = False  # a last block that is at most half full has code of its own
@@ -77,10 +77,12 @@ class MaskBlocks(NamedTuple):
     batch_stride: Any
     head_stride: Any
     block_stride: Any
-    # A mask's are int32 [stored blocks, TILE, 4]: a partial block by query, or in a backward by key. Ranges' are
+    # A mask's are int32 [stored blocks, TILE, 4]: a partial block by query, or in a backward by key. A bias's are its
+    # own values, [stored blocks, BIAS_ROWS, TILE], likewise. Ranges' are
     # int64 [key slots, RANGES, TILE], each a start and a length; POSITIONS adds a row: the last that sees each key.
     bits: Tensor
     bits_batch: Any  # strides in stored blocks; 0 along an axis that they do not depend on
+    bits_head: Any
     bits_row: Any
     bits_key: Any
     spoiled: Tensor  # int8 [key slots, key heads, TILE]: keys that no query sees, and whose values would spread

@@ -102,15 +102,17 @@ def _step(
         if CHUNKS == 1:  # behind the matmuls, these would wait for both to have read their operands
             state, low, high, word = pipeline.read_message(shared.commands, c)[:4]
             row_lse = weights.statistic(statistics, LSE, 0, spec)
-        is_large = weights.has_large_logits(statistics, spec) if spec.BASE_2 else False
+        is_large = weights.has_large_logits(statistics, spec)
         at = _place(shared, c, HALF, chunk) if shared.commands.shape[1] > 4 else None
         scores = heads.start_scores(k.slice(HALF * ROWS, ROWS), q, spec.HEAD_WIDTH)
         grad_weights = heads.start_scores(v.slice(HALF * ROWS, ROWS), grad_out, spec.VALUE_WIDTH)
         if CHUNKS > 1:
             state, low, high, word = pipeline.read_message(shared.commands, c)[:4]
             row_lse = weights.statistic(statistics, LSE, chunk * ROWS, spec)
-        if not MASK or not (spec.BITS or spec.RANGES):
+        if not MASK or not (spec.BITS or (spec.RANGES or spec.BIAS_ROWS)):
             words = None
+        elif spec.BIAS_ROWS:
+            words = word, chunk * ROWS + at.queries, HALF * ROWS + at.keys
         elif spec.RANGES:
             words = word + HALF, at.keys, at.query + at.queries
         else:
@@ -129,7 +131,7 @@ def _step(
             is_large,
             alibi,
             weights.noise_of(statistics, chunk * ROWS, key_noise, spec),
-            given.terms,
+            given.terms.gains,
             at,
             edges if MASK else None,
             given.mask_blocks,
@@ -315,7 +317,7 @@ def attention_backward(
     WIDE: gl.constexpr = D > ROWS
     TILES: gl.constexpr = 1 if WIDE else 2
     STAGES: gl.constexpr = 3 if WIDE and terms.noise is None else 2  # the noise takes the last of shared memory
-    PLAIN: gl.constexpr = (terms.slopes is None and terms.bias is None) and (terms.noise is None and not spec.RANGES)
+    PLAIN: gl.constexpr = (terms.slopes is None and terms.gains is None) and (terms.noise is None and not spec.RANGES)
     FREE: gl.constexpr = ENDED + ENDINGS  # numbered barriers
     shared = Shared(
         Pipeline(gl.allocate_shared_memory(q.dtype, [TILES, TILE, D], SWIZZLED), pipeline.barriers(TILES, 1), FREE + 3),

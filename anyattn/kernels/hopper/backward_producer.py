@@ -91,7 +91,7 @@ def _visit(
         if spec.RANGES:
             word = masks.range_run(mask_blocks, tile, tile.first)
         else:
-            word = masks.word_of(mask_blocks, tile, row, tile.first, True)
+            word = masks.word_of(mask_blocks, tile, row, tile.first, spec, True)
         word = gl.where(entry & masks.IS_PARTIAL != 0, word, -1)
         hidden = (entry & masks.IS_LOWER != 0) & (row % TILE + M <= ROWS)
     return row, rank, last, count, word, hidden

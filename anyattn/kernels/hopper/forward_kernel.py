@@ -76,7 +76,7 @@ def _scores(
         x = tanh(x * scales.tanh)
     if terms.slopes is not None:
         x = additive.with_alibi(x, slopes, diagonal, scales, spec.PACK_GQA)
-    if terms.bias is not None and not MASK:
+    if spec.BIAS_ROWS > 0 and not MASK:
         x = softmax.logit(x, scales.products)
     return x, noise
 
@@ -99,16 +99,16 @@ def _masked_scores(
     edge = gl.minimum(right + HALF * ROWS // spec.PACK_GQA, last) < N - 1
     left_edge = left + (HALF * ROWS + ROWS - 1) // spec.PACK_GQA > 0
     partial = word >= 0 if spec.BITS or spec.RANGES else False
-    if spec.RANGES or terms.bias is not None:
-        at = _place(shared, n, spec, HALF)[0]
     if spec.RANGES:
+        at = _place(shared, n, spec, HALF)[0]
         masks.prefetch_ranges(mask_blocks, word, spec, N)
     elif spec.BITS:
         words = wgmma.load_bits(mask_blocks.bits, word, 0, HALF * ROWS, spec.PACK_GQA, N)
     x, noise = _scores(scores, terms, scales, shared, n, spec, HALF, LATER, True)
-    if terms.bias is not None:
+    if spec.BIAS_ROWS > 0:
         if word >= 0:
-            x = gl.fma(x, scales.products, additive.load_bias(terms.bias, terms.lengths, at))
+            tokens, keys = (HALF * ROWS + wgmma.row_index(N)[:, None]) // spec.PACK_GQA, wgmma.column_index(N)[None, :]
+            x = gl.fma(x, scales.products, masks.load_bias(mask_blocks, word, tokens, keys, spec))
         else:
             x = softmax.logit(x, scales.products)
     if edge | left_edge | partial:
@@ -288,7 +288,7 @@ def attention_forward(
     D: gl.constexpr = k.block_shape[LAST]
     Q_STAGES: gl.constexpr = 256 // D
     STAGES: gl.constexpr = 4 if D == 64 else 2
-    PLAIN: gl.constexpr = (terms.slopes is None and terms.bias is None) and (terms.noise is None and not spec.RANGES)
+    PLAIN: gl.constexpr = terms.slopes is None and (terms.noise is None and not spec.RANGES)
     queries = gl.allocate_shared_memory(q.dtype, [2 * Q_STAGES, ROWS, D], SWIZZLED)
     keys = gl.allocate_shared_memory(q.dtype, [STAGES, spec.BLOCK, D], SWIZZLED)
     values = gl.allocate_shared_memory(q.dtype, [STAGES, spec.BLOCK, v.block_shape[LAST]], SWIZZLED)

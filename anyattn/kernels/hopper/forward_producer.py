@@ -166,7 +166,7 @@ def produce(
                 if spec.RANGES:
                     word = masks.range_run(mask_blocks, tile, key)
                 else:
-                    word = masks.word_of(mask_blocks, tile, token, key, False)
+                    word = masks.word_of(mask_blocks, tile, token, key, spec, False)
                 word = gl.where((entry & masks.IS_PARTIAL != 0) & (count > 0), word, -1)
                 line = gl.where(word >= 0, masks.spoiled_line(mask_blocks, sizes, tile, key, kv_head), -1)
             key = gl.where(count > 0, block * spec.BLOCK, sizes.k_len)

@@ -9,7 +9,6 @@ from anyattn.core.alignment import with_aligned_rows
 from anyattn.core.call import Attended, Call, Gradients, empty_lse, empty_output
 from anyattn.kernels.common.tiles import tile_list
 from anyattn.kernels.hopper import (
-    additive,
     backward_kernel,
     dq_sums,
     ds_workspace,
@@ -72,12 +71,12 @@ def forward(call: Call, sizes: Sizes) -> Attended:
         table=tiles.table,
         counter=lse.new_zeros(1, dtype=torch.int32),
         mask_blocks=mask_blocks,
-        terms=additive.terms(call, given),
+        terms=Terms(given.slopes, given.dropout),
         out_rows=strided(out) if mask_blocks and call.packing is None and size < 256 else None,
         split=split,
         sizes=sizes,
         scales=heuristics.scales(call),
-        spec=heuristics.config(call, backward=False)._replace(BLOCK=block, PACK_GQA=pack_gqa, FUSED=call.bias is None),
+        spec=heuristics.config(call)._replace(BLOCK=block, PACK_GQA=pack_gqa, FUSED=call.bias is None),
     )
     if split:
         split_kv.join(split, out, lse, sizes, pack_gqa)
@@ -120,7 +119,6 @@ class _Backward(NamedTuple):
             sizes=sizes,
             counter_count=counters,
             M=block,
-            BASE_2=heuristics.config(call, backward=True).BASE_2,
             num_warps=8,
         )
         return statistics, zeros, None if sinks is None else plan_of(sinks).summed(sink_parts, 0, like=sinks)
@@ -153,7 +151,7 @@ def backward(call: Call, sizes: Sizes, attended: Attended, grad_out: Tensor, gra
     grads = [empty_output(x, x.shape[-1]) for x in (call.q, call.k, call.v)]
     q, k, v = map(with_aligned_rows, call[:3])
     call, given = call._replace(q=q, k=k, v=v), features(call)
-    terms = additive.terms(call, given, renormalize.gains(call, sizes, attended.lse))
+    terms = Terms(given.slopes, given.dropout, renormalize.gains(call, sizes, attended.lse))
     scanned = masks.scan(call, given, sizes, backward=True, saved=attended.saved)
     job = _Backward(call, attended, with_aligned_rows(grad_out), grad_lse, grads, given, terms, scanned)
     grad_sinks = _wide_passes(job, sizes) if size == 256 else _one_pass(job, sizes, size)
@@ -189,7 +187,7 @@ def _one_pass(job: _Backward, sizes: Sizes, size: int) -> Tensor | None:
         sizes=sizes,
         split=split,
         scales=heuristics.scales(call),
-        spec=heuristics.config(call, backward=True)._replace(BLOCK=block),
+        spec=heuristics.config(call)._replace(BLOCK=block),
     )
     dq_sums.launch(call, sizes, block, key_lists, slots, job.grads[0])
     return grad_sinks
@@ -212,7 +210,7 @@ def _wide_passes(job: _Backward, sizes: Sizes) -> Tensor | None:
 
 
 def _key_passes(call: Call) -> tuple[Any, ...]:
-    config = heuristics.config(call, backward=True)
+    config = heuristics.config(call)
     fit = config.HEAD_WIDTH + config.VALUE_WIDTH <= _MOST_SUMMED_COLUMNS and call.softcap is None and not call.dropout
     return (wide_kernel.KEYS_AND_VALUES,) if fit else (wide_kernel.VALUES, wide_kernel.KEYS)
 
@@ -243,9 +241,9 @@ def _wide_pass(job: _Backward, sizes: Sizes, statistics: Tensor, workspace: DsWo
     size, value_size = heuristics.padded_sizes(call)
     tiles, units = tile_list(call, "q" if by_query else "k", _TILE), sizes.heads if by_query else sizes.kv_heads
     streamed = 2 * (size + value_size) * (1 / sizes.group if by_query else sizes.group)
-    config = heuristics.config(call, backward=True)
+    config = heuristics.config(call)
     mask_blocks, key_lists, saved, _ = job.scanned
-    if by_query and call.mask is not None:  # its bits are by key
+    if by_query and (call.mask is not None or call.bias is not None):  # its partial blocks are stored by key
         mask_blocks = masks.scan(call, job.features, sizes, backward=False, saved=saved).blocks
     elif by_query and mask_blocks and key_lists:
         mask_blocks = mask_blocks._replace(**key_lists._asdict())
@@ -267,5 +265,5 @@ def _wide_pass(job: _Backward, sizes: Sizes, statistics: Tensor, workspace: DsWo
         sizes=heuristics.independent(sizes, tiles.size, units, streamed),
         scales=heuristics.scales(call),
         GRADIENT=gradient,
-        spec=config if recomputes else config._replace(SOFTCAP=False, EXACT_SCALE=False),
+        spec=config if recomputes else config._replace(SOFTCAP=False),
     )

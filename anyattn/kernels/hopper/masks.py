@@ -1,7 +1,8 @@
 """What the Hopper kernels need of a mask beside the scanner's lists: the partial blocks' pairs, and the spoiled keys.
 
-A mask's partial blocks are packed into bits, and ranges are copied to whole blocks of keys. Each pass makes these for
-itself and lets them go, since the bits are an eighth of the mask's size.
+A mask's partial blocks are packed into bits, and ranges are copied to whole blocks of keys. A fixed bias is scanned like
+a mask: blocks in which it is 0 are full, and the partial ones are copied. Each pass makes these for itself and lets
+them go, since even the bits are an eighth of the mask's size.
 """
 
 import math
@@ -48,13 +49,21 @@ def finds_spoiled(call: Call) -> bool:
     return hides and max(call.q.shape[-1], call.v.shape[-1]) <= TILE.value
 
 
+def bias_rows(bias: Tensor) -> int:
+    return TILE.value if arguments.scores(bias).ROWS else 1
+
+
 def can_scan(call: Call) -> bool:
     """Only one of: a mask for all heads, a block mask whose blocks are whole tiles, ranges, or a fixed bias."""
     if sum(x is not None for x in (call.mask, call.block_mask, call.ranges, call.bias)) > 1:
         return False
     if call.bias is not None:
         changes_logits = call.softcap is not None or call.alibi_slopes is not None
-        return not (call.bias_grad or changes_logits) and call.bias.element_size() <= 4
+        return (
+            not (call.bias_grad or changes_logits)
+            and call.bias.element_size() <= 4
+            and arguments.has_whole_rows(call.bias)
+        )
     if call.block_mask is not None:
         return not any(side % TILE.value for side in call.block_mask.block_size)
     if call.ranges is not None:
@@ -70,17 +79,24 @@ def scan(call: Call, features: Features, sizes: Sizes, backward: bool, saved: li
     key_lists, query_lists = mask_blocks.list_blocks(call, found, tile, backward, ascending=True)
     slots = mask_blocks.block_counts(call, 1, tile)[0]
     batch, slot_stride = (call.q.shape[0], slots) if call.packing is None else (1, 1)
-    bits, strides, packed, spoiled = key_lists.data, (0, 0, 0), 0, None
-    if (mask := features.mask) is not None:
-        stored = found.states.data.shape[0], found.states.data.shape[2], slots if mask.KEYS else 1
-        bits, packed = call.q.new_empty((*stored, tile, tile // _WORD.value), dtype=torch.int32), math.prod(stored)
-        strides = stored[1] * stored[2] if stored[0] > 1 else 0, stored[2] if mask.ROWS else 0, int(mask.KEYS > 0)
+    bits, strides, packed, spoiled = key_lists.data, (0, 0, 0, 0), 0, None
+    if (read := features.mask or features.bias) is not None:
+        stored = *found.states.data.shape[:3], slots if read.KEYS else 1
+        if call.bias is None:
+            bits = call.q.new_empty((*stored, tile, tile // _WORD.value), dtype=torch.int32)
+        else:
+            bits = call.bias.new_empty((*stored, bias_rows(call.bias), tile))
+        packed = math.prod(stored)
+        steps = math.prod(stored[1:]), stored[2] * stored[3], stored[3], 1
+        strides = tuple(
+            step if used else 0 for step, used in zip(steps, (stored[0] > 1, read.HEADED, read.ROWS, read.KEYS))
+        )
     elif features.ranges is not None:
         planes = features.ranges.COUNT + (features.positions is not None)
         bits = call.q.new_empty((batch * slots, planes, tile), dtype=torch.int64)
     if finds_spoiled(call):
         spoiled = call.q.new_empty((batch * slots, sizes.kv_heads, tile), dtype=torch.int8)
-    if call.mask is not None or call.ranges is not None:
+    if call.block_mask is None:
         tiles, heads = tile_list(call, "k", tile), 1 if spoiled is None else sizes.kv_heads
         plan_of(call.q).launch(
             _prepare,
@@ -89,7 +105,9 @@ def scan(call: Call, features: Features, sizes: Sizes, backward: bool, saved: li
             spoiled=spoiled,
             k=rows(call.k),
             v=rows(call.v),
-            features=Features(mask, live=found.live, ranges=features.ranges, positions=features.positions),
+            features=Features(
+                features.mask, bias=features.bias, live=found.live, ranges=features.ranges, positions=features.positions
+            ),
             states=found.states,
             table=tiles.table,
             sizes=sizes,
@@ -154,12 +172,30 @@ def range_run(blocks: MaskBlocks, tile: Work, key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def word_of(blocks: MaskBlocks, tile: Work, row: tl.tensor, key: tl.tensor, BY_KEY: tl.constexpr) -> tl.tensor:
-    """Where `MaskBlocks.bits` has the pair of a query and a key."""
+def word_of(
+    blocks: MaskBlocks, tile: Work, row: tl.tensor, key: tl.tensor, spec: Config, BY_KEY: tl.constexpr
+) -> tl.tensor:
+    """Where `MaskBlocks.bits` has the pair of a query and a key, in runs of 32 pairs."""
     stored = tile.sequence * blocks.bits_batch.to(tl.int32) + row // TILE * blocks.bits_row.to(tl.int32)
-    stored += key // TILE * blocks.bits_key.to(tl.int32)
-    line, bit = (key, row) if BY_KEY else (row, key)
-    return (stored * TILE + line % TILE) * (TILE // _WORD) + bit % TILE // _WORD
+    stored += tile.head * blocks.bits_head.to(tl.int32) + key // TILE * blocks.bits_key.to(tl.int32)
+    if spec.BIAS_ROWS == 1:
+        line, bit = stored, key
+    else:
+        line, bit = stored * TILE + (key if BY_KEY else row) % TILE, row if BY_KEY else key
+    return line * (TILE // _WORD) + bit % TILE // _WORD
+
+
+@triton.jit
+def load_bias(blocks: MaskBlocks, word: tl.tensor, rows: tl.tensor, keys: tl.tensor, spec: Config) -> tl.tensor:
+    """The pairs that lie so many queries and keys past a `word_of`. One of the two is a column, and the other a row."""
+    first = blocks.bits + word.to(tl.int64) * _WORD
+    if spec.BIAS_ROWS == 1:
+        values = tl.load(first + keys)
+    elif keys.shape[0] == 1:
+        values = tl.load(first + rows * TILE + keys)
+    else:
+        values = tl.load(first + keys * TILE + rows)
+    return values.to(tl.float32)
 
 
 @triton.jit
@@ -202,23 +238,53 @@ def in_ranges(blocks: MaskBlocks, run: tl.tensor, keys: tl.tensor, queries: tl.t
 
 
 @triton.jit
-def _pack(bits: tl.tensor, mask: Scores, states: Scores, sizes: Sizes, index: tl.tensor, BY_KEY: tl.constexpr) -> None:
-    """A partial block's bits: four words for each query, or for each key."""
-    q_blocks = tl.cdiv(sizes.q_len, TILE) if mask.ROWS > 0 else 1
-    k_blocks = tl.cdiv(sizes.k_len, TILE) if mask.KEYS > 0 else 1
-    batch, row, key, zero = index // k_blocks // q_blocks, index // k_blocks % q_blocks, index % k_blocks, index * 0
-    state = tl.load(states.data + batch * states.batch_stride + row * states.row_stride + key * states.key_stride)
-    if state >= mask_blocks.PARTIAL:
-        block = Work(zero, sizes.q_len, zero, sizes.k_len, batch, key * TILE, zero)
-        words, line, column = bits + index.to(tl.int64) * (4 * TILE), tl.arange(0, _WORD)[:, None], tl.arange(0, TILE)
-        for part in range(TILE // _WORD):
-            at = mask_blocks.strip_of(block, row * TILE + part * _WORD, _WORD, TILE)
-            visible = tl.broadcast_to(scores.element(mask, at) != 0, _WORD, TILE)
-            if BY_KEY:
-                tl.store(words + 4 * column + part, tl.sum(tl.where(visible, 1 << line, 0), 0))
-            else:
-                found = tl.sum(tl.where(visible, 1 << (at.keys % _WORD), 0).reshape(_WORD, 4, _WORD), 2)
-                tl.store(words + 4 * (_WORD * part + line) + tl.arange(0, 4)[None, :], found)
+def _pack(bits: tl.tensor, mask: Scores, block: Work, row: tl.tensor, index: tl.tensor, BY_KEY: tl.constexpr) -> None:
+    """A block's bits: four words for each query, or for each key."""
+    words, line, column = bits + index.to(tl.int64) * (4 * TILE), tl.arange(0, _WORD)[:, None], tl.arange(0, TILE)
+    for part in range(TILE // _WORD):
+        at = mask_blocks.strip_of(block, row + part * _WORD, _WORD, TILE)
+        visible = tl.broadcast_to(scores.element(mask, at) != 0, _WORD, TILE)
+        if BY_KEY:
+            tl.store(words + 4 * column + part, tl.sum(tl.where(visible, 1 << line, 0), 0))
+        else:
+            found = tl.sum(tl.where(visible, 1 << (at.keys % _WORD), 0).reshape(_WORD, 4, _WORD), 2)
+            tl.store(words + 4 * (_WORD * part + line) + tl.arange(0, 4)[None, :], found)
+
+
+@triton.jit
+def _copy_bias(
+    copy: tl.tensor, bias: Scores, block: Work, row: tl.tensor, index: tl.tensor, BY_KEY: tl.constexpr
+) -> None:
+    """Past either end, it hides the pairs."""
+    LINES: tl.constexpr = TILE if bias.ROWS > 0 else 1
+    STRIP: tl.constexpr = _WORD if bias.ROWS > 0 else 1
+    for first in range(0, LINES, STRIP):
+        at = mask_blocks.strip_of(block, row + first, STRIP, TILE)
+        exists = (at.rows < block.q_len - at.row) & (at.keys < block.k_len - at.key)
+        offsets = at.keys * TILE + first + at.rows if BY_KEY and LINES > 1 else (first + at.rows) * TILE + at.keys
+        tl.store(
+            copy + index.to(tl.int64) * (LINES * TILE) + offsets,
+            tl.where(exists, scores.element(bias, at), -scores.INFINITY),
+        )
+
+
+@triton.jit
+def _store_if_partial(
+    bits: tl.tensor, x: Scores, states: Scores, sizes: Sizes, index: tl.tensor, BY_KEY: tl.constexpr
+) -> None:
+    q_blocks, k_blocks = (
+        tl.cdiv(sizes.q_len, TILE) if x.ROWS > 0 else 1,
+        tl.cdiv(sizes.k_len, TILE) if x.KEYS > 0 else 1,
+    )
+    planes, zero = sizes.heads if x.HEADED else 1, index * 0
+    plane, row, key = index // k_blocks // q_blocks, index // k_blocks % q_blocks, index % k_blocks
+    block = Work(zero, sizes.q_len, zero, sizes.k_len, plane // planes, key * TILE, plane % planes)
+    own = states.data + block.sequence * states.batch_stride + block.head * states.head_stride
+    if tl.load(own + row * states.row_stride + key * states.key_stride) >= mask_blocks.PARTIAL:
+        if x.data.dtype.element_ty.is_floating():  # type: ignore[attr-defined]
+            _copy_bias(bits, x, block, row * TILE, index, BY_KEY)
+        else:
+            _pack(bits, x, block, row * TILE, index, BY_KEY)
 
 
 @triton.jit
@@ -265,11 +331,13 @@ def _prepare(
     slot_stride: tl.tensor,
     BY_KEY: tl.constexpr,
 ) -> None:
-    """The first `packed` programs each take a block of a mask, and the others a tile of keys for one of `heads`."""
+    """The first `packed` programs each take a block of a mask or a bias, and the others a tile of keys for one of `heads`."""
     sizes, program = scheduler.as_int32(sizes), tl.program_id(0)
     if program < packed:
         if features.mask is not None:
-            _pack(bits, features.mask, states, sizes, program, BY_KEY)
+            _store_if_partial(bits, features.mask, states, sizes, program, BY_KEY)
+        elif features.bias is not None:
+            _store_if_partial(bits, features.bias, states, sizes, program, BY_KEY)
     else:
         index, head = (program - packed) // heads, (program - packed) % heads
         tile = work(table, sizes.q_len, sizes.k_len, tl.cdiv(sizes.k_len, TILE), index, 1, TILE, False, 2**30)

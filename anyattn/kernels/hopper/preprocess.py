@@ -1,4 +1,8 @@
-"""The pass before the backward: each query's LSE, `delta = out . grad_out` and dropout noise, laid out for TMA."""
+"""The pass before the backward: each query's LSE, `delta = out . grad_out` and dropout noise, laid out for TMA.
+
+A block's LSEs are in base 2, so that a weight's exponent is one fma. That is as exact as a float32 logit while they are
+moderate. If any is large they stay natural, and the lowest bit of the block's first delta says so.
+"""
 
 import triton
 import triton.language as tl
@@ -37,7 +41,6 @@ def preprocess(
     sizes: Sizes,
     counter_count: tl.tensor,
     M: tl.constexpr,
-    BASE_2: tl.constexpr,
 ) -> None:
     """Also clears the counters, and the gradient of blocks that see no key. `sink_parts` has a number per program."""
     sizes, program, offset = scheduler.as_int32(sizes), tl.program_id(0), tl.arange(0, M)
@@ -60,14 +63,12 @@ def preprocess(
         delta += memory.row_dots(memory.load(out, tokens, head, True), memory.load(grad_out, tokens, head, True))
         run = scheduler.first_run(table, sizes, block.sequence, block.q_start, head)
         at, in_run = pointers(statistics, run, row + offset, noise), offset // RUN * RUN < block.q_len - row
-        stored_lse, stored_delta = row_lse, delta if noise is None else delta / noise.scale
-        if BASE_2:
-            is_large = tl.max(((tl.abs(row_lse) > _MODERATE) & (row_lse < INFINITY)).to(tl.int32), 0)
-            stored_lse = tl.where(is_large != 0, row_lse, row_lse * LOG2E)
-            flagged = (stored_delta.to(tl.int32, bitcast=True) & -2 | is_large).to(tl.float32, bitcast=True)
-            stored_delta = tl.where(offset == 0, flagged, stored_delta)
-        tl.store(at + LSE * RUN, stored_lse, in_run)
-        tl.store(at + DELTA * RUN, stored_delta, in_run)
+        is_large = tl.max(((tl.abs(row_lse) > _MODERATE) & (row_lse < INFINITY)).to(tl.int32), 0)
+        words = (delta if noise is None else delta / noise.scale).to(tl.int32, bitcast=True)
+        tl.store(at + LSE * RUN, tl.where(is_large != 0, row_lse, row_lse * LOG2E), in_run)
+        tl.store(
+            at + DELTA * RUN, tl.where(offset == 0, words & -2 | is_large, words).to(tl.float32, bitcast=True), in_run
+        )
         if noise is not None:
             drawn = additive.query_noise(noise, block.sequence, tokens.start + offset, head)
             tl.store(at + NOISE * RUN, drawn.to(tl.float32, bitcast=True), in_run)

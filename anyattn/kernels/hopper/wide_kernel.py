@@ -187,6 +187,7 @@ def _consume_workspace(
 def _weights(
     x: gl.tensor,
     row_lse: gl.tensor,
+    is_large: gl.tensor,
     visit: gl.tuple,
     given: _Given,
     walk: _Walk,
@@ -209,13 +210,15 @@ def _weights(
         edges = gap - sizes.right, gap + sizes.left, ROWS if given.workspace is None else tile.k_len - own, ROWS
     if spec.RANGES:
         words = masks.range_run(blocks, tile, key), at.keys, at.query + at.queries
+    elif spec.BIAS_ROWS:
+        words = masks.word_of(blocks, tile, query, key, spec, GRADIENT != QUERIES), at.queries, at.keys
     elif spec.BITS:
-        word = gl.where(partial, masks.word_of(blocks, tile, query, key, GRADIENT != QUERIES), -1)
+        word = gl.where(partial, masks.word_of(blocks, tile, query, key, spec, GRADIENT != QUERIES), -1)
         words = wgmma.load_bits(blocks.bits, word, 0, 0, 1, ROWS)
     else:
         words = None
     return weights.recompute(
-        x, row_lse, False, None, (), given.terms, at, edges, blocks, words, partial, given.scales, spec, DTYPE
+        x, row_lse, is_large, None, (), given.terms.gains, at, edges, blocks, words, partial, given.scales, spec, DTYPE
     )
 
 
@@ -252,6 +255,10 @@ def _consume(
             senders = walk.steps
         numbers, exists = pointers(given.statistics, run, row, dropout), (row < tile.q_len) & (senders > 0)
         row_lse, delta = gl.load(numbers + LSE * RUN, exists, float("inf")), gl.load(numbers + DELTA * RUN, exists, 0.0)
+        first_delta = gl.load(
+            pointers(given.statistics, run, own, dropout) + DELTA * RUN, (own < tile.q_len) & (senders > 0), 0.0
+        )
+        is_large = first_delta.to(gl.int32, bitcast=True) & 1 != 0
         if dropout is not None:
             drawn = gl.load(numbers + NOISE * RUN, exists, 0.0).to(gl.int32, bitcast=True)
     else:
@@ -262,7 +269,7 @@ def _consume(
         first, second = stage(shared.first.buffers, n), stage(shared.second.buffers, n)
         wait(shared.first.full, n)
         if GRADIENT == VALUES:  # behind the matmul, this would wait for it to have read its operands
-            row_lse = weights.statistic(statistics, LSE, 0, spec)
+            row_lse, is_large = weights.statistic(statistics, LSE, 0, spec), weights.has_large_logits(statistics, spec)
         else:
             wait(shared.second.full, n)
             grad_weights = heads.start_scores(
@@ -286,11 +293,11 @@ def _consume(
                 delta = weights.statistic(statistics, DELTA, 0, spec)
             grad_kept -= delta
         if GRADIENT == KEYS:
-            row_lse = weights.statistic(statistics, LSE, 0, spec)
+            row_lse, is_large = weights.statistic(statistics, LSE, 0, spec), weights.has_large_logits(statistics, spec)
         x = warpgroup_mma_wait(0, deps=[scores])
         if GRADIENT == VALUES:
             release(shared.first, n)
-        kept, sloped = _weights(x, row_lse, visit, given, walk, grad.dtype, GRADIENT, spec, HALF)
+        kept, sloped = _weights(x, row_lse, is_large, visit, given, walk, grad.dtype, GRADIENT, spec, HALF)
         if GRADIENT == VALUES:
             wait(shared.second.full, n)
         left = wgmma.operand(
@@ -317,9 +324,11 @@ def _consume_both(
         visit, statistics = _visit(walk, given, n, KEYS), stage(shared.statistics, n)
         q, grad_out = stage(shared.first.buffers, n), stage(shared.second.buffers, n)
         wait(shared.first.full, n)
-        row_lse = weights.statistic(statistics, LSE, 0, spec)
+        row_lse, is_large = weights.statistic(statistics, LSE, 0, spec), weights.has_large_logits(statistics, spec)
         scores = heads.start_scores(_own(shared.own[0], given, walk, visit[0], HALF), q, spec.HEAD_WIDTH)
-        kept = _weights(warpgroup_mma_wait(0, deps=[scores]), row_lse, visit, given, walk, DTYPE, KEYS, spec, HALF)[0]
+        kept = _weights(
+            warpgroup_mma_wait(0, deps=[scores]), row_lse, is_large, visit, given, walk, DTYPE, KEYS, spec, HALF
+        )[0]
         kept = wgmma.operand(kept, DTYPE, grad_v[0].shape[1])
         wait(shared.second.full, n)
         grad_weights = heads.start_scores(_own(shared.own[1], given, walk, visit[0], HALF), grad_out, spec.VALUE_WIDTH)

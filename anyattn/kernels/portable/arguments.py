@@ -232,13 +232,16 @@ def padded_scores(like: Tensor, zeroed: bool = False) -> Scores:
     return scores(padded.narrow(3, 0, keys))._replace(ALIGN=_SCORE_VECTOR)
 
 
-def aligned_scores(x: Tensor) -> Scores:
-    """A mask or a bias, copied if its rows are not whole vectors, so that every length runs the same kernels.
+def has_whole_rows(x: Tensor) -> bool:
+    """Whether they are contiguous and do not overlap. A copy of others could be far larger than their memory."""
+    found = scores(x)
+    return found.CONTIGUOUS and not 0 < found.row_stride < x.shape[3]
 
-    Rows that are not contiguous, or that overlap, stay as they are: a copy could be far larger than their memory.
-    """
+
+def aligned_scores(x: Tensor) -> Scores:
+    """A mask or a bias, copied if its rows are not whole vectors, so that every length runs the same kernels."""
     found, keys = scores(x), x.shape[3]
-    if not found.CONTIGUOUS or 0 < found.row_stride < keys:
+    if not has_whole_rows(x):
         return found
     if (found.batch_stride | found.head_stride | found.row_stride | keys | x.data_ptr()) % _SCORE_VECTOR == 0:
         return found._replace(ALIGN=_SCORE_VECTOR)

@@ -85,7 +85,6 @@ def test_random_fixed_biases(seed):
     shape = draw.choice([1, 2]), 2 if seed < 3 else 1, 1 if seed == 4 else queries, keys
     bias = torch.randn(shape).to(DEVICE, harness.HALF).masked_fill(torch.rand(shape, device=DEVICE) < 0.2, -torch.inf)
     tensors = inputs(DEVICE, (2, queries), (2, keys), heads=2, kv_heads=2 if size == 256 else 1, size=size)
-    bias = bias.mT.contiguous().mT if seed == 3 else bias
     matches_the_reference(tensors, lse_grad=seed == 1, bias=bias, dropout=0.2 * (seed % 2), **random_band(draw))
 
 

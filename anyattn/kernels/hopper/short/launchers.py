@@ -1,5 +1,6 @@
 """Launches the short-sequence kernels."""
 
+import math
 from typing import Any
 
 import torch
@@ -66,7 +67,10 @@ def _config(call: Call, pack_gqa: int, backward: bool) -> Config:
     long_code = (
         left or right or call.bias is not None or call.alibi_slopes is not None or (backward and call.dropout > 0)
     )  # more would miss its cache
-    return heuristics.config(call, backward)._replace(PACK_GQA=pack_gqa, LEFT=left, RIGHT=right, NARROW=not long_code)
+    is_exact = backward and math.frexp(call.softcap or call.scale)[0] == 0.5
+    return heuristics.config(call)._replace(
+        PACK_GQA=pack_gqa, BIAS_ROWS=0, EXACT_SCALE=is_exact, LEFT=left, RIGHT=right, NARROW=not long_code
+    )
 
 
 def _noise(call: Call) -> Dropout | None:
