@@ -80,17 +80,15 @@ def _is_batch_blind(traits: Traits) -> bool:
 
 
 def _is_narrow_model(traits: Traits) -> bool:
-    return _is_batch_blind(traits) and traits.heads * traits.head_size <= 512
+    """But not in a batch that keeps the device busy, unless its sequences' bits must not depend on each other."""
+    width = traits.heads * traits.head_size
+    return _is_batch_blind(traits) and width <= 512 and (traits.deterministic or traits.q_length * width < 2**23)
 
 
 def _has_few_queries(traits: Traits) -> bool:
     queries = traits.q_length * (traits.sequences if traits.layout == "dense" else 1)
     short = queries < 128 * traits.sequences and not traits.bias_grad  # for which the others take a pass more
     return not _is_batch_blind(traits) and (short or queries * traits.heads < 2**14)
-
-
-def _has_small_alibi(traits: Traits) -> bool:
-    return traits.alibi_slopes and _size(traits) <= 64
 
 
 def _trains_wide_float32(traits: Traits) -> bool:
@@ -103,11 +101,10 @@ def _cudnn_beats_triton(traits: Traits) -> bool:
 
 
 def _cudnn_beats_hopper(traits: Traits) -> bool:
-    """Above head size 128 the kernels work at 256, and their backward wins more often than their forward."""
-    if 128 < _size(traits) <= 192:
-        ours = traits.training and traits.k_length <= 1024
-    else:
-        ours = _size(traits) > 192 and (traits.training or not traits.causal or traits.k_length > 2048)
+    """Above head size 128 our backward wins, but the forward alone only on some calls."""
+    ours = (traits.training and _size(traits) > 128) or (
+        _size(traits) > 192 and (not traits.causal or traits.k_length > 2048)
+    )
     return _cudnn_beats_triton(traits) and not ours
 
 
@@ -118,7 +115,8 @@ def _h100_seconds(call: Call) -> tuple[float, float]:
 
 
 def _is_host_bound_on_h100(call: Call) -> bool:
-    return max(_h100_seconds(call)) < (60e-6 if call.mask is None else 150e-6)  # a mask's scan costs us more launches
+    """With its backward, torch's kernel then takes about as long as our Python."""
+    return max(_h100_seconds(call)) < 30e-6
 
 
 def _cudnn_keeps_up_on_h100(call: Call) -> bool:
@@ -127,14 +125,13 @@ def _cudnn_keeps_up_on_h100(call: Call) -> bool:
         return False
     computing, moving = _h100_seconds(call)
     computing /= 2 if call.right == 0 else 1
-    return computing < 150e-6 and moving < 60e-6 if call.training else max(computing, moving) < 600e-6
+    return computing < 80e-6 and moving < 40e-6 if call.training else max(computing, moving) < 600e-6
 
 
 _HOPPER = Policy(
     (
         Rule("hopper", _is_narrow_model, ("triton",), "narrow models are bound by the host, where it costs more"),
         Rule("hopper", _has_few_queries, ("triton",), "few queries do not fill its tiles"),
-        Rule("hopper", _has_small_alibi, ("triton",), "is slower with ALiBi up to head size 64"),
         Rule("hopper", _cudnn_beats_hopper, ("cudnn",), "cuDNN is faster at this head size and length"),
         Rule("triton", _cudnn_beats_triton, ("cudnn",), "cuDNN is faster at this head size and length"),
         Rule("triton", _trains_wide_float32, ("efficient",), "its float32 backward is slower above head size 64"),

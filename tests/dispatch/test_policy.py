@@ -37,9 +37,15 @@ def served_by(monkeypatch):
 
 @pytest.mark.parametrize("rules", [HOPPER, BLACKWELL, OTHER])
 @pytest.mark.parametrize("size", [32, 64, 128, 192])
-def test_packed_routes_do_not_depend_on_lengths(served_by, rules, size):
+def test_deterministic_packed_routes_do_not_depend_on_lengths(served_by, rules, size):
     batches = [1], [3] * 5000, [60_000, 9]
-    assert len({served_by(rules, call((sum(n),), size, packing=aa.Packing.from_lengths(n))) for n in batches}) == 1
+    calls = [call((sum(n),), size, packing=aa.Packing.from_lengths(n), deterministic=True) for n in batches]
+    assert len({served_by(rules, one) for one in calls}) == 1
+
+
+def test_a_narrow_model_leaves_the_hopper_kernels_only_in_a_small_batch(served_by):
+    calls = [call((n,), 32, packing=aa.Packing.from_lengths([n])) for n in (300, 60_000)]
+    assert [served_by(HOPPER, one) for one in calls] == ["triton", "hopper"]
 
 
 @pytest.mark.parametrize("rules", [HOPPER, BLACKWELL, OTHER])
@@ -52,7 +58,7 @@ def test_ragged_batches_never_reach_cudnn(served_by, rules, lacking):
 
 
 def test_cudnn_serves_settled_shapes_only_where_torch_trusts_it(served_by):
-    wide = call((8, 4096), 192)
+    wide = call((8, 4096), 192, training=False)
     assert [served_by(rules, wide) for rules in (HOPPER, BLACKWELL, OTHER)] == ["cudnn", "cudnn", "torch_flash"]
 
 

@@ -24,8 +24,9 @@ class Config(NamedTuple):
     BITS: bool = False  # or it holds a mask's bits
     BIAS_ROWS: int = 0  # or blocks of a bias with so many rows: 1, or TILE
     FUSED: bool = False  # the forward's exponent: see `softmax`
-    # Only the short-sequence kernels read these.
     EXACT_SCALE: bool = False  # a power of two, so that a logit needs no rounding of its own
+    OVERLAP: bool = False
+    # Only the short-sequence kernels read these.
     LEFT: bool = False  # the band is bounded on this side
     RIGHT: bool = False
     NARROW: bool = False  # a last block that is at most half full has code of its own

@@ -54,19 +54,22 @@ def _state(shared: Shared, c: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _start_queries(k: gl.shared_memory_descriptor, shared: Shared, n: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
+def _start_queries(
+    k: gl.shared_memory_descriptor, shared: Shared, n: gl.tensor, spec: Config, HALF: gl.constexpr
+) -> gl.tensor:
     """This warpgroup's piece of step `n`'s query gradient, from both warpgroups' score gradients."""
     grad_scores = stage(shared.grad_scores, n)
     if k.shape[1] == ROWS:
         pending = wgmma.start(grad_scores.slice(HALF * ROWS, ROWS, 1).permute((1, 0)), k)
     else:
-        pending = wgmma.start(grad_scores.permute((1, 0)), k.slice(HALF * ROWS, ROWS, 1))
+        WIDTH: gl.constexpr = spec.HEAD_WIDTH - ROWS if HALF == 1 and spec.HEAD_WIDTH > ROWS else ROWS
+        pending = wgmma.start(grad_scores.permute((1, 0)), k.slice(HALF * ROWS, WIDTH, 1))
     return pending
 
 
 @gluon.jit
-def _place(shared: Shared, c: gl.tensor, HALF: gl.constexpr, CHUNK: gl.constexpr) -> Place:
-    query, key, head, sequence = pipeline.read_message(shared.commands, c)[4:]
+def _place(where: gl.tuple, HALF: gl.constexpr, CHUNK: gl.constexpr) -> Place:
+    query, key, head, sequence = where
     queries, keys = wgmma.column_index(ROWS)[None, :], wgmma.row_index(ROWS)[:, None]
     return Place(sequence, head, query + CHUNK * ROWS, queries, key + HALF * ROWS, keys)
 
@@ -96,14 +99,14 @@ def _step(
     k, v = pipeline.resident(shared.k.buffers, t, n), pipeline.resident(shared.v.buffers, t, n)
     wait(shared.q.full, n)
     running: gl.tuple = ()
+    where = pipeline.read_message(shared.commands, c)[4:]
     for chunk in gl.static_range(CHUNKS):
+        at = _place(where, HALF, chunk) if len(where) > 0 else None
         q, grad_out = paired(shared.q, n, 0).slice(chunk * ROWS, ROWS), paired(shared.q, n, 1).slice(chunk * ROWS, ROWS)
         statistics = stage(shared.statistics, n)
         if CHUNKS == 1:  # behind the matmuls, these would wait for both to have read their operands
             state, low, high, word = pipeline.read_message(shared.commands, c)[:4]
             row_lse = weights.statistic(statistics, LSE, 0, spec)
-        is_large = weights.has_large_logits(statistics, spec)
-        at = _place(shared, c, HALF, chunk) if shared.commands.shape[1] > 4 else None
         scores = heads.start_scores(k.slice(HALF * ROWS, ROWS), q, spec.HEAD_WIDTH)
         grad_weights = heads.start_scores(v.slice(HALF * ROWS, ROWS), grad_out, spec.VALUE_WIDTH)
         if CHUNKS > 1:
@@ -128,7 +131,6 @@ def _step(
         kept, sloped = weights.recompute(
             x,
             row_lse,
-            is_large,
             alibi,
             weights.noise_of(statistics, chunk * ROWS, key_noise, spec),
             given.terms.gains,
@@ -156,7 +158,7 @@ def _step(
         if CHUNKS == 1 and not FIRST:
             wait(shared.grad_scores_full, n - 1)
         if chunk == CHUNKS - 1 and not FIRST:
-            grad_q = _start_queries(k, shared, n - 1, HALF)
+            grad_q = _start_queries(k, shared, n - 1, spec, HALF)
         values = heads.accumulate(kept, grad_out, accs[K_PARTS:], spec.VALUE_WIDTH)
         running = heads.accumulate(passed, q, accs[:K_PARTS], spec.HEAD_WIDTH) + values + (kept, passed)
         if chunk < CHUNKS - 1 and not FIRST:
@@ -175,14 +177,16 @@ def _step(
 
 
 @gluon.jit
-def _idle_step(counts: _Counts, behind: gl.tensor, scales: Scales, shared: Shared, staging: Staging) -> gl.tuple:
+def _idle_step(
+    counts: _Counts, behind: gl.tensor, scales: Scales, shared: Shared, staging: Staging, spec: Config
+) -> gl.tuple:
     """`_step` of the second warpgroup, when no query sees its keys."""
     t, n, m, c = counts
     k, state = pipeline.resident(shared.k.buffers, t, n), pipeline.read_message(shared.commands, c)[0]
     wait(shared.q.full, n)
     release(shared.q, n)
     wait(shared.grad_scores_full, n - 1)
-    grad_q = _start_queries(k, shared, n - 1, 1)
+    grad_q = _start_queries(k, shared, n - 1, spec, 1)
     stage(shared.grad_scores, n).slice(ROWS, ROWS).store(wgmma.zeros(ROWS).to(k.dtype))
     reduction.fill(staging, m - 1, behind, warpgroup_mma_wait(0, deps=[grad_q]), scales.gradient, k.dtype)
     reduction.dispatch(staging)
@@ -240,7 +244,7 @@ def _consume(
         if stepping:
             key_noise: gl.tuple = ()
             if given.terms.noise is not None:
-                at, noise = _place(shared, c, HALF, 0), given.terms.noise
+                at, noise = _place(pipeline.read_message(shared.commands, c)[4:], HALF, 0), given.terms.noise
                 key_noise = additive.key_noise(noise, at.sequence, at.key, at.keys), noise.threshold
             wait(shared.v.full, t)
             wait(shared.k.full, t)
@@ -267,11 +271,11 @@ def _consume(
                 if IDLES:
                     while state & IDLE != 0:
                         n, m, c = n + 1, m + 1, c + 1
-                        behind, state = _idle_step(_Counts(t, n, m, c), behind, scales, shared, staging)
+                        behind, state = _idle_step(_Counts(t, n, m, c), behind, scales, shared, staging, spec)
             release(shared.v, t)
             wait(shared.grad_scores_full, n)
-            grad_q = _start_queries(pipeline.resident(shared.k.buffers, t, n), shared, n, HALF)
-            piece = warpgroup_mma_wait(0, deps=[grad_q])
+            grad_q = _start_queries(pipeline.resident(shared.k.buffers, t, n), shared, n, spec, HALF)
+            piece = wgmma.widened(warpgroup_mma_wait(0, deps=[grad_q]), ROWS)
             release(shared.k, t)
             t, n, c = t + 1, n + 1, c + 1
         results = heads.joined(accs[:K_PARTS], D), heads.joined(accs[K_PARTS:], D)

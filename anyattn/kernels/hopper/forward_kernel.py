@@ -152,6 +152,7 @@ def _advance(
 @gluon.jit
 def _store_lse(
     lse: gl.tensor,
+    gains: gl.tensor,
     sinks: gl.tensor,
     split: SplitKV,
     sizes: Sizes,
@@ -167,13 +168,16 @@ def _store_lse(
     """Stores the rows' LSE, and gives what their accumulators are multiplied by."""
     row = wgmma.row_index(spec.BLOCK)
     token, head = at.token + row // spec.PACK_GQA, at.head + row % spec.PACK_GQA
-    factor, row_lse = softmax.finish(row_max, row_sum, sinks, head, scale, spec.FUSED, DTYPE)
+    factor, row_lse, gain = softmax.finish(row_max, row_sum, sinks, head, scale, spec.FUSED, DTYPE)
     if PACKED:
         gl.store(lse + head * sizes.q_len + (token - FAR + at.outer), row_lse, token < FAR)
     elif split is not None and at.outer < 0:
         gl.store(split.lses + ~at.outer * TILE + HALF * ROWS + row, row_lse)
     else:
-        gl.store(lse + (at.outer * sizes.heads + head) * sizes.q_len + token, row_lse, token < sizes.q_len)
+        index = (at.outer * sizes.heads + head) * sizes.q_len + token
+        gl.store(lse + index, row_lse, token < sizes.q_len)
+        if gains is not None:
+            gl.store(gains + index, gain, token < sizes.q_len)
     return factor
 
 
@@ -193,6 +197,7 @@ def _store(
 def _consume(
     out: tma.tensor_descriptor,
     lse: gl.tensor,
+    gains: gl.tensor,
     sinks: gl.tensor,
     mask_blocks: MaskBlocks,
     terms: Terms,
@@ -235,7 +240,7 @@ def _consume(
                 scores, values = _start_scores(q, shared, n + 1, spec), _start_values(weights, shared, n, acc, spec)
                 x, noise = _scores(scores, terms, scales, shared, n + 1, spec, HALF, LATER, False)
                 weights, acc, row_max, row_sum = _advance(
-                    x, noise, weights, values, row_max, row_sum, scale, shared, n, spec, False
+                    x, noise, weights, values, row_max, row_sum, scale, shared, n, spec, spec.OVERLAP
                 )
                 n += 1
             clear = gl.to_tensor(0)
@@ -244,7 +249,19 @@ def _consume(
         tile, q = pipeline.read_message(shared.tile_messages, t + 1), paired(shared.q, t + 1, HALF)
         scores, values = _start_scores(q, shared, n + 1, spec), _start_values(weights, shared, n, acc, spec)
         factor = _store_lse(
-            lse, sinks, split, sizes, at, row_max, row_sum, scale, spec, HALF, len(out.block_shape) == 5, out.dtype
+            lse,
+            gains,
+            sinks,
+            split,
+            sizes,
+            at,
+            row_max,
+            row_sum,
+            scale,
+            spec,
+            HALF,
+            len(out.block_shape) == 5,
+            out.dtype,
         )
         x, noise, clear = _masked_scores(scores, mask_blocks, terms, scales, shared, n + 1, spec, HALF, LATER)
         x, row_max, row_sum = softmax.weigh(x, softmax.begin(spec.BLOCK)[0], scale, spec.FUSED)
@@ -272,6 +289,7 @@ def attention_forward(
     v: tma.tensor_descriptor,
     out: tma.tensor_descriptor,
     lse: gl.tensor,
+    gains: gl.tensor,
     sinks: gl.tensor,
     table: gl.tensor,
     counter: gl.tensor,
@@ -306,8 +324,8 @@ def attention_forward(
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_consume, (out, lse, sinks, mask_blocks, terms, split, sizes, scales, shared, upper, spec, _UPPER)),
-            (_consume, (out, lse, sinks, mask_blocks, terms, split, sizes, scales, shared, lower, spec, _LOWER)),
+            (_consume, (out, lse, gains, sinks, mask_blocks, terms, split, sizes, scales, shared, upper, spec, _UPPER)),
+            (_consume, (out, lse, gains, sinks, mask_blocks, terms, split, sizes, scales, shared, lower, spec, _LOWER)),
             (forward_producer.produce, (q, k, v, mask_blocks, sizes, shared, queue, spec)),
             (
                 forward_producer.schedule,

@@ -48,7 +48,7 @@ def _width(size: int) -> int:
     return sum(head_parts(size, 16)) if size > 32 else 32
 
 
-def config(call: Call) -> Config:
+def config(call: Call, backward: bool) -> Config:
     return Config(
         SOFTCAP=call.softcap is not None,
         HEAD_WIDTH=_width(call.q.shape[-1]),
@@ -57,6 +57,7 @@ def config(call: Call) -> Config:
         POSITIONS=call.is_tree and call.left is not None,
         SPOILED=masks.finds_spoiled(call),
         BITS=call.mask is not None,
+        EXACT_SCALE=backward and math.frexp(call.softcap or call.scale)[0] == 0.5,
         BIAS_ROWS=0 if call.bias is None else masks.bias_rows(call.bias),
     )
 

@@ -31,7 +31,7 @@ from anyattn.kernels.portable.arguments import Features, features, rows, scores,
 
 _ROWS, _TILE = ROWS.value, TILE.value
 _MOST_PACKED_HEADS = 16
-_MOST_SUMMED_COLUMNS = 320  # of dk and dv together, in a warpgroup's registers
+OVERLAP = False
 
 
 def serves(call: Call) -> bool:
@@ -58,6 +58,7 @@ def forward(call: Call, sizes: Sizes) -> Attended:
     least = heuristics.causal_tokens(call, num_sms, pack_gqa)
     sizes = heuristics.independent(sizes, tiles.size, sizes.heads // pack_gqa, streamed, least)
     out, lse = empty_output(call.q, v.shape[-1]), empty_lse(q, torch.float32)
+    gains = renormalize.allocate(call)
     split = split_kv.allocate(call, sizes, block, num_sms)
     plan_of(q).launch(
         forward_kernel.attention_forward,
@@ -67,6 +68,7 @@ def forward(call: Call, sizes: Sizes) -> Attended:
         v=blocks_of(v, block, value_size),
         out=blocks_of(out, _ROWS // pack_gqa, min(value_size, 128), pack_gqa),
         lse=lse,
+        gains=gains,
         sinks=None if call.sinks is None else call.sinks.contiguous(),
         table=tiles.table,
         counter=lse.new_zeros(1, dtype=torch.int32),
@@ -76,11 +78,13 @@ def forward(call: Call, sizes: Sizes) -> Attended:
         split=split,
         sizes=sizes,
         scales=heuristics.scales(call),
-        spec=heuristics.config(call)._replace(BLOCK=block, PACK_GQA=pack_gqa, FUSED=call.bias is None),
+        spec=heuristics.config(call, backward=False)._replace(
+            OVERLAP=OVERLAP, BLOCK=block, PACK_GQA=pack_gqa, FUSED=call.bias is None
+        ),
     )
     if split:
         split_kv.join(split, out, lse, sizes, pack_gqa)
-    return Attended(out, lse, scanned.saved if call.training else None)
+    return Attended(out, lse, renormalize.saved_with(scanned.saved, gains) if call.training else None)
 
 
 class _Backward(NamedTuple):
@@ -151,7 +155,7 @@ def backward(call: Call, sizes: Sizes, attended: Attended, grad_out: Tensor, gra
     grads = [empty_output(x, x.shape[-1]) for x in (call.q, call.k, call.v)]
     q, k, v = map(with_aligned_rows, call[:3])
     call, given = call._replace(q=q, k=k, v=v), features(call)
-    terms = Terms(given.slopes, given.dropout, renormalize.gains(call, sizes, attended.lse))
+    terms = Terms(given.slopes, given.dropout, renormalize.gains(call, sizes, attended))
     scanned = masks.scan(call, given, sizes, backward=True, saved=attended.saved)
     job = _Backward(call, attended, with_aligned_rows(grad_out), grad_lse, grads, given, terms, scanned)
     grad_sinks = _wide_passes(job, sizes) if size == 256 else _one_pass(job, sizes, size)
@@ -187,7 +191,7 @@ def _one_pass(job: _Backward, sizes: Sizes, size: int) -> Tensor | None:
         sizes=sizes,
         split=split,
         scales=heuristics.scales(call),
-        spec=heuristics.config(call)._replace(BLOCK=block),
+        spec=heuristics.config(call, backward=True)._replace(BLOCK=block),
     )
     dq_sums.launch(call, sizes, block, key_lists, slots, job.grads[0])
     return grad_sinks
@@ -210,8 +214,9 @@ def _wide_passes(job: _Backward, sizes: Sizes) -> Tensor | None:
 
 
 def _key_passes(call: Call) -> tuple[Any, ...]:
-    config = heuristics.config(call)
-    fit = config.HEAD_WIDTH + config.VALUE_WIDTH <= _MOST_SUMMED_COLUMNS and call.softcap is None and not call.dropout
+    """With wider heads or more options, one pass would spill and be slower than two."""
+    config = heuristics.config(call, backward=True)
+    fit = config.HEAD_WIDTH <= 192 and config.VALUE_WIDTH <= 128 and call.softcap is None and not call.dropout
     return (wide_kernel.KEYS_AND_VALUES,) if fit else (wide_kernel.VALUES, wide_kernel.KEYS)
 
 
@@ -241,7 +246,7 @@ def _wide_pass(job: _Backward, sizes: Sizes, statistics: Tensor, workspace: DsWo
     size, value_size = heuristics.padded_sizes(call)
     tiles, units = tile_list(call, "q" if by_query else "k", _TILE), sizes.heads if by_query else sizes.kv_heads
     streamed = 2 * (size + value_size) * (1 / sizes.group if by_query else sizes.group)
-    config = heuristics.config(call)
+    config = heuristics.config(call, backward=True)
     mask_blocks, key_lists, saved, _ = job.scanned
     if by_query and (call.mask is not None or call.bias is not None):  # its partial blocks are stored by key
         mask_blocks = masks.scan(call, job.features, sizes, backward=False, saved=saved).blocks
@@ -265,5 +270,5 @@ def _wide_pass(job: _Backward, sizes: Sizes, statistics: Tensor, workspace: DsWo
         sizes=heuristics.independent(sizes, tiles.size, units, streamed),
         scales=heuristics.scales(call),
         GRADIENT=gradient,
-        spec=config if recomputes else config._replace(SOFTCAP=False),
+        spec=config if recomputes else config._replace(SOFTCAP=False, EXACT_SCALE=False),
     )

@@ -19,6 +19,7 @@ from anyattn.core.call import Call
 from anyattn.kernels.common.tiles import Work, tile_list, work
 from anyattn.kernels.hopper import primitives, scheduler, wgmma
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Config, MaskBlocks, Sizes
+from anyattn.kernels.launch import cdiv
 from anyattn.kernels.plan import plan_of
 from anyattn.kernels.portable import arguments, mask_blocks, memory, scores
 from anyattn.kernels.portable.arguments import BlockLists, Features, Rows, Scores, rows
@@ -128,15 +129,22 @@ def without_hidden_keys(call: Call, scanned: Scanned) -> Call:
     """Above head size 128 no warp has room to clear spoiled keys, so the kernels get copies without any hidden ones."""
     if scanned.live is None or finds_spoiled(call):
         return call
-    live, copies = scanned.live.data.narrow(3, 0, call.k.shape[-3]), [x.new_empty(x.shape) for x in call[1:3]]
-
-    def clear(k_copy: Tensor, v_copy: Tensor, k: Tensor, v: Tensor, live: Tensor) -> None:
-        shown, zero = (live != 0).view(*live.shape[: k.dim() - 3], -1, 1, 1), k.new_zeros(())
-        torch.where(shown, k, zero, out=k_copy)
-        torch.where(shown, v, zero, out=v_copy)
-
-    plan_of(call.q).apply(clear, *copies, call.k, call.v, live)
+    copies, length = [x.new_empty(x.shape) for x in call[1:3]], call.k.shape[-3]
+    for x, copy in zip(call[1:3], copies):
+        programs = x.shape[:-3].numel() * cdiv(length, _WORD.value) * x.shape[-2]
+        plan_of(x).launch(
+            _copy_live, (programs,), x=rows(x), copy=rows(copy), live=scanned.live, length=length, heads=x.shape[-2]
+        )
     return call._replace(k=copies[0], v=copies[1])
+
+
+@triton.jit
+def _copy_live(x: Rows, copy: Rows, live: Scores, length: tl.tensor, heads: tl.tensor) -> None:
+    index, head, offset = tl.program_id(0) // heads, tl.program_id(0) % heads, tl.arange(0, _WORD)
+    batch, first = index // tl.cdiv(length, _WORD), index % tl.cdiv(length, _WORD) * _WORD
+    seen = tl.load(live.data + batch * live.batch_stride + first + offset, offset < length - first, 0) != 0
+    block = memory.load(x, memory.Tokens(batch, first, offset, seen), head, True)
+    memory.store(copy, block, 1.0, memory.Tokens(batch, first, offset, offset < length - first), head, 0)
 
 
 @triton.jit

@@ -1,8 +1,4 @@
-"""The pass before the backward: each query's LSE, `delta = out . grad_out` and dropout noise, laid out for TMA.
-
-A block's LSEs are in base 2, so that a weight's exponent is one fma. That is as exact as a float32 logit while they are
-moderate. If any is large they stay natural, and the lowest bit of the block's first delta says so.
-"""
+"""The pass before the backward: each query's LSE, `delta = out . grad_out` and dropout noise, laid out for TMA."""
 
 import triton
 import triton.language as tl
@@ -12,9 +8,8 @@ from anyattn.kernels.hopper import additive, masks, scheduler
 from anyattn.kernels.hopper.arguments import RUN, TILE, Sizes
 from anyattn.kernels.portable import memory, scores
 from anyattn.kernels.portable.arguments import BlockLists, Dropout, Rows, Stats
-from anyattn.kernels.portable.scores import INFINITY, LOG2E
+from anyattn.kernels.portable.scores import INFINITY
 
-_MODERATE = tl.constexpr(64.0)
 LSE, DELTA, NOISE = (tl.constexpr(plane) for plane in range(3))
 
 
@@ -63,12 +58,8 @@ def preprocess(
         delta += memory.row_dots(memory.load(out, tokens, head, True), memory.load(grad_out, tokens, head, True))
         run = scheduler.first_run(table, sizes, block.sequence, block.q_start, head)
         at, in_run = pointers(statistics, run, row + offset, noise), offset // RUN * RUN < block.q_len - row
-        is_large = tl.max(((tl.abs(row_lse) > _MODERATE) & (row_lse < INFINITY)).to(tl.int32), 0)
-        words = (delta if noise is None else delta / noise.scale).to(tl.int32, bitcast=True)
-        tl.store(at + LSE * RUN, tl.where(is_large != 0, row_lse, row_lse * LOG2E), in_run)
-        tl.store(
-            at + DELTA * RUN, tl.where(offset == 0, words & -2 | is_large, words).to(tl.float32, bitcast=True), in_run
-        )
+        tl.store(at + LSE * RUN, row_lse, in_run)
+        tl.store(at + DELTA * RUN, delta if noise is None else delta / noise.scale, in_run)
         if noise is not None:
             drawn = additive.query_noise(noise, block.sequence, tokens.start + offset, head)
             tl.store(at + NOISE * RUN, drawn.to(tl.float32, bitcast=True), in_run)

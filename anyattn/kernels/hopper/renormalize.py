@@ -1,10 +1,14 @@
-"""Finds the row sum of queries whose every key has a huge negative bias, since their LSE has lost it to rounding."""
+"""Queries whose every key has a huge negative bias have lost their row sum to the LSE's rounding.
 
+Their gain is the base-2 log of the factor that their recomputed weights then lack. The backward reads it only for them.
+"""
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from anyattn.core.call import Call, empty_lse
+from anyattn.core.call import Attended, Call, empty_lse
 from anyattn.kernels.hopper import scheduler
 from anyattn.kernels.hopper.arguments import ROWS, Config, Sizes
 from anyattn.kernels.launch import cdiv
@@ -16,10 +20,22 @@ from anyattn.kernels.portable.scores import INFINITY, Pairs
 _CHECKED = tl.constexpr(512)  # queries to a program
 
 
-def gains(call: Call, sizes: Sizes, lse: Tensor) -> Stats | None:
-    """With a bias, the base-2 log of a factor on each query's weights. In most calls all are 0."""
+def allocate(call: Call) -> Tensor | None:
+    """For a forward to fill. It is laid out as the LSE is."""
+    return empty_lse(call.q, torch.float32) if call.bias is not None and call.training else None
+
+
+def saved_with(saved: list[Tensor] | None, found: Tensor | None) -> list[Tensor] | None:
+    return saved if found is None else [*(saved or ()), found]
+
+
+def gains(call: Call, sizes: Sizes, attended: Attended) -> Stats | None:
+    """Those that the forward saved. After a trace's or another backend's forward, they are computed again."""
     if call.bias is None:
         return None
+    lse, saved = attended.lse, attended.saved
+    if saved and saved[-1].dtype is torch.float32:
+        return stats(saved[-1])
     found = stats(empty_lse(call.q, lse.dtype))
     plan_of(lse).launch(
         _find_gains,
@@ -49,7 +65,6 @@ def _find_gains(
     checked = memory.Tokens(sequence, first, tl.arange(0, _CHECKED), tl.arange(0, _CHECKED) < sizes.q_len - first)
     lost = scores.is_soft_masked(tl.load(memory.stats_at(lse, checked, head), checked.exists, 0.0))
     if tl.max(lost.to(tl.int32), 0) == 0:
-        tl.store(memory.stats_at(gains, checked, head), 0.0, checked.exists)
         return
     zero, shift, rows = first * 0, scheduler.diagonal(sizes.q_len, sizes.k_len, sizes), offset[:, None]
     for block in range(tl.cdiv(tl.minimum(sizes.q_len - first, _CHECKED), ROWS)):

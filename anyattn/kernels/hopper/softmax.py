@@ -86,7 +86,10 @@ def finish(
     FUSED: gl.constexpr,
     DTYPE: gl.constexpr,
 ) -> gl.tuple:
-    """What the rows' accumulators are multiplied by, and their LSE. The weights were multiplied as `DTYPE`."""
+    """What the rows' accumulators are multiplied by, their LSE, and `renormalize`'s gain.
+
+    The weights were multiplied as `DTYPE`.
+    """
     row_sum, factor = gl.convert_layout(gl.sum(row_sum, 1), row_max.type.layout), 1.0
     if FUSED:
         slope, offset = _line(row_max, scale)
@@ -100,7 +103,8 @@ def finish(
         new_max = gl.maximum(gl.maximum(row_max, sink), LOWEST)
         rescale, row_max = _exp(row_max - new_max, 1.0), new_max
         factor, row_sum = gl.where(row_sum == 0, 0.0, factor * rescale), row_sum * rescale + _exp(sink - row_max, 1.0)
-    return gl.where(row_sum == 0, 0.0, factor / row_sum), row_max + log2(row_sum) * (1.0 / LOG2E)
+    row_lse = row_max + log2(row_sum) * (1.0 / LOG2E)
+    return gl.where(row_sum == 0, 0.0, factor / row_sum), row_lse, (row_lse - row_max) * LOG2E - log2(row_sum)
 
 
 @gluon.jit

@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from anyattn.kernels.hopper import additive, masks, softmax, wgmma
 from anyattn.kernels.hopper.additive import Place
 from anyattn.kernels.hopper.arguments import ROWS, Config, MaskBlocks, Scales
-from anyattn.kernels.hopper.preprocess import DELTA, NOISE
+from anyattn.kernels.hopper.preprocess import NOISE
 from anyattn.kernels.hopper.primitives import if_kept, tanh
 from anyattn.kernels.portable import scores
 from anyattn.kernels.portable.arguments import Stats
@@ -21,13 +21,6 @@ def statistic(
 ) -> gl.tensor:
     """One of `preprocess`'s numbers, for the queries of a stage from `FIRST`, as columns."""
     return statistics.slice(PLANE * spec.BLOCK + FIRST, ROWS).load(COLUMNS)[None, :]
-
-
-@gluon.jit
-def has_large_logits(statistics: gl.shared_memory_descriptor, spec: Config) -> gl.tensor:
-    """Every thread reads the first deltas, so the sum that picks one compiles to nothing."""
-    first = statistics.slice(DELTA * spec.BLOCK, 4).load(gl.BlockedLayout([4], [32], [4], [0]))
-    return gl.sum(first.to(gl.int32, bitcast=True) * (gl.arange(0, 4, first.type.layout) == 0), 0) & 1 != 0
 
 
 @gluon.jit
@@ -74,7 +67,6 @@ def _masked(
 def recompute(
     x: gl.tensor,
     row_lse: gl.tensor,
-    is_large: gl.tensor,
     alibi: gl.tuple,
     noise: gl.tuple,
     gains: Stats,
@@ -91,23 +83,20 @@ def recompute(
 
     `edges` is (low, high, rows, columns): row 0 sees the columns `low` to `high`, and only so many of each exist.
     `words` are a `partial` block's bits, or the last arguments of `masks.in_ranges` or `masks.load_bias`.
-    `alibi` is None, or (slope, position). `is_large` is `preprocess`'s flag, and the `gains` are read for the pairs `at`.
+    `alibi` is None, or (slope, position). A bias's `gains` are read for the pairs `at`.
     Given `noise`, the results that dropout does not keep are negative, which frees its registers early.
     """
     if spec.SOFTCAP:
         x = tanh(x * scales.tanh)
-    logits, scale = x, scales.products if spec.BIAS_ROWS > 0 else scales.logits
-    if alibi is not None:
-        logits = additive.with_alibi(x, alibi[0], alibi[1], scales, 1)
     if (spec.BIAS_ROWS > 0 and words is not None) and partial:
-        logits, scale = gl.fma(x, scale, masks.load_bias(mask_blocks, *words, spec)), 1.0
-    if is_large:
-        logits = softmax.logit(logits, scale) - row_lse
-        if gains is not None:
-            row = gains.data + (at.sequence * gains.batch_stride + at.head * gains.head_stride + at.query)
-            logits += gl.load(row + at.queries, scores.is_soft_masked(row_lse), 0.0) * (1.0 / LOG2E)
-        row_lse, scale = gl.zeros_like(row_lse), 1.0
-    exponent = gl.fma(logits, scale * LOG2E, -row_lse)
+        logits = gl.fma(x, scales.products, masks.load_bias(mask_blocks, *words, spec))
+        row = gains.data + (at.sequence * gains.batch_stride + at.head * gains.head_stride + at.query)
+        exponent = (logits - row_lse) * LOG2E + gl.load(row + at.queries, scores.is_soft_masked(row_lse), 0.0)
+    else:
+        logits = x if alibi is None else additive.with_alibi(x, alibi[0], alibi[1], scales, 1)
+        exponent = softmax.exponent(
+            logits, scales.products if spec.BIAS_ROWS > 0 else scales.logits, row_lse, spec.EXACT_SCALE
+        )
     # Queries past the end have an LSE of 0, so a slope or a key's bias could give them weights that overflow.
     weights = gl.exp2(gl.minimum(exponent, 1.0) if alibi is not None or spec.BIAS_ROWS == 1 else exponent)
     results = (weights.to(DTYPE), weights * (1.0 - x * x)) if spec.SOFTCAP else (weights,)

@@ -187,7 +187,6 @@ def _consume_workspace(
 def _weights(
     x: gl.tensor,
     row_lse: gl.tensor,
-    is_large: gl.tensor,
     visit: gl.tuple,
     given: _Given,
     walk: _Walk,
@@ -218,7 +217,7 @@ def _weights(
     else:
         words = None
     return weights.recompute(
-        x, row_lse, is_large, None, (), given.terms.gains, at, edges, blocks, words, partial, given.scales, spec, DTYPE
+        x, row_lse, None, (), given.terms.gains, at, edges, blocks, words, partial, given.scales, spec, DTYPE
     )
 
 
@@ -255,10 +254,6 @@ def _consume(
             senders = walk.steps
         numbers, exists = pointers(given.statistics, run, row, dropout), (row < tile.q_len) & (senders > 0)
         row_lse, delta = gl.load(numbers + LSE * RUN, exists, float("inf")), gl.load(numbers + DELTA * RUN, exists, 0.0)
-        first_delta = gl.load(
-            pointers(given.statistics, run, own, dropout) + DELTA * RUN, (own < tile.q_len) & (senders > 0), 0.0
-        )
-        is_large = first_delta.to(gl.int32, bitcast=True) & 1 != 0
         if dropout is not None:
             drawn = gl.load(numbers + NOISE * RUN, exists, 0.0).to(gl.int32, bitcast=True)
     else:
@@ -269,7 +264,7 @@ def _consume(
         first, second = stage(shared.first.buffers, n), stage(shared.second.buffers, n)
         wait(shared.first.full, n)
         if GRADIENT == VALUES:  # behind the matmul, this would wait for it to have read its operands
-            row_lse, is_large = weights.statistic(statistics, LSE, 0, spec), weights.has_large_logits(statistics, spec)
+            row_lse = weights.statistic(statistics, LSE, 0, spec)
         else:
             wait(shared.second.full, n)
             grad_weights = heads.start_scores(
@@ -293,11 +288,11 @@ def _consume(
                 delta = weights.statistic(statistics, DELTA, 0, spec)
             grad_kept -= delta
         if GRADIENT == KEYS:
-            row_lse, is_large = weights.statistic(statistics, LSE, 0, spec), weights.has_large_logits(statistics, spec)
+            row_lse = weights.statistic(statistics, LSE, 0, spec)
         x = warpgroup_mma_wait(0, deps=[scores])
         if GRADIENT == VALUES:
             release(shared.first, n)
-        kept, sloped = _weights(x, row_lse, is_large, visit, given, walk, grad.dtype, GRADIENT, spec, HALF)
+        kept, sloped = _weights(x, row_lse, visit, given, walk, grad.dtype, GRADIENT, spec, HALF)
         if GRADIENT == VALUES:
             wait(shared.second.full, n)
         left = wgmma.operand(
@@ -324,11 +319,9 @@ def _consume_both(
         visit, statistics = _visit(walk, given, n, KEYS), stage(shared.statistics, n)
         q, grad_out = stage(shared.first.buffers, n), stage(shared.second.buffers, n)
         wait(shared.first.full, n)
-        row_lse, is_large = weights.statistic(statistics, LSE, 0, spec), weights.has_large_logits(statistics, spec)
+        row_lse = weights.statistic(statistics, LSE, 0, spec)
         scores = heads.start_scores(_own(shared.own[0], given, walk, visit[0], HALF), q, spec.HEAD_WIDTH)
-        kept = _weights(
-            warpgroup_mma_wait(0, deps=[scores]), row_lse, is_large, visit, given, walk, DTYPE, KEYS, spec, HALF
-        )[0]
+        kept = _weights(warpgroup_mma_wait(0, deps=[scores]), row_lse, visit, given, walk, DTYPE, KEYS, spec, HALF)[0]
         kept = wgmma.operand(kept, DTYPE, grad_v[0].shape[1])
         wait(shared.second.full, n)
         grad_weights = heads.start_scores(_own(shared.own[1], given, walk, visit[0], HALF), grad_out, spec.VALUE_WIDTH)

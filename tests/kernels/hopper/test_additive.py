@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import anyattn as aa
+from anyattn.backends.hopper import backend
+from anyattn.core.describe import describe
 from tests import harness
 from tests.harness import DEVICE, check, inputs
 from tests.kernels.hopper.running import matches_the_reference, random_band
@@ -106,3 +108,14 @@ def test_random_dropout_at_any_head_size(seed):
 def test_dropout_under_ranges():
     mask = aa.RangeMask.block_diffusion(160, 32).to(DEVICE)
     matches_the_reference(inputs(DEVICE, (1, 320), heads=2, kv_heads=1, size=128), mask=mask, dropout=0.2)
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_a_backward_that_was_saved_nothing_finds_the_same_gains(size):
+    q, k, v = inputs(DEVICE, (3, 70), (3, 200), heads=2, kv_heads=2, size=size)
+    bias = padding(torch.finfo(torch.float32).min, 200)
+    call = describe(q, k, v, bias=bias)._replace(training=True)
+    attended = backend.forward(call)
+    saved, found = (backend.backward(call, one, q, None) for one in (attended, attended._replace(saved=None)))
+    assert saved.v[2].abs().max() > 0.01
+    torch.testing.assert_close(found[:3], saved[:3], atol=1e-2, rtol=1e-2)

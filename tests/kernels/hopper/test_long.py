@@ -188,7 +188,8 @@ def test_a_workspace_has_room_for_every_step(seed):
         steps += sum(bool(tile.any()) for block in seen.split(64) for tile in block.split(128, 1))
     packing = aa.Packing.from_lengths(lengths).snapshot(q.device)
     for kv_packing, fits in ((packing, steps.__eq__), (aa.Packing.from_lengths(lengths), steps.__le__)):
-        call = describe(q, q, q, packing=packing, window=(left, right))._replace(kv_packing=kv_packing)
+        queries, keys = Plan([q], False, (packing, kv_packing.snapshot(q.device))).packings
+        call = describe(q, q, q, packing=packing, window=(left, right))._replace(packing=queries, kv_packing=keys)
         assert fits(launchers.ds_workspace._steps(call, launchers.heuristics.measure(call))[0])
 
 

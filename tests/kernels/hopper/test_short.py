@@ -128,3 +128,12 @@ def test_a_learned_bias_of_one_key_or_one_query(bias_gradients, queries, keys):
 @pytest.mark.parametrize("size, value_size, keys", [(32, 32, 330), (16, 64, 200), (48, 24, 200), (32, 32, 600)])
 def test_heads_that_fill_half_a_buffer(size, value_size, keys):
     check("hopper", *inputs(DEVICE, (2, 150), (2, keys), heads=2, kv_heads=1, size=size, value_size=value_size))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_packed_self_attention_of_any_length(seed):
+    draw = random.Random(seed)
+    lengths = [draw.choice([0, 1, 130]), draw.choice([530, 700]), draw.choice([0, 64, 256])]
+    options = {"packing": aa.Packing.from_lengths(lengths), "causal": seed % 2 == 1, "dropout": 0.2 * (seed == 3)}
+    tensors = inputs(DEVICE, (sum(lengths) + 70 * (seed < 2),), heads=2, kv_heads=1 + seed // 2)
+    matches_the_reference(tensors, sinks=torch.randn(2, device=DEVICE) if seed == 0 else None, **options)

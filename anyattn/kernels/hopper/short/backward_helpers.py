@@ -62,7 +62,7 @@ def preprocess(
             drawn = gl.load(_rows_of(Stats(noise.queries, noise.q_batch_stride, 0), step), exists, 0)
             drawn = (drawn | 1) * (gl.load(noise.queries + noise.head_offset + step.head) | 1)
         if gains is not None:
-            gain = gl.load(_rows_of(gains, step), exists, 0.0)
+            gain = gl.where(scores.is_soft_masked(row_lse), gl.load(_rows_of(gains, step), exists, 0.0), 0.0)
         delta = _delta(grad_lse, deltas, shared, step, n)
         if noise is not None:
             stage(shared.noise, n).store(drawn)

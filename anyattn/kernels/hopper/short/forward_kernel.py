@@ -29,6 +29,7 @@ from anyattn.kernels.portable.scores import INFINITY
 
 class _Given(NamedTuple):
     lse: Stats
+    gains: Any
     sinks: Any
     padding: Padding
     bias: Any  # its descriptor and its inbox
@@ -134,7 +135,7 @@ def _block(
             diagonal = message[1] - given.sizes.right.to(gl.int32) + skipped_by(half, spec)[0]
             x = additive.with_alibi(x, slope, diagonal, scales, 1)
         x = _masked(x, message, skipped_by(half, spec)[0], given.padding, shared, at.t, spec)
-        x, row_max, row_sum, rescale = softmax.advance(x, row_max, row_sum, _logit_scale(given), spec.FUSED)
+        x, row_max, row_sum, rescale = softmax.advance(x, row_max, row_sum, _logit_scale(given), False)
         if given.noise is not None:
             tags = wgmma.by_column(stage(shared.keys.tags, at.t), KEYS)
             x = if_kept(x, wgmma.by_row(drawn[half], x), tags, given.noise.threshold)
@@ -184,11 +185,13 @@ def _tile(
     for half in gl.static_range(HALVES):
         tokens, members = skipped_by(half, spec)
         at, row = Coords(tile.sequence, tile.token + tokens, tile.head + members), wgmma.row_index(ROWS)
-        factor, row_lse = softmax.finish(
-            *states[half][1:], given.sinks, at.head, _logit_scale(given), spec.FUSED, shared.halves.buffers.dtype
+        factor, row_lse, gain = softmax.finish(
+            *states[half][1:], given.sinks, at.head, _logit_scale(given), False, shared.halves.buffers.dtype
         )
         first = at.outer * lse.batch_stride + at.head * lse.head_stride + at.token
         gl.store(lse.data + first + row, row_lse, row < tile.present - tokens)
+        if given.gains is not None:
+            gl.store(given.gains + first + row, gain, row < tile.present - tokens)
         piece = heads.joined(heads.times(states[half][:1], factor * given.scales.kept), ROWS)
         stage(shared.halves.buffers, u + half).store(piece.to(shared.halves.buffers.dtype))
         fence_async_shared()
@@ -224,6 +227,7 @@ def short_forward(
     terms: Stats,
     slopes: Slopes,
     lse: Stats,
+    gains: gl.tensor,
     sinks: gl.tensor,
     table: gl.tensor,
     counter: gl.tensor,
@@ -236,6 +240,7 @@ def short_forward(
     shared = forward_producer.allocate(q.dtype)
     given = _Given(
         lse,
+        gains,
         sinks,
         padding,
         None if bias_blocks is None else (bias_blocks, biases.allocate(bias_blocks)),

@@ -1,6 +1,5 @@
 """Launches the short-sequence kernels."""
 
-import math
 from typing import Any
 
 import torch
@@ -67,9 +66,8 @@ def _config(call: Call, pack_gqa: int, backward: bool) -> Config:
     long_code = (
         left or right or call.bias is not None or call.alibi_slopes is not None or (backward and call.dropout > 0)
     )  # more would miss its cache
-    is_exact = backward and math.frexp(call.softcap or call.scale)[0] == 0.5
-    return heuristics.config(call)._replace(
-        PACK_GQA=pack_gqa, BIAS_ROWS=0, EXACT_SCALE=is_exact, LEFT=left, RIGHT=right, NARROW=not long_code
+    return heuristics.config(call, backward)._replace(
+        PACK_GQA=pack_gqa, BIAS_ROWS=0, LEFT=left, RIGHT=right, NARROW=not long_code
     )
 
 
@@ -88,7 +86,7 @@ def forward(call: Call, sizes: Sizes) -> Attended:
     tiles = tile_list(call, "q", _TILE, pack_gqa)
     sizes = heuristics.independent(sizes, tiles.size, sizes.heads // pack_gqa, 4 * _ROWS * pack_gqa / sizes.group)
     out, lse = empty_output(call.q, call.v.shape[-1]), empty_lse(call.q, torch.float32)
-    counter, padding = keys.start(call, 1)
+    (counter, padding), gains = keys.start(call, 1), renormalize.allocate(call)
     plan_of(out).launch(
         forward_kernel.short_forward,
         (min(sizes.work_count, target(out.device).num_sms * _FORWARD_PROGRAMS),),
@@ -97,6 +95,7 @@ def forward(call: Call, sizes: Sizes) -> Attended:
         terms=terms,
         slopes=slopes_of(call),
         lse=stats(lse),
+        gains=gains,
         sinks=None if call.sinks is None else call.sinks.contiguous(),
         table=tiles.table,
         counter=counter,
@@ -107,7 +106,7 @@ def forward(call: Call, sizes: Sizes) -> Attended:
         spec=_config(call, pack_gqa, backward=False),
         maxnreg=_registers(_FORWARD_PROGRAMS),
     )
-    return Attended(out, lse)
+    return Attended(out, lse, renormalize.saved_with(None, gains))
 
 
 def _splits(sizes: Sizes, programs: int) -> int:
@@ -136,6 +135,11 @@ def dense_backward(call: Call, sizes: Sizes, attended: Attended, grad_out: Tenso
 def windowed_backward(call: Call, sizes: Sizes, attended: Attended, grad_out: Tensor, grad_lse: Any) -> Gradients:
     """Neighbouring tiles start together, since they meet their common queries at different steps."""
     return _backward(call, sizes._replace(together=0), attended, grad_out, grad_lse)
+
+
+def self_packed_backward(call: Call, sizes: Sizes, attended: Attended, grad_out: Tensor, grad_lse: Any) -> Gradients:
+    """All of a sequence's heads advance together, so that each one's tiles start as far apart as they can."""
+    return _backward(call, sizes._replace(together=UNBOUNDED), attended, grad_out, grad_lse)
 
 
 def packed_backward(call: Call, sizes: Sizes, attended: Attended, grad_out: Tensor, grad_lse: Any) -> Gradients:
@@ -184,7 +188,7 @@ def _backward(
         learned=learned,
         terms=terms,
         slopes=slopes_of(call),
-        gains=renormalize.gains(call, sizes, attended.lse),
+        gains=renormalize.gains(call, sizes, attended),
         lse=stats(attended.lse),
         grad_lse=None if grad_lse is None else stats(grad_lse),
         sinks=None if call.sinks is None else call.sinks.contiguous(),
