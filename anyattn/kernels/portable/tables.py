@@ -151,7 +151,7 @@ TABLES: dict[str, dict[int, Tiling]] = {
     },
     "small": {  # 99 KiB. These chips multiply slowly for their shared memory, so the keys' kernel repeats no product.
         128: _AMPERE_64,
-        256: _AMPERE_128._replace(forward=_looped(128, 32, 2), query=_looped(128, 32, 3), keys=(_looped(32, 64, 2),)),
+        256: _AMPERE_128._replace(forward=_looped(128, 32, 2), query=_looped(128, 32, 3), keys=(_looped(16, 64, 3),)),
         512: _AMPERE_256,
         1024: _uniform(16, 16, 4, 1, apart=True),
     },
