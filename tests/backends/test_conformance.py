@@ -102,6 +102,13 @@ def test_a_learned_bias_shared_by_a_batch(backend, lengths):
     check(backend, *inputs(device, (4, lengths[0]), (4, lengths[1]), heads=2, kv_heads=1), bias=bias, causal=True)
 
 
+@pytest.mark.parametrize("shape", [(2, 9, 21), (1, 1, 21)], ids=str)
+def test_a_learned_bias_shared_by_many_small_windows(backend, shape):
+    device = device_for(backend)
+    bias = torch.randn(shape, device=device, dtype=HALF, requires_grad=True)
+    check(backend, *inputs(device, (17, 9), (17, 21), heads=2, kv_heads=1), bias=bias)
+
+
 @pytest.mark.parametrize("block_size", [(128, 128), (128, 64), (24, 50)], ids=str)
 @pytest.mark.parametrize("composed", [False, True])
 def test_block_mask(backend, block_size, composed):

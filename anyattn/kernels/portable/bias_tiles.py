@@ -1,4 +1,7 @@
-"""The bias's gradient. A program owns a tile of it and sums over the broadcast axes on chip, in a fixed order."""
+"""The bias's gradient. A program owns a tile of it and sums over the broadcast axes on chip, in a fixed order.
+
+Where tiles are few, the grid's second axis splits that sum into float32 `parts`, which are laid out as the gradient is.
+"""
 
 import triton
 import triton.language as tl
@@ -41,6 +44,8 @@ def bias_gradient(
     v: Rows,
     grad_out: Rows,
     grad: Scores,
+    parts: tl.tensor,
+    part_size: tl.int64,
     row_stats: Scratch,
     scalars: Scalars,
     features: Features,
@@ -56,7 +61,8 @@ def bias_gradient(
     GIVEN: tl.constexpr = (features.mask is not None or features.grid is not None) or features.ranges is not None
     MASKED: tl.constexpr = (BANDED or grad.KEYS == 0) or GIVEN
     total = tl.zeros([config.BLOCK_M, config.BLOCK_N], tl.float32)
-    for step in range(steps):
+    first, end = walk.split(steps)
+    for step in range(first, end):
         tile, row, head = _block(step + steps * 0, scalars, grad, config)
         readers = memory.locate(
             features, tile.sequence, tile.q_start, tile.q_len, row, tl.arange(0, config.BLOCK_M), False
@@ -87,4 +93,7 @@ def bias_gradient(
     if grad.KEYS == 0:
         total = tl.sum(total, 1)[:, None]
     at, exists = scores.offsets(grad, pairs(own, own_head, own_row, config, False))
-    tl.store(grad.data + at, total, exists)
+    if tl.num_programs(1) == 1:
+        tl.store(grad.data + at, total, exists)
+    else:
+        tl.store(parts + memory.aligned(tl.program_id(1) * part_size, grad.ALIGN) + at, total, exists)

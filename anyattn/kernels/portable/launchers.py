@@ -41,6 +41,7 @@ from anyattn.kernels.portable.descriptors import blocks_of
 
 _DESCRIPTOR_WIDTH = 1024  # in a narrower packed call, a descriptor costs the host more than it saves the device
 _FEW_QUERIES = 64
+_BIAS_STEPS = 8  # the fewest blocks that repay a split of the bias's gradient
 _BIAS_READERS = 4  # from this batch size, a shared bias is worth transposing once for the key tiles
 
 
@@ -252,7 +253,7 @@ def backward(
                 **grad_keys.arguments | unwritten,
                 **job._replace(features=features).arguments(step),
             )
-    grad_bias = _bias_gradient(job, upstream, row_stats) if call.bias_grad else None
+    grad_bias = _bias_gradient(job, upstream, row_stats, attended.lse) if call.bias_grad else None
     return Gradients._make((grad_q, *grad_keys.finish(), grad_bias, _sum_sinks(call, sink_parts)))
 
 
@@ -275,7 +276,7 @@ def _sum_sinks(call: Call, parts: Tensor | None) -> Tensor | None:
     return plan_of(parts).summed(parts, (0, 1) if parts.dim() == 3 else 0, like=call.sinks)
 
 
-def _bias_gradient(job: _Job, upstream: Rows, row_stats: Scratch) -> Tensor:
+def _bias_gradient(job: _Job, upstream: Rows, row_stats: Scratch, spare: Tensor) -> Tensor:
     bias, step = job.call.bias, job.passes.bias
     assert bias is not None
     grad = arguments.padded_scores(bias)
@@ -286,13 +287,19 @@ def _bias_gradient(job: _Job, upstream: Rows, row_stats: Scratch) -> Tensor:
         cdiv(job.scalars.k_len, step.config.BLOCK_N),
     )
     programs = math.prod(size for size, own in zip(sizes, bias.shape) if own > 1)
+    steps, keys = math.prod(sizes) // programs, bias.shape[3]
+    count = splits.num_splits(job.passes.num_sms, programs, steps, _BIAS_STEPS)
+    shape = (count, *bias.shape[:3], keys + -keys % grad.ALIGN)
+    parts = bias.new_empty(shape, dtype=torch.float32) if count > 1 else None
     plan_of(bias).launch(
         bias_tiles.bias_gradient,
-        (programs,),
+        (programs, count),
         grad_out=upstream,
         grad=grad,
+        parts=spare if parts is None else parts,
+        part_size=math.prod(shape[1:]),
         row_stats=row_stats,
-        steps=math.prod(sizes) // programs,
+        steps=steps,
         **job.arguments(step),
     )
-    return grad.data
+    return grad.data if parts is None else plan_of(bias).summed(parts.narrow(4, 0, keys), 0, like=bias)
