@@ -25,7 +25,6 @@ class Config(NamedTuple):
     BIAS_ROWS: int = 0  # or blocks of a bias with so many rows: 1, or TILE
     FUSED: bool = False  # the forward's exponent: see `softmax`
     EXACT_SCALE: bool = False  # a power of two, so that a logit needs no rounding of its own
-    OVERLAP: bool = False
     # Only the short-sequence kernels read these.
     LEFT: bool = False  # the band is bounded on this side
     RIGHT: bool = False

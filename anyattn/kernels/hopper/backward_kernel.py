@@ -14,9 +14,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
 
 from anyattn.kernels.hopper import (
-    additive,
     backward_producer,
     heads,
+    options,
     pipeline,
     reduction,
     scheduler,
@@ -24,9 +24,9 @@ from anyattn.kernels.hopper import (
     weights,
     wgmma,
 )
-from anyattn.kernels.hopper.additive import Place, Terms
 from anyattn.kernels.hopper.arguments import ROWS, TILE, BackwardSplit, Config, MaskBlocks, Scales, Sizes, Strided
 from anyattn.kernels.hopper.backward_producer import COMMANDS, EDGE, ENDED, ENDINGS, ENDS, IDLE, KEY, Shared
+from anyattn.kernels.hopper.options import Place, Terms
 from anyattn.kernels.hopper.pipeline import Pipeline, paired, release, signal, stage, wait
 from anyattn.kernels.hopper.preprocess import DELTA, LSE
 from anyattn.kernels.hopper.reduction import Staging
@@ -54,16 +54,13 @@ def _state(shared: Shared, c: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _start_queries(
-    k: gl.shared_memory_descriptor, shared: Shared, n: gl.tensor, spec: Config, HALF: gl.constexpr
-) -> gl.tensor:
+def _start_queries(k: gl.shared_memory_descriptor, shared: Shared, n: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
     """This warpgroup's piece of step `n`'s query gradient, from both warpgroups' score gradients."""
     grad_scores = stage(shared.grad_scores, n)
     if k.shape[1] == ROWS:
         pending = wgmma.start(grad_scores.slice(HALF * ROWS, ROWS, 1).permute((1, 0)), k)
     else:
-        WIDTH: gl.constexpr = spec.HEAD_WIDTH - ROWS if HALF == 1 and spec.HEAD_WIDTH > ROWS else ROWS
-        pending = wgmma.start(grad_scores.permute((1, 0)), k.slice(HALF * ROWS, WIDTH, 1))
+        pending = wgmma.start(grad_scores.permute((1, 0)), k.slice(HALF * ROWS, ROWS, 1))
     return pending
 
 
@@ -101,7 +98,7 @@ def _step(
     running: gl.tuple = ()
     where = pipeline.read_message(shared.commands, c)[4:]
     for chunk in gl.static_range(CHUNKS):
-        at = _place(where, HALF, chunk) if len(where) > 0 else None
+        at: Any = _place(where, HALF, chunk) if len(where) > 0 else None
         q, grad_out = paired(shared.q, n, 0).slice(chunk * ROWS, ROWS), paired(shared.q, n, 1).slice(chunk * ROWS, ROWS)
         statistics = stage(shared.statistics, n)
         if CHUNKS == 1:  # behind the matmuls, these would wait for both to have read their operands
@@ -158,7 +155,7 @@ def _step(
         if CHUNKS == 1 and not FIRST:
             wait(shared.grad_scores_full, n - 1)
         if chunk == CHUNKS - 1 and not FIRST:
-            grad_q = _start_queries(k, shared, n - 1, spec, HALF)
+            grad_q = _start_queries(k, shared, n - 1, HALF)
         values = heads.accumulate(kept, grad_out, accs[K_PARTS:], spec.VALUE_WIDTH)
         running = heads.accumulate(passed, q, accs[:K_PARTS], spec.HEAD_WIDTH) + values + (kept, passed)
         if chunk < CHUNKS - 1 and not FIRST:
@@ -177,16 +174,14 @@ def _step(
 
 
 @gluon.jit
-def _idle_step(
-    counts: _Counts, behind: gl.tensor, scales: Scales, shared: Shared, staging: Staging, spec: Config
-) -> gl.tuple:
+def _idle_step(counts: _Counts, behind: gl.tensor, scales: Scales, shared: Shared, staging: Staging) -> gl.tuple:
     """`_step` of the second warpgroup, when no query sees its keys."""
     t, n, m, c = counts
     k, state = pipeline.resident(shared.k.buffers, t, n), pipeline.read_message(shared.commands, c)[0]
     wait(shared.q.full, n)
     release(shared.q, n)
     wait(shared.grad_scores_full, n - 1)
-    grad_q = _start_queries(k, shared, n - 1, spec, 1)
+    grad_q = _start_queries(k, shared, n - 1, 1)
     stage(shared.grad_scores, n).slice(ROWS, ROWS).store(wgmma.zeros(ROWS).to(k.dtype))
     reduction.fill(staging, m - 1, behind, warpgroup_mma_wait(0, deps=[grad_q]), scales.gradient, k.dtype)
     reduction.dispatch(staging)
@@ -245,7 +240,7 @@ def _consume(
             key_noise: gl.tuple = ()
             if given.terms.noise is not None:
                 at, noise = _place(pipeline.read_message(shared.commands, c)[4:], HALF, 0), given.terms.noise
-                key_noise = additive.key_noise(noise, at.sequence, at.key, at.keys), noise.threshold
+                key_noise = options.key_noise(noise, at.sequence, at.key, at.keys), noise.threshold
             wait(shared.v.full, t)
             wait(shared.k.full, t)
             accs, behind, state = _step(
@@ -271,11 +266,11 @@ def _consume(
                 if IDLES:
                     while state & IDLE != 0:
                         n, m, c = n + 1, m + 1, c + 1
-                        behind, state = _idle_step(_Counts(t, n, m, c), behind, scales, shared, staging, spec)
+                        behind, state = _idle_step(_Counts(t, n, m, c), behind, scales, shared, staging)
             release(shared.v, t)
             wait(shared.grad_scores_full, n)
-            grad_q = _start_queries(pipeline.resident(shared.k.buffers, t, n), shared, n, spec, HALF)
-            piece = wgmma.widened(warpgroup_mma_wait(0, deps=[grad_q]), ROWS)
+            grad_q = _start_queries(pipeline.resident(shared.k.buffers, t, n), shared, n, HALF)
+            piece = warpgroup_mma_wait(0, deps=[grad_q])
             release(shared.k, t)
             t, n, c = t + 1, n + 1, c + 1
         results = heads.joined(accs[:K_PARTS], D), heads.joined(accs[K_PARTS:], D)

@@ -18,7 +18,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from anyattn.kernels.common.tiles import Work, part_of
-from anyattn.kernels.hopper import additive, masks, pipeline, reduction, scheduler, tma_copy
+from anyattn.kernels.hopper import masks, options, pipeline, reduction, scheduler, tma_copy
 from anyattn.kernels.hopper.arguments import ROWS, TILE, BackwardSplit, Config, MaskBlocks, Sizes
 from anyattn.kernels.hopper.pipeline import Pipeline, Queue, post, stage
 from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER
@@ -184,7 +184,7 @@ def produce(
                     if shared.commands.shape[1] > 4:
                         term = head
                         if slopes is not None:
-                            term = additive.load_slopes(slopes, tile.sequence, head).to(gl.int32, bitcast=True)
+                            term = options.load_slopes(slopes, tile.sequence, head).to(gl.int32, bitcast=True)
                         fields += (tile.q_start + row, tile.k_start + tile.first, term, tile.sequence)
                     _command(shared, c, fields)
                     post(sends, m, role + at)

@@ -13,7 +13,8 @@ from anyattn.kernels.hopper.short import launchers as short
 from anyattn.kernels.plan import plan_of
 
 _SHORT_FORWARD_KEYS, _SHORT_BACKWARD_KEYS = 2048, 1280  # with more, the larger tiles of the long kernels win
-_CHAIN_KEYS, _SHORT_GROUP = 512, 2
+_GROUPED_KEYS = 512  # one short program takes all of a tile's heads, and with more keys it would end late
+_MOST_ORDERED_BIAS_KEYS = 512
 _SHORT_BAND = 256  # keys beside the diagonal, of which a block of queries meets at most four tiles
 _OTHER_LENGTHS = 128, 2**14  # one on each side of every threshold
 
@@ -41,26 +42,25 @@ def _is_bound_by_softmax(call: Call) -> bool:
 def _has_few_keys_backward(call: Call, sizes: Sizes) -> bool:
     """Causality or padding leaves about half."""
     most = _SHORT_BACKWARD_KEYS * (1 if call.right is None and call.mask is None and call.bias is None else 2)
-    return _is_bound_by_softmax(call) or sizes.k_len <= most
+    return _is_bound_by_softmax(call) or sizes.k_len <= (most if sizes.group == 1 else _GROUPED_KEYS)
 
 
-def _has_small_groups(call: Call, sizes: Sizes) -> bool:
-    """One program takes all of a tile's heads, and a long sequence's would end late."""
-    return call.packing is not None and sizes.group <= _SHORT_GROUP
+def _is_ungrouped_packing(call: Call, sizes: Sizes) -> bool:
+    return call.packing is not None and sizes.group == 1
 
 
 def _is_windowed(call: Call, sizes: Sizes) -> bool:
-    return sizes.left + sizes.right <= _SHORT_BAND and (call.packing is not None or sizes.k_len > _CHAIN_KEYS)
+    return sizes.left + sizes.right <= _SHORT_BAND and (call.packing is not None or sizes.k_len > 2 * _SHORT_BAND)
 
 
 def _expects_short_sequences(call: Call, sizes: Sizes) -> bool:
-    """Causal ones are expected to be long."""
-    return call.left is None and call.right is None
+    """Causal ones are expected to be long, but then the portable kernels too beat the long ones at softmax."""
+    return _is_bound_by_softmax(call) or (call.left is None and call.right is None)
 
 
 def _needs_many_parts(call: Call, sizes: Sizes) -> bool:
     """In a fixed order, every two sequences have their own parts of a bias's gradient, which grow with its area."""
-    return call.bias_grad and call.deterministic and sizes.k_len > _CHAIN_KEYS
+    return call.bias_grad and call.deterministic and sizes.k_len > _MOST_ORDERED_BIAS_KEYS
 
 
 def _portable_forward(call: Call, sizes: Sizes) -> Attended:
@@ -81,7 +81,7 @@ _BACKWARD = (
     _Row(_portable_backward, wins=_needs_many_parts),
     _Row(short.windowed_backward, short.serves_any_length, _is_windowed),
     _Row(short.dense_backward, short.serves_dense, _has_few_keys_backward),
-    _Row(short.self_packed_backward, short.serves_any_length, _has_small_groups),
+    _Row(short.self_packed_backward, short.serves_any_length, _is_ungrouped_packing),
     _Row(short.packed_backward, short.serves_packed, _expects_short_sequences),
     _Row(launchers.backward, launchers.serves),
     _Row(short.dense_backward, short.serves_dense),

@@ -12,10 +12,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from anyattn.kernels.hopper import additive, forward_producer, heads, masks, pipeline, softmax, tma_copy, wgmma
-from anyattn.kernels.hopper.additive import Place, Terms
+from anyattn.kernels.hopper import forward_producer, heads, masks, options, pipeline, softmax, tma_copy, wgmma
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Config, MaskBlocks, Scales, Sizes, Strided
 from anyattn.kernels.hopper.forward_producer import Block, Shared
+from anyattn.kernels.hopper.options import Place, Terms
 from anyattn.kernels.hopper.pipeline import Pipeline, paired, release, stage, wait
 from anyattn.kernels.hopper.primitives import dropped, settle, sync_warps, tanh
 from anyattn.kernels.hopper.split_kv import SplitKV
@@ -66,16 +66,16 @@ def _scores(
     if terms.slopes is not None or terms.noise is not None:
         at, head, diagonal = _place(shared, n, spec, HALF)
     if terms.slopes is not None:
-        slopes = additive.load_slopes(terms.slopes, at.sequence, head)
+        slopes = options.load_slopes(terms.slopes, at.sequence, head)
     if terms.noise is not None:
-        rows = additive.query_noise(terms.noise, at.sequence, at.query + at.queries, head)
-        noise = rows, additive.key_noise(terms.noise, at.sequence, at.key, at.keys), terms.noise.threshold
+        rows = options.query_noise(terms.noise, at.sequence, at.query + at.queries, head)
+        noise = rows, options.key_noise(terms.noise, at.sequence, at.key, at.keys), terms.noise.threshold
     x = warpgroup_mma_wait(LATER, deps=[running])
     release(shared.k, n)
     if spec.SOFTCAP:
         x = tanh(x * scales.tanh)
     if terms.slopes is not None:
-        x = additive.with_alibi(x, slopes, diagonal, scales, spec.PACK_GQA)
+        x = options.with_alibi(x, slopes, diagonal, scales, spec.PACK_GQA)
     if spec.BIAS_ROWS > 0 and not MASK:
         x = softmax.logit(x, scales.products)
     return x, noise
@@ -216,6 +216,7 @@ def _consume(
     D: gl.constexpr = shared.v.buffers.shape[2]
     MAIN: gl.constexpr = heads.main_part(spec.VALUE_WIDTH)
     LATER: gl.constexpr = heads.parts(spec.VALUE_WIDTH)
+    OVERLAP: gl.constexpr = spec.VALUE_WIDTH == 80  # elsewhere, unmasked steps are faster if the warpgroups take turns
     t, n, scale = gl.to_tensor(0), gl.to_tensor(0), scales.logits if spec.FUSED else 1.0
     wait(shared.q.full, t)
     tile, q = pipeline.read_message(shared.tile_messages, t), paired(shared.q, t, HALF)
@@ -240,7 +241,7 @@ def _consume(
                 scores, values = _start_scores(q, shared, n + 1, spec), _start_values(weights, shared, n, acc, spec)
                 x, noise = _scores(scores, terms, scales, shared, n + 1, spec, HALF, LATER, False)
                 weights, acc, row_max, row_sum = _advance(
-                    x, noise, weights, values, row_max, row_sum, scale, shared, n, spec, spec.OVERLAP
+                    x, noise, weights, values, row_max, row_sum, scale, shared, n, spec, OVERLAP
                 )
                 n += 1
             clear = gl.to_tensor(0)

@@ -21,9 +21,9 @@ from anyattn.kernels.hopper import (
     split_kv,
     wide_kernel,
 )
-from anyattn.kernels.hopper.additive import Terms
 from anyattn.kernels.hopper.arguments import ROWS, RUN, TILE, Sizes
 from anyattn.kernels.hopper.ds_workspace import DsWorkspace
+from anyattn.kernels.hopper.options import Terms
 from anyattn.kernels.hopper.tma_copy import blocks_of, floats_of, statistics_of, strided
 from anyattn.kernels.launch import target
 from anyattn.kernels.plan import plan_of
@@ -31,7 +31,6 @@ from anyattn.kernels.portable.arguments import Features, features, rows, scores,
 
 _ROWS, _TILE = ROWS.value, TILE.value
 _MOST_PACKED_HEADS = 16
-OVERLAP = False
 
 
 def serves(call: Call) -> bool:
@@ -78,9 +77,7 @@ def forward(call: Call, sizes: Sizes) -> Attended:
         split=split,
         sizes=sizes,
         scales=heuristics.scales(call),
-        spec=heuristics.config(call, backward=False)._replace(
-            OVERLAP=OVERLAP, BLOCK=block, PACK_GQA=pack_gqa, FUSED=call.bias is None
-        ),
+        spec=heuristics.config(call, backward=False)._replace(BLOCK=block, PACK_GQA=pack_gqa, FUSED=call.bias is None),
     )
     if split:
         split_kv.join(split, out, lse, sizes, pack_gqa)

@@ -1,8 +1,8 @@
 """What the Hopper kernels need of a mask beside the scanner's lists: the partial blocks' pairs, and the spoiled keys.
 
-A mask's partial blocks are packed into bits, and ranges are copied to whole blocks of keys. A fixed bias is scanned like
-a mask: blocks in which it is 0 are full, and the partial ones are copied. Each pass makes these for itself and lets
-them go, since even the bits are an eighth of the mask's size.
+A mask's partial blocks are packed into bits, and ranges are copied to whole blocks of keys. A fixed bias is scanned
+like a mask: blocks in which it is 0 are full, and the partial ones are copied. Each pass makes these for itself and
+lets them go, since even the bits are an eighth of the mask's size.
 """
 
 import math
@@ -16,21 +16,19 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from anyattn.core.call import Call
-from anyattn.kernels.common.tiles import Work, tile_list, work
-from anyattn.kernels.hopper import primitives, scheduler, wgmma
+from anyattn.kernels.common.tiles import Work, tile_list
+from anyattn.kernels.hopper import mask_storage, primitives, wgmma
 from anyattn.kernels.hopper.arguments import ROWS, TILE, Config, MaskBlocks, Sizes
+from anyattn.kernels.hopper.mask_storage import WORD, key_slot
 from anyattn.kernels.launch import cdiv
 from anyattn.kernels.plan import plan_of
-from anyattn.kernels.portable import arguments, mask_blocks, memory, scores
-from anyattn.kernels.portable.arguments import BlockLists, Features, Rows, Scores, rows
+from anyattn.kernels.portable import arguments, mask_blocks, scores
+from anyattn.kernels.portable.arguments import BlockLists, Features, Scores, rows
 from anyattn.kernels.portable.mask_blocks import INDEX as INDEX
 from anyattn.kernels.portable.mask_blocks import IS_LAST as IS_LAST
 from anyattn.kernels.portable.mask_blocks import IS_LOWER as IS_LOWER
 from anyattn.kernels.portable.mask_blocks import IS_PARTIAL as IS_PARTIAL
 from anyattn.kernels.portable.mask_blocks import RANK as RANK
-
-_HARMLESS = tl.constexpr(1024.0)  # below this, a hidden value cannot overflow before its zero weight meets it
-_WORD = tl.constexpr(32)
 
 
 class Scanned(NamedTuple):
@@ -80,18 +78,17 @@ def scan(call: Call, features: Features, sizes: Sizes, backward: bool, saved: li
     key_lists, query_lists = mask_blocks.list_blocks(call, found, tile, backward, ascending=True)
     slots = mask_blocks.block_counts(call, 1, tile)[0]
     batch, slot_stride = (call.q.shape[0], slots) if call.packing is None else (1, 1)
-    bits, strides, packed, spoiled = key_lists.data, (0, 0, 0, 0), 0, None
+    bits, strides, packed, spoiled = key_lists.data, [0] * 4, 0, None
     if (read := features.mask or features.bias) is not None:
         stored = *found.states.data.shape[:3], slots if read.KEYS else 1
         if call.bias is None:
-            bits = call.q.new_empty((*stored, tile, tile // _WORD.value), dtype=torch.int32)
+            bits = call.q.new_empty((*stored, tile, tile // WORD.value), dtype=torch.int32)
         else:
             bits = call.bias.new_empty((*stored, bias_rows(call.bias), tile))
         packed = math.prod(stored)
         steps = math.prod(stored[1:]), stored[2] * stored[3], stored[3], 1
-        strides = tuple(
-            step if used else 0 for step, used in zip(steps, (stored[0] > 1, read.HEADED, read.ROWS, read.KEYS))
-        )
+        used = stored[0] > 1, read.HEADED, read.ROWS, read.KEYS
+        strides = [step if is_used else 0 for step, is_used in zip(steps, used)]
     elif features.ranges is not None:
         planes = features.ranges.COUNT + (features.positions is not None)
         bits = call.q.new_empty((batch * slots, planes, tile), dtype=torch.int64)
@@ -100,7 +97,7 @@ def scan(call: Call, features: Features, sizes: Sizes, backward: bool, saved: li
     if call.block_mask is None:
         tiles, heads = tile_list(call, "k", tile), 1 if spoiled is None else sizes.kv_heads
         plan_of(call.q).launch(
-            _prepare,
+            mask_storage.prepare,
             (packed + tiles.most * heads,),
             bits=bits,
             spoiled=spoiled,
@@ -119,8 +116,8 @@ def scan(call: Call, features: Features, sizes: Sizes, backward: bool, saved: li
         )
     lists = query_lists or key_lists
     positions = lists.data if features.positions is None else features.positions.data
-    blocks = MaskBlocks(
-        *lists, bits, *strides, lists.data if spoiled is None else spoiled, slot_stride, positions, sizes.k_len - 1
+    blocks = MaskBlocks._make(
+        (*lists, bits, *strides, lists.data if spoiled is None else spoiled, slot_stride, positions, sizes.k_len - 1)
     )
     return Scanned(blocks, key_lists, found.saved, found.live)
 
@@ -131,20 +128,17 @@ def without_hidden_keys(call: Call, scanned: Scanned) -> Call:
         return call
     copies, length = [x.new_empty(x.shape) for x in call[1:3]], call.k.shape[-3]
     for x, copy in zip(call[1:3], copies):
-        programs = x.shape[:-3].numel() * cdiv(length, _WORD.value) * x.shape[-2]
+        programs = x.shape[:-3].numel() * cdiv(length, WORD.value) * x.shape[-2]
         plan_of(x).launch(
-            _copy_live, (programs,), x=rows(x), copy=rows(copy), live=scanned.live, length=length, heads=x.shape[-2]
+            mask_storage.copy_live,
+            (programs,),
+            x=rows(x),
+            copy=rows(copy),
+            live=scanned.live,
+            length=length,
+            heads=x.shape[-2],
         )
     return call._replace(k=copies[0], v=copies[1])
-
-
-@triton.jit
-def _copy_live(x: Rows, copy: Rows, live: Scores, length: tl.tensor, heads: tl.tensor) -> None:
-    index, head, offset = tl.program_id(0) // heads, tl.program_id(0) % heads, tl.arange(0, _WORD)
-    batch, first = index // tl.cdiv(length, _WORD), index % tl.cdiv(length, _WORD) * _WORD
-    seen = tl.load(live.data + batch * live.batch_stride + first + offset, offset < length - first, 0) != 0
-    block = memory.load(x, memory.Tokens(batch, first, offset, seen), head, True)
-    memory.store(copy, block, 1.0, memory.Tokens(batch, first, offset, offset < length - first), head, 0)
 
 
 @triton.jit
@@ -176,7 +170,7 @@ def step_at(entries: tl.tensor, step: tl.tensor, BLOCK: tl.constexpr) -> tl.tupl
 @triton.jit
 def range_run(blocks: MaskBlocks, tile: Work, key: tl.tensor) -> tl.tensor:
     """Which run of `ROWS` keys in `MaskBlocks.bits` starts at that key."""
-    return _key_slot(blocks.slot_stride, tile, key) * (TILE // ROWS) + key % TILE // ROWS
+    return key_slot(blocks.slot_stride, tile, key) * (TILE // ROWS) + key % TILE // ROWS
 
 
 @triton.jit
@@ -190,13 +184,13 @@ def word_of(
         line, bit = stored, key
     else:
         line, bit = stored * TILE + (key if BY_KEY else row) % TILE, row if BY_KEY else key
-    return line * (TILE // _WORD) + bit % TILE // _WORD
+    return line * (TILE // WORD) + bit % TILE // WORD
 
 
 @triton.jit
 def load_bias(blocks: MaskBlocks, word: tl.tensor, rows: tl.tensor, keys: tl.tensor, spec: Config) -> tl.tensor:
     """The pairs that lie so many queries and keys past a `word_of`. One of the two is a column, and the other a row."""
-    first = blocks.bits + word.to(tl.int64) * _WORD
+    first = blocks.bits + word.to(tl.int64) * WORD
     if spec.BIAS_ROWS == 1:
         values = tl.load(first + keys)
     elif keys.shape[0] == 1:
@@ -207,13 +201,8 @@ def load_bias(blocks: MaskBlocks, word: tl.tensor, rows: tl.tensor, keys: tl.ten
 
 
 @triton.jit
-def _key_slot(slot_stride: tl.tensor, tile: Work, key: tl.tensor) -> tl.tensor:
-    return tile.sequence * slot_stride.to(tl.int32) + tile.k_start // TILE + key // TILE
-
-
-@triton.jit
 def spoiled_line(blocks: MaskBlocks, sizes: Sizes, tile: Work, key: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
-    return _key_slot(blocks.slot_stride, tile, key) * sizes.kv_heads + kv_head
+    return key_slot(blocks.slot_stride, tile, key) * sizes.kv_heads + kv_head
 
 
 @triton.jit
@@ -243,116 +232,3 @@ def in_ranges(blocks: MaskBlocks, run: tl.tensor, keys: tl.tensor, queries: tl.t
         position = tl.load(blocks.positions + tl.minimum(queries, blocks.last_token.to(tl.int32)))
         visible &= position <= tl.load(ranges + spec.RANGES * TILE).to(tl.int32)
     return visible
-
-
-@triton.jit
-def _pack(bits: tl.tensor, mask: Scores, block: Work, row: tl.tensor, index: tl.tensor, BY_KEY: tl.constexpr) -> None:
-    """A block's bits: four words for each query, or for each key."""
-    words, line, column = bits + index.to(tl.int64) * (4 * TILE), tl.arange(0, _WORD)[:, None], tl.arange(0, TILE)
-    for part in range(TILE // _WORD):
-        at = mask_blocks.strip_of(block, row + part * _WORD, _WORD, TILE)
-        visible = tl.broadcast_to(scores.element(mask, at) != 0, _WORD, TILE)
-        if BY_KEY:
-            tl.store(words + 4 * column + part, tl.sum(tl.where(visible, 1 << line, 0), 0))
-        else:
-            found = tl.sum(tl.where(visible, 1 << (at.keys % _WORD), 0).reshape(_WORD, 4, _WORD), 2)
-            tl.store(words + 4 * (_WORD * part + line) + tl.arange(0, 4)[None, :], found)
-
-
-@triton.jit
-def _copy_bias(
-    copy: tl.tensor, bias: Scores, block: Work, row: tl.tensor, index: tl.tensor, BY_KEY: tl.constexpr
-) -> None:
-    """Past either end, it hides the pairs."""
-    LINES: tl.constexpr = TILE if bias.ROWS > 0 else 1
-    STRIP: tl.constexpr = _WORD if bias.ROWS > 0 else 1
-    for first in range(0, LINES, STRIP):
-        at = mask_blocks.strip_of(block, row + first, STRIP, TILE)
-        exists = (at.rows < block.q_len - at.row) & (at.keys < block.k_len - at.key)
-        offsets = at.keys * TILE + first + at.rows if BY_KEY and LINES > 1 else (first + at.rows) * TILE + at.keys
-        tl.store(
-            copy + index.to(tl.int64) * (LINES * TILE) + offsets,
-            tl.where(exists, scores.element(bias, at), -scores.INFINITY),
-        )
-
-
-@triton.jit
-def _store_if_partial(
-    bits: tl.tensor, x: Scores, states: Scores, sizes: Sizes, index: tl.tensor, BY_KEY: tl.constexpr
-) -> None:
-    q_blocks, k_blocks = (
-        tl.cdiv(sizes.q_len, TILE) if x.ROWS > 0 else 1,
-        tl.cdiv(sizes.k_len, TILE) if x.KEYS > 0 else 1,
-    )
-    planes, zero = sizes.heads if x.HEADED else 1, index * 0
-    plane, row, key = index // k_blocks // q_blocks, index // k_blocks % q_blocks, index % k_blocks
-    block = Work(zero, sizes.q_len, zero, sizes.k_len, plane // planes, key * TILE, plane % planes)
-    own = states.data + block.sequence * states.batch_stride + block.head * states.head_stride
-    if tl.load(own + row * states.row_stride + key * states.key_stride) >= mask_blocks.PARTIAL:
-        if x.data.dtype.element_ty.is_floating():  # type: ignore[attr-defined]
-            _copy_bias(bits, x, block, row * TILE, index, BY_KEY)
-        else:
-            _pack(bits, x, block, row * TILE, index, BY_KEY)
-
-
-@triton.jit
-def _copy_ranges(bits: tl.tensor, features: Features, tile: Work, slot: tl.tensor) -> None:
-    COUNT: tl.constexpr = features.ranges.COUNT  # type: ignore[union-attr]
-    at = mask_blocks.strip_of(tile, tile.first * 0, 1, TILE)
-    target = bits + slot.to(tl.int64) * ((COUNT + (features.positions is not None)) * TILE) + at.keys
-    for n in tl.static_range(COUNT):
-        start, end = scores.bounds(scores.load_range(features.ranges, at, n))
-        tl.store(target + n * TILE, start.to(tl.uint32).to(tl.int64) + (tl.maximum(end - start, 0).to(tl.int64) << 32))
-    if features.positions is not None:
-        own = tl.load(
-            features.positions.data + tile.k_start + tile.first + at.keys, at.keys < tile.k_len - tile.first, 0
-        )
-        tl.store(target + COUNT * TILE, own + features.positions.window)
-
-
-@triton.jit
-def _find_spoiled(spoiled: tl.tensor, k: Rows, v: Rows, live: Scores, tile: Work, head: tl.tensor) -> None:
-    first, index = tile.k_start + tile.first, tl.arange(0, TILE)
-    exists, found = index < tile.k_len - tile.first, tl.zeros([TILE], tl.int8)
-    seen = tl.load(live.data + tile.sequence * live.batch_stride + first + index, exists, 0)
-    hidden = (seen == 0) & exists
-    if (tl.max(seen, 0) != 0) & (tl.max(hidden.to(tl.int32), 0) != 0):
-        tokens = memory.Tokens(tile.sequence, first, index, hidden)
-        keys, values = memory.load(k, tokens, head, True), memory.load(v, tokens, head, True)
-        energy = memory.row_dots(keys, keys) + memory.row_dots(values, values)
-        found = tl.where(energy < _HARMLESS * _HARMLESS, 0, 1).to(tl.int8)
-    tl.store(spoiled + index, found)
-
-
-@triton.jit
-def _prepare(
-    bits: tl.tensor,
-    spoiled: tl.tensor,
-    k: Rows,
-    v: Rows,
-    features: Features,
-    states: Scores,
-    table: tl.tensor,
-    sizes: Sizes,
-    packed: tl.tensor,
-    heads: tl.tensor,
-    slot_stride: tl.tensor,
-    BY_KEY: tl.constexpr,
-) -> None:
-    """The first `packed` programs each take a block of a mask or a bias, and the others a tile of keys for one of `heads`."""
-    sizes, program = scheduler.as_int32(sizes), tl.program_id(0)
-    if program < packed:
-        if features.mask is not None:
-            _store_if_partial(bits, features.mask, states, sizes, program, BY_KEY)
-        elif features.bias is not None:
-            _store_if_partial(bits, features.bias, states, sizes, program, BY_KEY)
-    else:
-        index, head = (program - packed) // heads, (program - packed) % heads
-        tile = work(table, sizes.q_len, sizes.k_len, tl.cdiv(sizes.k_len, TILE), index, 1, TILE, False, 2**30)
-        slot = _key_slot(slot_stride, tile, tile.first)
-        if (tile.q_len > 0) & (tile.k_len > 0):
-            if features.ranges is not None:  # noqa: SIM102 (the first test is made when compiling)
-                if head == 0:
-                    _copy_ranges(bits, features, tile, slot)
-            if spoiled is not None:
-                _find_spoiled(spoiled + (slot * heads + head).to(tl.int64) * TILE, k, v, features.live, tile, head)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from anyattn.kernels.common.tiles import work
-from anyattn.kernels.hopper import additive, masks, scheduler
+from anyattn.kernels.hopper import masks, options, scheduler
 from anyattn.kernels.hopper.arguments import RUN, TILE, Sizes
 from anyattn.kernels.portable import memory, scores
 from anyattn.kernels.portable.arguments import BlockLists, Dropout, Rows, Stats
@@ -61,7 +61,7 @@ def preprocess(
         tl.store(at + LSE * RUN, row_lse, in_run)
         tl.store(at + DELTA * RUN, delta if noise is None else delta / noise.scale, in_run)
         if noise is not None:
-            drawn = additive.query_noise(noise, block.sequence, tokens.start + offset, head)
+            drawn = options.query_noise(noise, block.sequence, tokens.start + offset, head)
             tl.store(at + NOISE * RUN, drawn.to(tl.float32, bitcast=True), in_run)
     else:
         memory.store(grad_q, memory.zeros(grad_q, M), 1.0, tokens, head, 0)

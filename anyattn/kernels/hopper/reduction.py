@@ -15,7 +15,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from anyattn.kernels.hopper import fragments, pipeline, primitives, tma_copy, wgmma
+from anyattn.kernels.hopper import fragments, pipeline, primitives, tma_copy
 from anyattn.kernels.hopper.arguments import ROWS
 from anyattn.kernels.hopper.pipeline import Queue, signal, wait
 from anyattn.kernels.hopper.tma_copy import SWIZZLED, Coords
@@ -67,7 +67,6 @@ def fill(
     staging: Staging, m: gl.tensor, action: gl.tensor, piece: gl.tensor, scale: gl.tensor, DTYPE: gl.constexpr
 ) -> None:
     """With a piece of the queries' gradient, ready for `dispatch`."""
-    piece = wgmma.widened(piece, ROWS)
     wait(staging.ready, m)
     if action <= ADD:
         staging.buffer.store(fragments.in_register_order(piece))

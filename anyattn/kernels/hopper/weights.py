@@ -3,9 +3,9 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anyattn.kernels.hopper import additive, masks, softmax, wgmma
-from anyattn.kernels.hopper.additive import Place
+from anyattn.kernels.hopper import masks, options, softmax, wgmma
 from anyattn.kernels.hopper.arguments import ROWS, Config, MaskBlocks, Scales
+from anyattn.kernels.hopper.options import Place
 from anyattn.kernels.hopper.preprocess import NOISE
 from anyattn.kernels.hopper.primitives import if_kept, tanh
 from anyattn.kernels.portable import scores
@@ -93,13 +93,13 @@ def recompute(
         row = gains.data + (at.sequence * gains.batch_stride + at.head * gains.head_stride + at.query)
         exponent = (logits - row_lse) * LOG2E + gl.load(row + at.queries, scores.is_soft_masked(row_lse), 0.0)
     else:
-        logits = x if alibi is None else additive.with_alibi(x, alibi[0], alibi[1], scales, 1)
+        logits = x if alibi is None else options.with_alibi(x, alibi[0], alibi[1], scales, 1)
         exponent = softmax.exponent(
             logits, scales.products if spec.BIAS_ROWS > 0 else scales.logits, row_lse, spec.EXACT_SCALE
         )
     # Queries past the end have an LSE of 0, so a slope or a key's bias could give them weights that overflow.
     weights = gl.exp2(gl.minimum(exponent, 1.0) if alibi is not None or spec.BIAS_ROWS == 1 else exponent)
-    results = (weights.to(DTYPE), weights * (1.0 - x * x)) if spec.SOFTCAP else (weights,)
+    results: gl.tuple = (weights.to(DTYPE), weights * (1.0 - x * x)) if spec.SOFTCAP else (weights,)
     if len(noise) > 0:
         results = [if_kept(one.to(gl.float32), *noise, -one.to(gl.float32)) for one in results]
     if edges is not None:

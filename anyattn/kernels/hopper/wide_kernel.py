@@ -18,10 +18,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from anyattn.kernels.common.tiles import Work
-from anyattn.kernels.hopper import additive, ds_workspace, heads, masks, pipeline, scheduler, tma_copy, weights, wgmma
-from anyattn.kernels.hopper.additive import Place, Terms
+from anyattn.kernels.hopper import ds_workspace, heads, masks, options, pipeline, scheduler, tma_copy, weights, wgmma
 from anyattn.kernels.hopper.arguments import ROWS, RUN, TILE, Config, MaskBlocks, Scales, Sizes
 from anyattn.kernels.hopper.ds_workspace import DsWorkspace
+from anyattn.kernels.hopper.options import Place, Terms
 from anyattn.kernels.hopper.pipeline import Pipeline, release, stage, wait
 from anyattn.kernels.hopper.preprocess import DELTA, LSE, NOISE, pointers
 from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER, dropped, sync_warps, view
@@ -142,7 +142,7 @@ def _key_noise(given: _Given, tile: Work, HALF: gl.constexpr) -> gl.tuple:
     found: gl.tuple = ()
     if given.terms.noise is not None:
         key, noise = tile.k_start + tile.first + HALF * ROWS, given.terms.noise
-        found = additive.key_noise(noise, tile.sequence, key, wgmma.row_index(ROWS)[:, None]), noise.threshold
+        found = options.key_noise(noise, tile.sequence, key, wgmma.row_index(ROWS)[:, None]), noise.threshold
     return found
 
 
@@ -275,9 +275,7 @@ def _consume(
         if GRADIENT != QUERIES:
             noise = weights.noise_of(statistics, 0, key_noise, spec)
         elif dropout is not None:
-            keys = additive.key_noise(
-                dropout, tile.sequence, tile.k_start + visit[0], wgmma.column_index(ROWS)[None, :]
-            )
+            keys = options.key_noise(dropout, tile.sequence, tile.k_start + visit[0], wgmma.column_index(ROWS)[None, :])
             noise = drawn, keys, dropout.threshold
         else:
             noise = ()

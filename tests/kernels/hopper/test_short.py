@@ -135,5 +135,5 @@ def test_packed_self_attention_of_any_length(seed):
     draw = random.Random(seed)
     lengths = [draw.choice([0, 1, 130]), draw.choice([530, 700]), draw.choice([0, 64, 256])]
     options = {"packing": aa.Packing.from_lengths(lengths), "causal": seed % 2 == 1, "dropout": 0.2 * (seed == 3)}
-    tensors = inputs(DEVICE, (sum(lengths) + 70 * (seed < 2),), heads=2, kv_heads=1 + seed // 2)
+    tensors = inputs(DEVICE, (sum(lengths) + 70 * (seed < 2),), heads=2, kv_heads=2)
     matches_the_reference(tensors, sinks=torch.randn(2, device=DEVICE) if seed == 0 else None, **options)

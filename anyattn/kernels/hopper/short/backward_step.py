@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from anyattn.kernels.hopper import additive, heads, pipeline, scheduler, softmax, wgmma
+from anyattn.kernels.hopper import heads, options, pipeline, scheduler, softmax, wgmma
 from anyattn.kernels.hopper.arguments import ROWS, Config, Scales, Sizes
 from anyattn.kernels.hopper.pipeline import opaque_zero, paired, stage, wait
 from anyattn.kernels.hopper.primitives import if_kept, sync_warps, tanh
@@ -129,10 +129,10 @@ def run_step(
         scores = heads.start_scores(paired(shared.keys.pipe, t + half, 0), q, spec.HEAD_WIDTH)
         if terms is not None:
             queries, key = _bias_coords(sizes, Step(*pipeline.read_message(shared.steps, n)), half)
-            key_bias = key_biases.load_by_row(terms, additive.row_of(terms, queries.outer, queries.head), key, QUERIES)
+            key_bias = key_biases.load_by_row(terms, options.row_of(terms, queries.outer, queries.head), key, QUERIES)
         if given.slopes is not None:
             step = Step(*pipeline.read_message(shared.steps, n))
-            slope = additive.load_slopes(given.slopes, step.sequence, step.head)
+            slope = options.load_slopes(given.slopes, step.sequence, step.head)
         if half == 0:
             wait(shared.measured, n)
         else:
@@ -150,7 +150,7 @@ def run_step(
             if spec.SOFTCAP:
                 x = tanh(x * scales.tanh)
             if terms is None:
-                logits = x if given.slopes is None else additive.with_alibi(x, slope, at.gap + half * ROWS, scales, 1)
+                logits = x if given.slopes is None else options.with_alibi(x, slope, at.gap + half * ROWS, scales, 1)
                 exponent = softmax.exponent(logits, scales.logits, row_lse, spec.EXACT_SCALE)
             else:
                 exponent = (gl.fma(x, scales.products, key_bias) - row_lse) * LOG2E + _by_query(

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from anyattn.kernels.hopper import additive, heads, pipeline, softmax, wgmma
+from anyattn.kernels.hopper import heads, options, pipeline, softmax, wgmma
 from anyattn.kernels.hopper.arguments import ROWS, Config, Scales, Sizes
 from anyattn.kernels.hopper.pipeline import paired, release, signal, stage, wait
 from anyattn.kernels.hopper.primitives import if_kept, sync_warps, tanh
@@ -122,10 +122,10 @@ def _block(
             tile = Tile(*pipeline.read_message(shared.tiles.messages, at.r)[:7])
             head = tile.head + skipped_by(half, spec)[1]
         if given.terms is not None:
-            row = additive.row_of(given.terms, tile.sequence, head)
+            row = options.row_of(given.terms, tile.sequence, head)
             bias_block = key_biases.load_by_column(given.terms, row, tile.key + at.block * ROWS, KEYS)
         if given.slopes is not None:
-            slope = additive.load_slopes(given.slopes, tile.sequence, head)
+            slope = options.load_slopes(given.slopes, tile.sequence, head)
         x = warpgroup_mma_wait(0, deps=[scores])
         if given.bias is not None or given.terms is not None:
             x = gl.fma(x, scales.products, bias_block.to(gl.float32))
@@ -133,7 +133,7 @@ def _block(
             x = tanh(x * scales.tanh)
         if given.slopes is not None:
             diagonal = message[1] - given.sizes.right.to(gl.int32) + skipped_by(half, spec)[0]
-            x = additive.with_alibi(x, slope, diagonal, scales, 1)
+            x = options.with_alibi(x, slope, diagonal, scales, 1)
         x = _masked(x, message, skipped_by(half, spec)[0], given.padding, shared, at.t, spec)
         x, row_max, row_sum, rescale = softmax.advance(x, row_max, row_sum, _logit_scale(given), False)
         if given.noise is not None:

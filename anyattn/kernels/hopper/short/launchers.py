@@ -116,7 +116,7 @@ def _splits(sizes: Sizes, programs: int) -> int:
     def steps(splits: int) -> int:
         return cdiv(tiles * splits, programs) * (cdiv(blocks, splits) * sizes.group + _ROUND_STEPS * (splits > 1))
 
-    return min(range(1, max(1, min(blocks // 4, 16)) + 1), key=steps)
+    return 1 if tiles >= 4 * programs else min(range(1, max(1, min(blocks // 4, 16)) + 1), key=steps)
 
 
 def _key_gradient(x: Tensor, splits: int) -> Tensor:
