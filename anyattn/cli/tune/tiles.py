@@ -4,8 +4,11 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
+import io
 import math
 import multiprocessing
+import os
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,6 +19,7 @@ import anyattn as aa
 from anyattn.cli.bench.timing import device_ms
 from anyattn.cli.bench.workloads import Workload
 from anyattn.cli.tune.trial import MARGIN, Outcome, Step, Trial, half_precision, using
+from anyattn.core import settings
 from anyattn.core.profile import Profile
 from anyattn.dispatch import routing
 
@@ -64,9 +68,11 @@ class Compilers(contextlib.ExitStack):
 
     @functools.cached_property
     def pool(self) -> concurrent.futures.Executor:
-        pool = concurrent.futures.ProcessPoolExecutor(self.jobs, multiprocessing.get_context("spawn"))
+        pool = concurrent.futures.ProcessPoolExecutor(
+            self.jobs, multiprocessing.get_context("spawn"), _start, (self.device,)
+        )
         self.callback(pool.shutdown, cancel_futures=True)
-        concurrent.futures.wait([pool.submit(_start, self.device) for _ in range(self.jobs)])
+        concurrent.futures.wait([pool.submit(os.getpid) for _ in range(self.jobs)])
         return pool
 
     def survivors(self, row: Row, candidates: Sequence["Tiling"], deadline: float) -> list["Tiling"]:
@@ -83,12 +89,14 @@ class Compilers(contextlib.ExitStack):
 
 
 def _start(device: torch.device) -> None:
+    """Some candidates do not compile, and Triton prints the whole of such a kernel."""
+    sys.stdout = io.StringIO()
+    settings.logger().disabled = True
     aa.current_platform().set_device(device)
 
 
 def _runs(row: Row, tiling: "Tiling", device: torch.device) -> bool:
     """No length is compiled into a kernel, so a small call builds those of any. Four rows can share a bias."""
-    _start(device)
     small = dataclasses.replace(row.workload, batch=min(row.workload.batch, 4), tokens=min(row.workload.tokens, 4096))
     trial = Trial(small, device, half_precision())
     with _using(row, tiling, device), contextlib.suppress(aa.BackendError):
@@ -156,7 +164,8 @@ def search(row: Row, device: torch.device, compilers: Compilers, measured: Profi
     start = tables.tiling(found, row.head_bytes, row.call_class, measured)
     first = {part: [*candidates.first_round(found, row.head_bytes, part)] for part in row.parts}
     best = improved(start, first, (time.monotonic() + deadline) / 2)
-    best = improved(best, {part: [*candidates.second_round(found, best, part)] for part in row.parts}, deadline)
+    second = {part: [*candidates.second_round(found, row.head_bytes, best, part)] for part in row.parts}
+    best = improved(best, second, deadline)
     before, after = (milliseconds(one, True) if is_right(one) else None for one in (start, best))
     if after is None or (before is not None and before < after * MARGIN):
         return Outcome(Profile(), before, before, "unchanged", tuple(faults))

@@ -13,6 +13,7 @@ _SHAPES = {
     512: ((128, 64, 8, 2), (128, 32, 8, 3), (64, 32, 4, 2), (64, 32, 8, 2), (32, 32, 4, 1), (32, 16, 4, 1)),
 }
 _MOST_SUMMED = 4096  # bytes of keys to a warp, up to which its registers hold both gradients
+_WORKING_REGISTERS = 48
 _WHOLE_BACKWARD = {"short": ((16, 64, 4), (32, 64, 4)), "few_keys": ((128, 128, 8), (64, 128, 8), (16, 128, 4))}
 _REGISTER_CAPS = {"forward": (80, 96, 128), "query": (128, 168), "keys": (128, 168), "short": (128,), "few_keys": ()}
 
@@ -34,14 +35,16 @@ def first_round(target: Target, head_bytes: int, part: str) -> Iterator[Any]:
         yield tile if part != "keys" else (tile, tile) if apart else (tile,)
 
 
-def second_round(target: Target, tiling: Tiling, part: str) -> Iterator[Any]:
+def second_round(target: Target, head_bytes: int, tiling: Tiling, part: str) -> Iterator[Any]:
     """The first round's winner, changed in one way at a time."""
     if (best := getattr(tiling, part)) is None:
         return
     tile = best[0] if part == "keys" else best
     changes: list[dict[str, Any]] = []
     if target.backend == "cuda" and tile.warps == 4:
-        changes += [{"registers": cap} for cap in _REGISTER_CAPS[part]]
+        owned = tile.m if part in ("forward", "query") else tile.n * (1 if part == "keys" and len(best) > 1 else 2)
+        sums = owned * (head_bytes // 2) // 128  # in each thread's registers
+        changes += [{"registers": cap} for cap in _REGISTER_CAPS[part] if cap >= sums + _WORKING_REGISTERS]
     if part not in _WHOLE_BACKWARD:
         changes += [{"heads_first": 0 if tile.heads_first else 2048}, {"two_loops": not tile.two_loops}]
         changes += [{"stages": 2 if tile.stages != 2 else 3}]
