@@ -98,7 +98,7 @@ def _step(
     running: gl.tuple = ()
     where = pipeline.read_message(shared.commands, c)[4:]
     for chunk in gl.static_range(CHUNKS):
-        at: Any = _place(where, HALF, chunk) if len(where) > 0 else None
+        at: gl.tuple = _place(where, HALF, chunk) if len(where) > 0 else None
         q, grad_out = paired(shared.q, n, 0).slice(chunk * ROWS, ROWS), paired(shared.q, n, 1).slice(chunk * ROWS, ROWS)
         statistics = stage(shared.statistics, n)
         if CHUNKS == 1:  # behind the matmuls, these would wait for both to have read their operands

@@ -30,7 +30,8 @@ def slopes(*shape):
 @pytest.mark.parametrize("size, options", [(128, {"causal": True}), (64, {"window": (250, 30), "softcap": 3.0})])
 def test_alibi_in_a_packed_call(size, options):
     tensors = inputs(DEVICE, (450,), (500,), heads=4, kv_heads=1, size=size)
-    check("hopper", *tensors, lengths=[300, 0, 140], kv_lengths=[400, 5, 70], alibi_slopes=slopes(3, 4), **options)
+    options = options | {"alibi_slopes": slopes(3, 4), "sinks": torch.randn(4, device=DEVICE)}
+    check("hopper", *tensors, lengths=[300, 0, 140], kv_lengths=[400, 5, 70], **options)
 
 
 def test_negative_slopes_give_nothing_to_queries_past_the_end():
