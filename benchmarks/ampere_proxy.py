@@ -28,9 +28,8 @@ ROWS = "llm-dense dit-dense rl-packed sft-packed encoder-dropout vit-dense unet-
 def milliseconds(problem: Problem, contender: Contender) -> float:
     check.check(problem, contender)
     tensors = *map(contender.arrange, (problem.q, problem.k, problem.v)), *problem.learned
-    return timing.time_passes(contender.attend, [x.detach().requires_grad_() for x in tensors], timing.device_ms)[
-        "both"
-    ]
+    leaves, grad = [x.detach().requires_grad_() for x in tensors], torch.randn_like(tensors[0])
+    return timing.device_ms(lambda: torch.autograd.grad(contender.attend(*leaves), leaves, grad), problem.device)
 
 
 def as_target(target: str, problem: Problem, backends: str) -> float:
