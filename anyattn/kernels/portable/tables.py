@@ -1,6 +1,6 @@
 """Tile sizes for each target. The kernels are the same everywhere; a new GPU costs a few rows here.
 
-The `hopper` rows are measured. So are `large` and `small` up to heads of 256, on an H100 with Ampere's instructions.
+The `hopper` rows are measured. So are `large` and `small` up to heads of 256, on Hopper with Ampere's instructions.
 The others are chosen to fit each target's shared memory without heavy spills.
 """
 
