@@ -192,8 +192,8 @@ def _adapted(kind: Kind, tile: Tile, axis: str, pack_gqa: int, mask_block: int) 
             tile = tile._replace(warps=4)
         tile = tile._replace(m=m, n=n, branch=family not in tables.MMA_SYNC)
     if not half and (family, wide, "float32") not in tables.CLASSES:
-        # Six products stand for one, and need room for their operands.
-        owned, walked = (64, 32) if wide <= 256 else (32, 32) if wide <= 512 else (16, 16)
+        # Six products stand for one, and need room for their operands. At 64 rows Blackwell's tensor memory lacks it.
+        owned, walked = (64, 32) if wide <= 256 and family != "blackwell" else (32, 32) if wide <= 512 else (16, 16)
         warps = 4 if target(kind.device).backend == "cuda" else tile.warps  # Triton 3.6 faults on 64 x 16 with 8
         m, n = (walked, owned) if axis == "k" else (owned, walked)
         tile = tile._replace(
