@@ -98,11 +98,11 @@ def test_random_dropout_at_any_head_size(seed):
     if seed > 3:
         options |= {"packing": aa.Packing.from_lengths([130, 0, 267]), "causal": True, "deterministic": seed == 7}
         shapes = [(400,)]
-    elif seed == 1:
-        options["mask"] = torch.rand(200, device=DEVICE) < 0.7
+    elif seed < 2:
+        options["mask"] = torch.rand(shapes[0][1], shapes[1][1], device=DEVICE) < 0.7
     elif seed == 2:
         options |= {"alibi_slopes": slopes(2), "sinks": torch.randn(2, device=DEVICE)}
-    tensors = inputs(DEVICE, *shapes, heads=2, kv_heads=1, size=[64, 128, 96, 256][seed % 4])
+    tensors = inputs(DEVICE, *shapes, heads=2, kv_heads=1 + (seed == 4), size=[64, 128, 96, 256][seed % 4])
     matches_the_reference(tensors, lse_grad=seed in (3, 4), **options)
 
 
