@@ -153,6 +153,8 @@ DENSE = [
     ("dense", 64, {"mask": lambda batch, rows, keys: torch.empty(batch, 1, 1, keys, dtype=torch.bool)}),
     ("dense", 128, {"mask": lambda batch, rows, keys: torch.empty(batch, 1, rows, keys, dtype=torch.bool)}),
     ("dense", 64, {"bias": lambda batch, rows, keys: torch.empty(1, 4, rows, keys).half().requires_grad_()}),
+    ("dense", 256, {"mask": lambda batch, rows, keys: torch.empty(batch, 1, rows, keys, dtype=torch.bool)}),
+    ("dense", 128, {"bias": lambda batch, rows, keys: torch.empty(batch, 1, rows, keys).half(), "dropout": 0.1}),
     ("dense", 128, CAUSAL),
     ("dense", 256, CAUSAL),
     ("cross", 64, {"alibi_slopes": torch.ones(4)}),

@@ -36,8 +36,8 @@ def empty(*shape, dtype=torch.bfloat16):
     "size, kind",
     [
         *((size, kind) for size in (64, 128, 256) for kind in ("full", "causal", "packed")),
-        *((size, kind) for size in (64, 128) for kind in ("padded", "additive")),
-        *((64, kind) for kind in ("window", "dropout", "learned")),
+        *((size, kind) for size in (64, 128, 256) for kind in ("padded", "additive", "square bias", "dropout")),
+        *((64, kind) for kind in ("window", "learned")),
     ],
 )
 def test_new_shapes_compile_nothing(compiled, size, kind, first):
@@ -50,6 +50,7 @@ def test_new_shapes_compile_nothing(compiled, size, kind, first):
             "packed": {"causal": True, "packing": aa.Packing.from_lengths([length] * batch)},
             "padded": {"mask": empty(batch, 1, 1, length, dtype=torch.bool)},
             "additive": {"bias": empty(batch, 1, 1, length)},
+            "square bias": {"bias": empty(batch, 1, length, length)},
             "window": {"window": (100, 0)},
             "dropout": {"mask": empty(batch, 1, 1, length, dtype=torch.bool), "dropout": 0.1},
             "learned": {"bias": empty(1, 8, length, length).requires_grad_()},
