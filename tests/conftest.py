@@ -43,6 +43,11 @@ if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("trito
     _patch_the_language_once_a_launch()
 
 
+def pytest_collection_modifyitems(items):
+    """The offline builds take minutes each. Started last, one would leave the other workers idle."""
+    items.sort(key=lambda item: not item.name.startswith("test_the_kernels_build"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -35,7 +35,8 @@ HOSTILE = {"TRITON_DEBUG": "1", "TRITON_DEFAULT_FP_FUSION": "0"}
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it takes minutes, and a GPU adds nothing to it")
 @pytest.mark.parametrize("table", TABLES)
 def test_the_kernels_build_and_fit(table, tmp_path):
-    targets = [arch for arch, (name, _) in TARGETS.items() if name == table]
+    # sm86 has sm89's table, shared memory and instructions, and the oldest and newest Triton build for it.
+    targets = [arch for arch, (name, _) in TARGETS.items() if name == table and arch != "sm86"]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = subprocess.run(
         [sys.executable, "-m", "tests.offline", *targets],
