@@ -38,6 +38,10 @@ def _registers(opcode, operands):
     text = " ".join(operands)
     firsts = re.findall(r"\b(U?R)(\d+)", text)
     spans = [8 if "[" in text else 2 if ".64" in opcode or "WIDE" in opcode else 1] * len(firsts)
+    if opcode.startswith(("LDL", "STL")):  # a spill: the stack pointer, and then what is stored
+        spans = [1, 4 if ".128" in opcode else 2 if ".64" in opcode else 1]
+    if opcode.startswith("SYNCS"):  # an mbarrier's address, and a count or a 64-bit state
+        spans = [2] * len(firsts)
     if axes := re.match(r"UTMALDG\.(\d)D", opcode):  # two addresses and the coordinates, then the descriptor's address
         spans[:2] = 2 + int(axes[1]), 2
     return [f"{kind}{int(first) + n}" for (kind, first), span in zip(firsts, spans) for n in range(span)]

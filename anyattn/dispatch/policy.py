@@ -102,9 +102,8 @@ def _cudnn_beats_triton(traits: Traits) -> bool:
 
 def _cudnn_beats_hopper(traits: Traits) -> bool:
     """Above head size 128 our backward wins, but the forward alone only on some calls."""
-    ours = (traits.training and _size(traits) > 128) or (
-        _size(traits) > 192 and (not traits.causal or traits.k_length > 2048)
-    )
+    is_long_or_full = not traits.causal or traits.k_length > 2048
+    ours = _size(traits) > 128 if traits.training else _size(traits) > 192 and is_long_or_full
     return _cudnn_beats_triton(traits) and not ours
 
 

@@ -102,6 +102,26 @@ def test_an_undefined_value_is_followed_through_copies():
     assert undefined_reads(listing.format("UMOV UR7, 0x40000040 ;")) == []
 
 
+@pytest.mark.parametrize(
+    "instruction, reads_it",
+    [
+        ("LDL.LU R9, [R1+0x60]", False),
+        ("STL [R1+0x60], R6", False),
+        ("STL.64 [R1+0x60], R6", True),
+        ("SYNCS.ARRIVE.TRANS64 RZ, [UR24+0x20], R0", False),
+        ("SYNCS.ARRIVE.TRANS64 RZ, [UR24+0x20], R7", True),
+    ],
+)
+def test_a_spill_or_an_arrival_reads_only_its_own_registers(instruction, reads_it):
+    listing = f"""
+        /*0010*/  UMOV UR20, UR9 ;
+        /*0020*/  MOV R7, UR20 ;
+        /*0030*/  UMOV UR20, 0x1 ;
+        /*0040*/  {instruction} ;
+    """
+    assert undefined_reads(listing) == ["0010 UMOV UR20, UR9"] * reads_it
+
+
 def test_amd_kernels_are_not_specialised_to_small_tensors():
     """A compiled kernel serves every later tensor of its dtype, so it must not assume 32-bit offsets."""
     from triton.backends.amd.compiler import HIPBackend
