@@ -87,7 +87,7 @@ def runs_kernels(x: Tensor) -> bool:
 
 
 def asserts_by_kernels(x: Tensor) -> bool:
-    return is_plain(x) and backend.serves(device := x.device) and kernels("checks").suits(device)
+    return runs_kernels(x) and kernels("checks").suits(x.device)
 
 
 @functools.cache

@@ -21,8 +21,8 @@ class Config(NamedTuple):
     RANGES: int = 0  # of each key, if `MaskBlocks.bits` holds ranges
     POSITIONS: bool = False  # and a tree's window
     SPOILED: bool = False  # a mask may hide keys from every query
-    BITS: bool = False  # or it holds a mask's bits
-    BIAS_ROWS: int = 0  # or blocks of a bias with so many rows: 1, or TILE
+    BITS: bool = False  # `MaskBlocks.bits` holds a mask's bits
+    BIAS_ROWS: int = 0  # if it holds blocks of a bias, their rows: 1, or TILE
     FUSED: bool = False  # the forward's exponent: see `softmax`
     EXACT_SCALE: bool = False  # a power of two, so that a logit needs no rounding of its own
     # Only the short-sequence kernels read these.

@@ -32,8 +32,12 @@ def measure(call: Call) -> Sizes:
 
 
 def scales(call: Call) -> Scales:
-    logits, kept = call.softcap or (call.scale if call.bias is None else 1.0), kept_scale(call.dropout)
-    return Scales(logits, call.scale / (call.softcap or math.inf), call.scale, kept, call.scale * kept)
+    if call.softcap is None:
+        logits, tanh = call.scale if call.bias is None else 1.0, 0.0
+    else:
+        logits, tanh = call.softcap, call.scale / call.softcap
+    kept = kept_scale(call.dropout)
+    return Scales(logits, tanh, call.scale, kept, call.scale * kept)
 
 
 def padded_sizes(call: Call) -> tuple[int, int]:

@@ -34,14 +34,15 @@ _MOST_PACKED_HEADS = 16
 
 
 def serves(call: Call) -> bool:
-    """Above head size 128, a tile of keys walks one list for all of its group's heads."""
-    if heuristics.padded_sizes(call)[0] > _TILE:
-        planes = call.bias if call.block_mask is None else call.block_mask.grid
-        if call.alibi_slopes is not None or (
-            planes is not None and scores(planes).HEADED and call.q.shape[2] > call.k.shape[2]
-        ):
-            return False
-    return masks.can_scan(call) and call.dropout < 1
+    is_wide = heuristics.padded_sizes(call)[0] > _TILE
+    return masks.can_scan(call) and call.dropout < 1 and (not is_wide or _wide_kernel_serves(call))
+
+
+def _wide_kernel_serves(call: Call) -> bool:
+    """It has no ALiBi, and a tile of keys walks one list for all of its group's heads."""
+    planes = call.bias if call.block_mask is None else call.block_mask.grid
+    lists_differ = planes is not None and scores(planes).HEADED and call.q.shape[2] > call.k.shape[2]
+    return call.alibi_slopes is None and not lists_differ
 
 
 def forward(call: Call, sizes: Sizes) -> Attended:

@@ -63,9 +63,8 @@ def _registers(programs: int) -> int:
 
 def _config(call: Call, pack_gqa: int, backward: bool) -> Config:
     left, right = call.left is not None, call.right is not None
-    long_code = (
-        left or right or call.bias is not None or call.alibi_slopes is not None or (backward and call.dropout > 0)
-    )  # more would miss its cache
+    adds = call.bias is not None or call.alibi_slopes is not None
+    long_code = left or right or adds or (backward and call.dropout > 0)  # more would miss its cache
     return heuristics.config(call, backward)._replace(
         PACK_GQA=pack_gqa, BIAS_ROWS=0, LEFT=left, RIGHT=right, NARROW=not long_code
     )
