@@ -4,14 +4,9 @@ Each world is started once, and every test sends it a function of this module to
 """
 
 import copy
-import datetime
 import functools
 import math
-import multiprocessing.connection
-import os
 import random
-import socket
-import traceback
 
 import pytest
 import torch
@@ -23,67 +18,16 @@ from anyattn import distributed as cp
 from anyattn.distributed.layout import Layout
 from anyattn.distributed.pieces import Problem, schedule
 from tests import harness
+from tests.ranks import World
 
 STRATEGIES = ("ring", "ulysses")
 LAYOUTS = ("contiguous", "zigzag")
-TIMEOUT = 120
-
-
-def serve(rank, size, store, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    torch.set_num_threads(1)
-    timeout = datetime.timedelta(seconds=TIMEOUT)
-    dist.init_process_group("gloo", store=dist.FileStore(store, size), rank=rank, world_size=size, timeout=timeout)
-    while job := pipe.recv():
-        torch.manual_seed(0)
-        try:
-            job[0](*job[1:])
-        except BaseException:
-            pipe.send(traceback.format_exc())
-        else:
-            pipe.send(None)
-    dist.destroy_process_group()
-
-
-class World:
-    def __init__(self, size, folder):
-        self.size, self.folder, self.processes, self.pipes = size, folder, [], []
-
-    def start(self):
-        context, store = multiprocessing.get_context("forkserver"), str(self.folder.mktemp("world") / "store")
-        context.set_forkserver_preload(["pytest", "torch._dynamo", "torch.distributed.fsdp"])  # imported once for all
-        for rank in range(self.size):
-            ours, theirs = context.Pipe()
-            self.pipes.append(ours)
-            self.processes.append(context.Process(target=serve, args=(rank, self.size, store, theirs), daemon=True))
-            self.processes[-1].start()
-            theirs.close()
-
-    def run(self, *job):
-        if not self.processes:
-            self.start()
-        for pipe in self.pipes:
-            pipe.send(job)
-        waiting = list(self.pipes)
-        while waiting:
-            ready = multiprocessing.connection.wait(waiting, TIMEOUT)
-            if failure := ready[0].recv() if ready else "the ranks hang":
-                self.stop()  # the others may be waiting in a collective
-                pytest.fail(failure, pytrace=False)
-            waiting.remove(ready[0])
-
-    def stop(self):
-        for process in self.processes:
-            process.kill()
-            process.join()
-        self.processes, self.pipes = [], []
 
 
 @pytest.fixture(scope="module", params=[2, 4], ids=["2 ranks", "4 ranks"])
 def world(request, tmp_path_factory):
-    world = World(request.param, tmp_path_factory)
-    yield world
-    world.stop()
+    with World(request.param, tmp_path_factory) as world:
+        yield world
 
 
 def compare(
@@ -259,9 +203,8 @@ def run_on_one_gpu():
 
 @pytest.mark.gpu
 def test_two_ranks_share_a_gpu(tmp_path_factory):
-    world = World(2, tmp_path_factory)
-    world.run(run_on_one_gpu)
-    world.stop()
+    with World(2, tmp_path_factory) as world:
+        world.run(run_on_one_gpu)
 
 
 def run_meshes():

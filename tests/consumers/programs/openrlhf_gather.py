@@ -2,6 +2,8 @@
 
 import importlib.util
 import json
+import multiprocessing
+import os
 import runpy
 import tempfile
 from pathlib import Path
@@ -11,7 +13,7 @@ import torch.distributed as dist
 from flash_attn.utils import distributed
 
 
-def work(rank, store):
+def work(rank, store, done):
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     group, package = dist.group.WORLD, Path(importlib.util.find_spec("openrlhf").origin).parent
     ring = runpy.run_path(package / "models" / "ring_attn_utils.py")  # the package's own import needs DeepSpeed
@@ -35,10 +37,12 @@ def work(rank, store):
     assert scattered.tolist() == [3.0 * (1 + rank)] and summed.tolist() == [3.0, 6.0] and x[0] == 1 + rank
     assert torch.autograd.grad(scattered, x, torch.tensor([5.0 + rank]))[0].tolist() == [5.0, 6.0]
     assert torch.autograd.grad(summed, x, torch.tensor([7.0, 8.0]))[0].tolist() == [7.0, 8.0]
-    dist.destroy_process_group()
+    done.wait()
+    os._exit(0)  # destroying a gloo group just after a collective can deadlock inside torch
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(work, (f"{folder}/store",), 2, start_method="fork")
+        done = multiprocessing.get_context("fork").Barrier(2)
+        torch.multiprocessing.start_processes(work, (f"{folder}/store", done), 2, start_method="fork")
     print(json.dumps(distributed.all_gather.__module__))

@@ -1,7 +1,6 @@
 """Two CPU processes: DDP, FSDP2, and torch's `context_parallel`."""
 
 import copy
-from datetime import timedelta
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from torch.distributed.tensor.experimental import context_parallel
 
 from anyattn.shims.transformers import unpad_model
 from tests.harness import DEVICE
+from tests.ranks import World
 from tests.shims.transformers.models import assert_near, batch, pair, positions, rows, tokens, tokens_seen
 
 
@@ -40,7 +40,7 @@ def data_parallel(rank, mesh, sharded, logits):
         assert_near(a.grad.full_tensor() if sharded else a.grad, b.grad, name, 2e-3)
 
 
-def across_ranks(rank, mesh):
+def across_ranks(mesh):
     """The same as sdpa, which on a CPU may be torch's own refusal."""
     (ours, _), ids = pair("llama"), tokens(1, 16)
     sdpa = copy.deepcopy(ours)
@@ -66,15 +66,12 @@ def across_ranks(rank, mesh):
         assert_near(got, expected)
 
 
-def work(rank, store):
-    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), 2, rank)
-    torch.manual_seed(0)
-    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+def work():
+    rank, mesh = dist.get_rank(), dist.device_mesh.init_device_mesh("cpu", (2,))
     for sharded in (False, True):
         for logits in (True, False):
             data_parallel(rank, mesh, sharded, logits)
-    across_ranks(rank, mesh)
-    dist.destroy_process_group()
+    across_ranks(mesh)
 
 
 def test_under_context_parallel_attention_is_torchs_own(monkeypatch, calls):
@@ -94,5 +91,6 @@ def test_under_context_parallel_attention_is_torchs_own(monkeypatch, calls):
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="the ranks would share one device")
-def test_two_ranks(tmp_path):
-    torch.multiprocessing.spawn(work, (tmp_path / "store",), 2)
+def test_two_ranks(tmp_path_factory):
+    with World(2, tmp_path_factory) as world:
+        world.run(work)
