@@ -247,7 +247,8 @@ def _checked_ranges(mask: RangeMask, q: Tensor, k: Tensor, keys: Packing | None)
         raise ValueError(f"a RangeMask cannot be combined with a {'tree' if keys.layout == 'groups' else 'cache'}")
     ranges, batch = mask.ranges_for(q), q.shape[0] if keys is None else 1
     if (ranges.shape[0] != 1 and ranges.shape[0] != batch) or ranges.shape[1] != k.shape[-3]:
-        raise ValueError(f"a RangeMask needs a batch of 1 or {batch}, and {k.shape[-3]} keys, got {mask}")
+        rows = f"a batch of 1 or {batch}" if batch != 1 else "a batch of 1"
+        raise ValueError(f"a RangeMask needs {rows}, and {k.shape[-3]} keys, got {mask}")
     return ranges
 
 

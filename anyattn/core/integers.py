@@ -26,16 +26,34 @@ def as_int(name: str, value: Any, minimum: int = 0) -> int:
     return value
 
 
+def as_tensor(name: str, values: Any) -> Tensor:
+    """A tensor as it is. Arrays, and lists of numbers, arrays or tensors, are copied to the host."""
+    if isinstance(values, Tensor):
+        return values
+    try:
+        is_array = not torch.compiler.is_compiling() and type(values).__name__ == "ndarray"
+        if is_array and values.dtype.isnative and values.dtype.char in "?bBhHiIlLefd":
+            return torch.from_numpy(values.copy())  # torch takes no reversed or read-only array
+        return torch.tensor(_listed(values), device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must be a list or a tensor of integers: {error}") from None
+
+
+def _listed(values: Any) -> Any:
+    """torch reads neither NumPy's unsigned integers nor rows that are tensors."""
+    if hasattr(values, "tolist"):
+        return values.tolist()
+    return [_listed(x) if type(x) is not int and _needs_listing(x) else x for x in values]
+
+
+def _needs_listing(x: Any) -> bool:
+    return x.numel() != 1 if isinstance(x, Tensor) else isinstance(x, (list, tuple)) or hasattr(x, "tolist")
+
+
 def as_integers(name: str, values: Integers, ranks: tuple[int, ...] = (1,)) -> Tensor:
     """An int32 tensor as it is, and any other integers as int64."""
-    if not isinstance(values, Tensor):
-        try:
-            listed = values.tolist() if hasattr(values, "tolist") else list(values)
-            values = torch.tensor(listed, device="cpu", dtype=torch.int64 if listed == [] else None)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise TypeError(f"{name} must be a list or a tensor of integers: {error}") from None
-    values = with_memory(name, values)
-    if values.is_floating_point() or values.is_complex() or values.dtype == torch.bool:
+    values = with_memory(name, as_tensor(name, values))
+    if (values.is_floating_point() or values.is_complex() or values.dtype == torch.bool) and values.numel():
         raise TypeError(f"{name} must hold integers, got {values.dtype}")
     if values.dim() not in ranks:
         raise ValueError(f"{name} must have rank {' or '.join(map(str, ranks))}, got shape {tuple(values.shape)}")

@@ -15,7 +15,7 @@ from anyattn.compat.modes import eager_stream, is_capturing, is_eager, is_transf
 from anyattn.compat.tensors import as_list, check_size, version
 from anyattn.core import positions, trees
 from anyattn.core.edits import RequireSame, Watch, require_same
-from anyattn.core.integers import MAX_TOKENS, Integers, as_int, as_integers, on_host, require
+from anyattn.core.integers import MAX_TOKENS, Integers, as_int, as_integers, as_tensor, on_host, require
 from anyattn.core.offsets import (
     check_cache,
     check_mask,
@@ -92,7 +92,7 @@ class Packing:
 
         A device mask costs one sync, to learn `T`. With `capacity`, `T` is that number and there is none.
         """
-        mask = torch.as_tensor(mask)
+        mask = as_tensor("mask", mask)
         if mask.dim() != 2:
             raise ValueError(f"mask must be [batch, length], got shape {tuple(mask.shape)}")
         if mask.numel() > MAX_TOKENS:

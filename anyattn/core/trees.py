@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyattn.core.integers import MAX_TOKENS, Integers, as_integers, on_host
+from anyattn.core.integers import MAX_TOKENS, Integers, as_integers, as_tensor, on_host
 from anyattn.core.offsets import MASK_RULE, check_mask
 
 
@@ -98,7 +98,7 @@ def _on_host(input_ids: Integers, mask: Tensor | None, position_ids: Integers | 
     shape = ids.shape[:2]
     if shape.numel() > MAX_TOKENS:
         raise ValueError(f"input_ids has {shape.numel()} positions; the limit is {MAX_TOKENS}")
-    mask = ids.new_ones(shape) if mask is None else torch.as_tensor(mask).to(ids.device)
+    mask = ids.new_ones(shape) if mask is None else as_tensor("attention_mask", mask).to(ids.device)
     if mask.shape != shape:
         raise ValueError(f"attention_mask must have input_ids' shape {tuple(shape)}, got {tuple(mask.shape)}")
     flags = mask.bool().long()

@@ -169,3 +169,28 @@ def test_bad_lengths_that_only_a_device_could_read_never_wrap(build, lengths, mo
 def test_a_negative_length_is_refused():
     with pytest.raises(ValueError, match="lengths must be from 0"):
         Packing.from_lengths(torch.tensor([3, -1]))
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        lambda x: list(x),
+        lambda x: list(x.numpy()),
+        lambda x: [[np.uint64(value) for value in row] for row in x.tolist()],
+        lambda x: x.flip(1).numpy()[:, ::-1],
+        lambda x: x.numpy().astype(">i4"),
+        lambda x: np.broadcast_to(x.numpy(), x.shape),
+        lambda x: x.tolist(),
+    ],
+    ids=["tensors", "arrays", "unsigned", "reversed", "big-endian", "read-only", "lists"],
+)
+@pytest.mark.parametrize("width", [0, 3])
+def test_rows_in_any_form_give_the_same_packing(typed, width):
+    ids, mask = torch.tensor([[4, 5, 6], [4, 5, 0]])[:, :width], torch.tensor([[1, 1, 1], [1, 1, 0]])[:, :width]
+    for build, given in (
+        (Packing.from_mask, [mask]),
+        (Packing.from_position_ids, [ids]),
+        (Packing.from_shared_prefixes, [ids, mask, ids]),
+    ):
+        assert build(*map(typed, given)).host_offsets == build(*given).host_offsets
+    assert torch.equal(aa.RangeMask.from_blocks(typed(mask)).starts, aa.RangeMask.from_blocks(mask).starts)
