@@ -70,7 +70,8 @@ def _run_outermost(model: Any, arguments: dict[str, Any], run: Callable[[dict[st
         result = _run(call, None, run)
         if is_eager and not step.documents_used and _has_documents(call) and not any(map(is_compiled, modules)):
             raise ValueError(
-                f"{type(model).__name__} does not hand packing on to its attention, nor offsets or position ids, "
+                stated.mixing_refusal(call)
+                or f"{type(model).__name__} does not hand packing on to its attention, nor offsets or position ids, "
                 "so its documents would see each other; give each a row"
             )
         return result if unpadding is None else unpadding.finish(call, result)
@@ -86,9 +87,13 @@ def _has_documents(call: Call) -> bool:
     if call.step.has_offsets:
         return True
     ids = fitting_ids(arguments.get("position_ids"), tokens.shape[0], tokens.shape[1])
-    if ids is None or mask is not None or cache_of(arguments) is not None:
+    if ids is None or cache_of(arguments) is not None:
         return False
-    return bool(within_rows(restarts(call.step.host.read(ids)[0], None, tokens.shape[0], decoder=False), None).any())
+    # Beside a padding mask, an encoder's ids mark nothing. Those of Mamba and its like do, and it may make no mask.
+    if mask is not None and not (getattr(mask, "shape", None) == tokens.shape[:2] and stated.mixing_refusal(call)):
+        return False
+    ids, keep = call.step.host.read(ids, None if mask is None else mask.bool())
+    return bool(within_rows(restarts(ids, keep, tokens.shape[0], decoder=False), keep).any())
 
 
 def _same_tokens(call: Call, parent: Call) -> bool:
@@ -110,12 +115,14 @@ def _run(call: Call, parent: Call | None, run: Callable[[dict[str, Any]], Any]) 
     elif offsets is not None and (refusal := stated.mixing_refusal(call)) and len(offsets) > 2:
         raise ValueError(refusal)
     unpadding = None if torch.compiler.is_compiling() else call.step.unpadding
-    if unpadding is not None:
-        changes |= unpadding.enter(call, parent)
-    call.arguments = {**call.arguments, **changes}
-    running.call = call
     try:
+        if unpadding is not None:
+            changes |= unpadding.enter(call, parent)
+        call.arguments = {**call.arguments, **changes}
+        running.call = call
         result = run(changes)
         return result if unpadding is None else unpadding.leave(call, parent, result)
     finally:
         running.call = parent
+        if unpadding is not None and parent is None:
+            unpadding.on_exit.close()

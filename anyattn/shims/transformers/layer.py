@@ -192,9 +192,7 @@ def _documents_of(ids: Tensor, batch: int) -> Packing | None:
 def _as_mask(packing: Packing, kv_packing: Packing, shape: _Shape, device: torch.device) -> Tensor:
     batch, q_length, kv_length = shape
     if packing.layout == "groups":
-        raise ValueError(
-            "a packing from from_groups cannot be combined with a custom mask, a position bias or chunked attention"
-        )
+        raise ValueError(stated.TREE_RULE)
     if q_length != kv_length:
         raise ValueError("cu_seq_lens cannot be combined with a mask or a bias in cross attention")
     stated.check_same(packing, kv_packing, batch, q_length)

@@ -187,6 +187,8 @@ class Mask:
         """The caller's packing, if it lies over the flattened batch and a mask can hold it."""
         batch, length, _ = self.shape
         if packing.layout == "groups":  # only `attend` can apply it
+            if self.pattern is not None and self.pattern.chunk is not None:
+                raise ValueError(stated.TREE_RULE)
             stated.check_shared(packing, self.keep, ids, batch, length)
             self.keep, self.is_for_tree = None, True
             return None

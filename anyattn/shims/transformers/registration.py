@@ -10,16 +10,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
 
 from anyattn.core.packing import Packing
 from anyattn.core.undo import Undo
 from anyattn.platforms.patches import replace
 from anyattn.shims.transformers import stated
-from anyattn.shims.transformers.calls import NAME
+from anyattn.shims.transformers.calls import NAME, running
 from anyattn.shims.transformers.forward import UNPADDING, is_wrapped, wrap
 from anyattn.shims.transformers.layer import attend
 from anyattn.shims.transformers.mask import make_mask
+from anyattn.shims.transformers.pattern import as_symbol
 
 # Vision towers loop over their images, unless the implementation's name says "flash". Only their attention sees this.
 _VARLEN_NAME = f"{NAME}_as_flash"
@@ -67,6 +68,15 @@ def _patch() -> None:
 
     replace(_patches, PreTrainedModel, "_check_and_adjust_attn_implementation", choose_and_adopt)
     replace(_patches, PreTrainedModel, "__call__", _call)
+    if (remap := getattr(masking_utils, "remap_positions_for_packed_sequence", None)) is not None:
+
+        def remap_unless_spans(mask_function: Any, position_ids: Any) -> Any:
+            """transformers would look image spans up by position id, and give each document those of the first."""
+            symbol = None if running.call is None else as_symbol(mask_function)
+            has_spans = symbol is not None and "t[b,q]" in symbol.text
+            return mask_function if has_spans else remap(mask_function, position_ids)
+
+        replace(_patches, masking_utils, "remap_positions_for_packed_sequence", remap_unless_spans)
 
 
 def _call(model: Any, *args: Any, **kwargs: Any) -> Any:

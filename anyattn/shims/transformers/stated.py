@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from anyattn.core.integers import on_host, require
+from anyattn.core.integers import as_tensor, on_host, require
 from anyattn.core.packing import Packing
 from anyattn.shims.transformers.calls import NAME, Call, once_in_a_step
 from anyattn.shims.transformers.host import Host
 
 KEYWORDS = "packing", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
+
+TREE_RULE = "a tree, as from from_groups, cannot be combined with image spans, a custom mask, a position bias or chunks"
 
 _ATTENTION_LAYERS = "full_attention", "sliding_attention", "chunked_attention", "attention"
 
@@ -31,7 +33,7 @@ def packings(keywords: dict[str, Any], keep: Tensor | None = None) -> tuple[Pack
         return None
     if cu_q is None or cu_k is None:
         raise ValueError("cu_seq_lens_q and cu_seq_lens_k must be given together, got only one")
-    same, cu_q, cu_k = cu_q is cu_k, torch.as_tensor(cu_q), torch.as_tensor(cu_k)
+    same, cu_q, cu_k = cu_q is cu_k, as_tensor("cu_seq_lens_q", cu_q), as_tensor("cu_seq_lens_k", cu_k)
 
     def build(host: Host) -> tuple[Packing, Packing]:
         q_offsets, k_offsets, _ = host.read(cu_q, cu_k, keep)

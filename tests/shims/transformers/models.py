@@ -29,6 +29,10 @@ CONFIGS = {
     "gpt_oss": DECODER | EXPERTS | {"sliding_window": 4},
     "phimoe": DECODER | EXPERTS | {"sliding_window": 4},  # its window is only in the mask
     "llama4_text": DECODER | EXPERTS | {"attention_chunk_size": 4, "intermediate_size_mlp": 32},
+    "gemma3n_text": DECODER
+    | {"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 8, "num_kv_shared_layers": 0}
+    | {"activation_sparsity_pattern": [0.0, 0.0], "layer_types": ["sliding_attention", "full_attention"]},
+    "mamba": SMALL | {"state_size": 4},
     "gpt2": SMALL,
     "mixtral": DECODER | EXPERTS | {"num_local_experts": 4, "router_aux_loss_coef": 0.5},
     "lfm2": DECODER | {"layer_types": ["conv", "full_attention"]},

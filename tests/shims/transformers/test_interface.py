@@ -234,6 +234,15 @@ def test_documents_are_refused_where_tokens_mix_outside_attention(marks):
     assert_near(ours(ids, position_ids=positions(6)).logits, eager(ids).logits)
 
 
+def test_documents_beside_a_padding_mask_are_refused_by_a_model_that_makes_no_mask():
+    (ours, eager), ids, mask = pair("mamba"), tokens(1, 6), rows("011111")
+    with pytest.raises(ValueError, match="outside plain attention"):
+        ours(ids, attention_mask=mask, position_ids=positions(1, 2, 3))
+    assert_near(
+        ours(ids, attention_mask=mask, position_ids=positions(1, 5)).logits, eager(ids, attention_mask=mask).logits
+    )
+
+
 def test_an_outer_model_that_drops_keywords():
     class Outer(transformers.LlamaForCausalLM):
         extra = 0

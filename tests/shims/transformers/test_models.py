@@ -215,11 +215,22 @@ def test_image_spans_need_no_square_mask(calls):
         assert_no_square_mask(calls)
 
 
-def test_packing_describes_only_the_text_of_a_vision_language_model():
+@pytest.mark.parametrize("marks", ["ids", "packing", "offsets"])
+def test_each_packed_document_has_its_own_image_spans(marks, calls):
     (ours, eager), inputs = gemma3()
+    inputs["input_ids"][1] = inputs["input_ids"][1].roll(-3)
+    inputs["token_type_ids"][1] = inputs["token_type_ids"][1].roll(-3)
     flat = {**inputs, **{name: inputs[name].view(1, 20) for name in ("input_ids", "token_type_ids")}}
-    got = ours(**flat, position_ids=positions(10, 10), packing=aa.Packing.from_lengths([10, 10])).logits
+    flat |= {"ids": {}, "packing": {"packing": aa.Packing.from_lengths([10, 10])}, "offsets": offsets([10, 10])}[marks]
+    got = ours(**flat, position_ids=positions(10, 10), use_cache=False).logits
     assert_same(ours, got.view(2, 10, -1), eager, eager(**inputs).logits)
+    if not OLD:
+        assert_no_square_mask(calls)
+
+
+def test_a_tree_is_refused_beside_chunks():
+    with pytest.raises(ValueError, match="a position bias or chunks"):
+        pair("llama4_text")[0](tokens(1, 6), packing=aa.Packing.from_groups([2], [[2, 2]]))
 
 
 def test_a_vision_tower_attends_to_all_its_images_at_once(calls):

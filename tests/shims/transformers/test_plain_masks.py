@@ -145,7 +145,7 @@ from anyattn.shims.transformers import register, unpad_model
 def state():
     classes = t.PreTrainedModel, t.GPT2Model, vl.Qwen2VisionTransformerPretrainedModel, vl.VisionAttention
     methods = [[x for x in vars(kind).values() if callable(x) or isinstance(x, property)] for kind in classes]
-    return methods, [*t.AttentionInterface()], [*t.AttentionMaskInterface()]
+    return methods, [*vars(t.masking_utils).values()], [*t.AttentionInterface()], [*t.AttentionMaskInterface()]
 
 model, before = t.GPT2Model(t.GPT2Config(n_embd=8, n_layer=1, n_head=1, vocab_size=9)), state()
 with register():

@@ -393,14 +393,45 @@ def test_a_layer_that_reads_the_padding_only_in_training():
     assert "reads its states at the padding" in handle.last_call
 
 
-def test_noise_on_the_embeddings_rules_out_sharing():
-    (ours, eager), inputs, noise = pair("llama"), alike("right"), torch.randn(5, 10, 32, device=DEVICE)
-    handle = unpad_model(ours, share_prefixes=True)
+@pytest.mark.parametrize("place", ["embed_tokens", "layers.0.mlp", "layers.1", "norm"])
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_hook_that_sets_rows_apart_ends_the_sharing(place, inference):
+    (ours, eager), inputs = pair("llama", num_hidden_layers=3), alike("right")
+    handle, noise = unpad_model(ours, share_prefixes=True), torch.randn(5, 10, 32, device=DEVICE)
     for model in (ours, eager):
-        model.model.embed_tokens.register_forward_hook(lambda module, args, out: out + noise)
-    seen = tokens_seen(last_layer(ours, handle))
+        model.model.get_submodule(place).register_forward_hook(lambda module, args, out: out.add_(noise))
+    seen, keep = tokens_seen(last_layer(ours, handle)), inputs["attention_mask"].bool()
+    with torch.inference_mode(inference):
+        assert_near(ours(**inputs).logits[keep], eager(**inputs).logits[keep])
+    assert seen == [16 if place == "norm" else 26]
+
+
+def test_recorded_states_are_padded_on_both_sides_of_such_a_hook():
+    (ours, eager), inputs = pair("mixtral", num_hidden_layers=3), alike("right")
+    inputs |= {"output_router_logits": True, "output_hidden_states": True}
+    noise, keep = torch.randn(5, 10, 32, device=DEVICE), inputs["attention_mask"].bool()
+    for model in (ours, eager):
+        model.model.layers[1].register_forward_hook(lambda module, args, out: out + noise)
+    unpad_model(ours, share_prefixes=True)
+    got, expected = assert_step(ours, eager, inputs)
+    assert_near(*(torch.stack(out.hidden_states)[:, keep] for out in (got, expected)))
+
+
+@pytest.mark.skipif(OLD, reason="in transformers 4, Gemma 3n's layers stay padded")
+def test_states_with_a_leading_axis_are_shared_beside_a_hook_that_only_looks():
+    (ours, eager), inputs = pair("gemma3n_text"), alike("right")
+    seen = tokens_seen(last_layer(ours, unpad_model(ours, share_prefixes=True)).self_attn)
+    ours.enable_input_require_grads()  # as checkpointing does
     assert_step(ours, eager, inputs)
-    assert seen == [26]
+    assert seen == [16]
+
+
+def test_a_layer_that_counts_columns_shares_only_within_one():
+    """Llama 4's temperature, which otherwise begins at column 8,192."""
+    layers = {"layer_types": ["full_attention"] * 2, "no_rope_layers": [0, 1], "floor_scale": 2, "attn_scale": 1.0}
+    (ours, eager), inputs = pair("llama4_text", **layers, attention_chunk_size=16 if OLD else None), alike("ragged")
+    unpad_model(ours, share_prefixes=True)
+    assert_step(ours, eager, inputs | {"position_ids": (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)})
 
 
 def test_a_configuration_that_asks_for_router_logits():

@@ -49,6 +49,7 @@ class Evidence:
         targets: arguments for the model's own head, other than `labels`, that a loss may be computed from.
         head: the head and the loss can run on unpadded rows.
         causal: it has only a decoder, so a label may be predicted from the position before it.
+        counts_columns: a state may depend on its token's column, whatever the position ids.
         hooks: the keys of the caller's hooks that it was examined with.
         changers: those of later hooks that have been seen to change a tensor.
         parameters: how many it has.
@@ -60,6 +61,7 @@ class Evidence:
     targets: frozenset[str] = frozenset()
     head: bool = False
     causal: bool = True
+    counts_columns: bool = False
     takes_use_cache: bool = False
     hooks: frozenset[int] = frozenset()
     changers: set[int] = field(default_factory=set)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from anyattn.compat.modules import hook_tables
 from anyattn.compat.tensors import version
@@ -22,7 +22,12 @@ def own_hooks(modules: list[nn.Module]) -> dict[int, dict[int, Any]]:
 
 def _is_own(hook: Any) -> bool:
     home = f"{getattr(getattr(hook, 'func', hook), '__module__', None)}."
-    return not home.startswith(tuple(f"{name}." for name in _INFRASTRUCTURE))
+    is_watched = home == f"{__name__}."
+    return is_watched or not home.startswith(tuple(f"{name}." for name in _INFRASTRUCTURE))
+
+
+def _is_as_before(x: Tensor, before: Tensor | int) -> bool:
+    return x.equal(before) if isinstance(before, Tensor) else version(x) == before
 
 
 @contextmanager
@@ -32,11 +37,13 @@ def finding_changers(hooks: dict[int, dict[int, Any]]) -> Iterator[set[int]]:
 
     def watched(key: int, hook: Any, module: nn.Module, *seen: Any) -> Any:
         tensors = [*leaves([[*x.values()] if isinstance(x, dict) else x for x in seen])]
-        before, was_found = [*map(version, tensors)], key in found
+        # Inference mode counts no edits.
+        before = [x.clone() if (count := version(x)) is None else count for x in tensors]
+        was_found = key in found
         found.add(key)
         result = hook(module, *seen)
         unchanged = result is None or result is seen[-1]
-        if unchanged and not was_found and before == [*map(version, tensors)]:
+        if unchanged and not was_found and all(map(_is_as_before, tensors, before)):
             found.remove(key)
         return result
 

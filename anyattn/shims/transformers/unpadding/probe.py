@@ -105,6 +105,8 @@ class _Trials(_Probe):
         plans, reasons, place = self._found.plans, self._found.reasons, self.places[id(layer)]
         if isinstance(outcome, LayerPlan) and plans.get(place, outcome) != outcome:
             outcome = "it is called in more than one way"
+        takes_positions = "position_ids" in inspect.signature(call.model.forward).parameters
+        self._found.counts_columns |= isinstance(outcome, str) or not takes_positions
         if isinstance(outcome, str):
             plans.pop(place, None)
             reasons.setdefault(place, outcome)

@@ -64,7 +64,7 @@ class Reading:
         labelled, other_ids, keys, _, *keeps = call.step.host.read(
             labels != IGNORED if is_plain else None,  # type: ignore[arg-type]
             _has_other_ids(call, flags[0]) if masks and OTHER_PAD_IDS in evidence.unsafe else None,
-            _keys(call) if masks and wanted.shares_prefixes and evidence.causal else None,
+            _keys(call, evidence) if masks and wanted.shares_prefixes and evidence.causal else None,
             ids if masks and isinstance(ids, Tensor) and not ids.is_floating_point() else None,  # for the masks
             *flags,
         )
@@ -163,7 +163,7 @@ def _has_other_ids(call: Call, keep: Tensor) -> Tensor:
     return ((ids.reshape(keep.shape) != pad_id) & ~keep).any()
 
 
-def _keys(call: Call) -> Tensor | None:
+def _keys(call: Call, evidence: Evidence) -> Tensor | None:
     """None if the call has an input that is not an integer for each token, such as an image."""
     ids, mask = call.arguments.get("input_ids"), call.arguments["attention_mask"]
     if not isinstance(ids, Tensor) or ids.shape != mask.shape or ids.dim() != 2:
@@ -178,5 +178,6 @@ def _keys(call: Call) -> Tensor | None:
     # Positions that the model makes follow the columns, and so does a window across a gap.
     keep = mask.to(ids.device).bool()
     columns = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
-    start = 0 if call.arguments.get("position_ids") is None else keep.int().argmax(1, keepdim=True)
+    by_column = call.arguments.get("position_ids") is None or evidence.counts_columns
+    start = 0 if by_column else keep.int().argmax(1, keepdim=True)
     return torch.stack([*keys, columns - start], 2)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,7 +17,6 @@ from anyattn.shims.transformers.unpadding.head import Logits, Source
 from anyattn.shims.transformers.unpadding.hooks import finding_changers, own_hooks
 from anyattn.shims.transformers.unpadding.reading import Reading, Wanted, holds_tokens, is_padding_mask, place_of
 from anyattn.shims.transformers.unpadding.stream import Stream, map_results
-from anyattn.shims.transformers.watch import leaves
 
 
 class Pass:
@@ -31,16 +31,21 @@ class Pass:
         self.masks: dict[int, Mask] = {}  # by the id of the tensor that the model got
         self._made: list[Tensor] = []  # so that those ids stay taken
         self._streams: dict[Batch, Stream] = {}
+        self._tree: SharedBatch | None = None
         self._ran_layers: set[int] = set()
         self._keeps_states = False
         self._head: nn.Module | None = None
         self._source: Source | None = None
+        self.on_exit = ExitStack()  # closed when the forward ends
+        self._changers: set[int] = set()  # the hooks that have changed a tensor so far
 
     def enter(self, call: Call, parent: Call | None) -> dict[str, Any]:
         """Gives the call its batch, and returns the arguments to change."""
         arguments, model = call.arguments, call.model
         if parent is None:
             self.reading = Reading(call, self.evidence, self.wanted)
+            if self.reading.padded_because is None:
+                self._watch_hooks(model)
             sliced = arguments.get("logits_to_keep", 0)
             if self.evidence.head and (sliced is None or (isinstance(sliced, int) and sliced == 0)):
                 self._head = model.get_output_embeddings()
@@ -58,6 +63,14 @@ class Pass:
         asked = cache_of(arguments) is not None or arguments.get("use_cache") is not None
         may_drop = parent is None and model.training and self.evidence.plans and self.evidence.takes_use_cache
         return {"use_cache": False} if may_drop and not asked else {}
+
+    def _watch_hooks(self, model: nn.Module) -> None:
+        """Most hooks only look, and examining the model again would show them made-up tokens."""
+        known = self.evidence.hooks if self.reading.keys is None else frozenset()
+        if not self.hooks.keys() <= known:
+            traced = own_hooks([part for module in walk(model) if is_compiled(module) for part in walk(module)])
+            watched = {key: table for key, table in self.hooks.items() if key not in known and key not in traced}
+            self._changers = self.on_exit.enter_context(finding_changers(watched))
 
     def needs_eagers(self, mask: Mask) -> bool:
         """A padded query that sees no key has eager's result only under eager's mask."""
@@ -82,45 +95,40 @@ class Pass:
     def _run_layer(
         self, layer: nn.Module, plan: LayerPlan, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if call.batch not in self._streams:
-            self._streams[call.batch] = Stream(self._shared(call, args, kwargs), self.masks, self._keeps_states)
+        if not self._ran_layers:
+            self._tree = self._find_tree(call.batch)
         self._ran_layers.add(id(call.model))
-        stream = self._streams[call.batch]
-        if self.hooks.keys() <= self.evidence.hooks or any(map(is_compiled, modules := walk(layer))):
+        if (batch := self._rows(call.batch)) not in self._streams:
+            self._streams[batch] = Stream(batch, self.masks, self._keeps_states)
+        stream = self._streams[batch]
+        if self.hooks.keys() <= self.evidence.hooks:
             return stream.run(layer, plan, call, args, kwargs)
-        # Most new hooks only look, and examining the model again would show them made-up tokens.
-        new = {key: table for key, table in own_hooks(modules).items() if key not in self.evidence.hooks}
-        with finding_changers(new) as changers:
-            try:
-                result = stream.run(layer, plan, call, args, kwargs, keeps=lambda: not changers)
-            except Exception:
-                if not changers:
-                    raise
-        self.evidence.changers |= changers
-        return layer(*args, **kwargs) if changers else result
+        new = own_hooks(walk(layer)).keys() - self.evidence.hooks
+        try:
+            result = stream.run(layer, plan, call, args, kwargs, keeps=lambda: not new & self._changers)
+        except Exception:
+            if not new & self._changers:
+                raise
+        self.evidence.changers |= new & self._changers
+        return layer(*args, **kwargs) if new & self._changers else result
 
-    def _shared(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
+    def _find_tree(self, batch: Batch) -> SharedBatch | None:
         """The batch as a tree, if that is wanted and no token sees a later one. The masks are made by now."""
-        batch: Batch = call.batch
         reading, masks = self.reading, self.masks.values()
-        if reading.keys is None or reading.real != batch or not batch.keep.any():
-            return batch
+        if reading.keys is None or reading.real != batch or not batch.keep.any() or self._changers:
+            return None
         causal = bool(masks) and all(x.pattern is not None and x.pattern.causal and x.starts is None for x in masks)
-        if not causal or not all(plan.repads for plan in self.evidence.plans.values()):  # the tree is a keyword
-            return batch
-        shared = SharedBatch(batch, reading.keys)
-        if self.hooks.keys() & own_hooks(walk(call.model.get_input_embeddings())):  # such as NEFTune's noise
-            states = next(leaves([*args, *kwargs.values()])).detach()
-            differs = (shared.restore(shared.flatten(states, 0), 0) != states).flatten(2).any(2)
-            if (differs.cpu() & batch.keep).any():
-                return batch
-        reading.real = shared
-        return shared
+        repads = all(plan.repads for plan in self.evidence.plans.values())  # the tree is a keyword
+        return SharedBatch(batch, reading.keys) if causal and repads else None
+
+    def _rows(self, batch: Any) -> Any:
+        """The batch, or its tree until a hook changes a tensor: NEFTune or steering may set equal rows apart."""
+        return self._tree if self._tree is not None and batch is self.reading.real and not self._changers else batch
 
     def before_head(self, head: nn.Module, states: Tensor) -> Tensor | None:
         real, labelled = [
             rows if rows is not None and rows.shape == states.shape[:-1] else None
-            for rows in (self.reading.real, self.reading.labelled)
+            for rows in (self._rows(self.reading.real), self.reading.labelled)
         ]
         if head is not self._head or (real is None and labelled is None):
             return None
@@ -137,13 +145,14 @@ class Pass:
         """The call's result, with everything in its padded shape."""
         # An encoder-decoder returns the records of two batches, which its halves have padded already.
         records = id(call.model) in self._ran_layers or not call.model.config.is_encoder_decoder
-        stream = self._streams.get(call.batch) if records else None
+        batches = [self._tree, call.batch] if call.batch is self.reading.real else [call.batch]
+        streams = [self._streams[batch] for batch in batches if records and batch in self._streams]
 
         def restore(value: Any) -> Any:
             if isinstance(value, Logits):
                 return None if self.wanted.drops_logits and parent is None else value.dense()
-            if stream is not None and type(value) in (tuple, list):
-                return map_results(value, stream.restore_recorded)
+            for stream in streams if type(value) in (tuple, list) else ():
+                value = map_results(value, stream.restore_recorded)
             return value
 
         if type(result) is tuple:
