@@ -177,9 +177,9 @@ def _check_stated(packing: Packing, kv_packing: Packing, shape: _Shape, causal: 
 
 
 def _sign() -> bool:
-    """Tells the running forward, if there is one, that its documents have been seen."""
+    """Tells the running forward, if there is one, that its documents have been seen. A vision tower's are its own."""
     call = None if torch.compiler.is_compiling() else running.call
-    if call is not None:
+    if call is not None and call.tokens is not None:
         call.step.documents_used = True
     return call is not None
 

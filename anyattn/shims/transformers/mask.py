@@ -166,7 +166,7 @@ class Mask:
                 return
             starts = None if packing is None else stated.starts(packing, batch, length)
         else:
-            if call is not None and not call.step.has_offsets:
+            if call is not None and not call.step.has_offsets and (call.tokens is not None or pattern.documents):
                 call.step.documents_used = True
             if pattern.documents:
                 rows = torch.arange(batch, device=self.device)[:, None]

@@ -239,6 +239,15 @@ def test_a_vision_tower_attends_to_all_its_images_at_once(calls):
     assert len(calls) == 4 or OLD  # transformers 4 compares the whole name, so its towers loop
 
 
+def test_a_vision_towers_offsets_do_not_vouch_for_text_layers_that_drop_a_tree():
+    (ours, _), inputs = qwen_vl()
+    flat = {name: x.view(1, 20) if x.shape == (2, 10) else x for name, x in inputs.items()}
+    for layer in ours.model.language_model.layers:
+        layer.register_forward_pre_hook(lambda _, args, named: (args, named | {"packing": None}), with_kwargs=True)
+    with pytest.raises(ValueError, match="does not hand packing on"):
+        ours(**flat, position_ids=positions(20).expand(3, 1, -1), packing=aa.Packing.from_groups([10], [[5, 5]]))
+
+
 @pytest.mark.parametrize("axes", [3, 4])
 def test_documents_by_positions_on_several_axes(axes):
     (ours, eager), ids = qwen_vl()[0], tokens(1, 14)

@@ -284,6 +284,13 @@ def test_a_classifier_that_may_read_the_padding(name, padding):
     assert OLD or (handle.last_call is not None) == ((name, padding) in [("bert", "left"), ("llama", "other ids")])
 
 
+@pytest.mark.skipif(OLD, reason="in transformers 4, BERT takes no such keyword")
+def test_shifted_labels_that_the_model_ignores_choose_no_rows():
+    (ours, eager, _), inputs = unpadded("bert", logits=False), batch()
+    inputs["shift_labels"] = inputs["labels"].roll(-1, 1)
+    assert_same(ours, ours.train()(**inputs).loss, eager, eager(**inputs).loss)
+
+
 def test_a_loss_over_every_position():
     (ours, eager, _), inputs, places = (
         unpadded("bert", "QuestionAnswering"),

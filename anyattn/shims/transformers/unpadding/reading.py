@@ -53,7 +53,7 @@ class Reading:
         self.labelled: Batch | None = None
         self.keys: Tensor | None = None
         arguments, masks = call.arguments, [] if self.padded_because else _padding_masks(call)
-        shifted = arguments.get("shift_labels") is not None
+        shifted = evidence.causal and arguments.get("shift_labels") is not None  # other models ignore them
         labels = arguments.get("shift_labels" if shifted else "labels")
         is_plain = isinstance(labels, Tensor) and labels.dim() == 2 and not labels.is_floating_point()
         apart = is_plain and (wanted.drops_logits or wanted.shares_prefixes)
