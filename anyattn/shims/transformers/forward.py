@@ -82,16 +82,17 @@ def _run_outermost(model: Any, arguments: dict[str, Any], run: Callable[[dict[st
 def _has_documents(call: Call) -> bool:
     """Whether the caller has marked several documents in a row, for a model that was asked to keep them apart."""
     arguments, tokens, mask = call.arguments, call.tokens, call.arguments.get("attention_mask")
-    if tokens is None or call.model.config._attn_implementation != NAME or in_context_parallel():
+    if tokens is None or (model := call.model).config._attn_implementation != NAME or in_context_parallel():
         return False
     if call.step.has_offsets:
         return True
     ids = fitting_ids(arguments.get("position_ids"), tokens.shape[0], tokens.shape[1])
     if ids is None or cache_of(arguments) is not None:
         return False
-    # Beside a padding mask, an encoder's ids mark nothing. Those of Mamba and its like do, and it may make no mask.
-    if mask is not None and not (getattr(mask, "shape", None) == tokens.shape[:2] and stated.mixing_refusal(call)):
-        return False
+    if mask is not None:  # beside it, only a decoder's ids mark documents
+        decodes = stated.mixing_refusal(call) or (model.can_generate() and not model.config.is_encoder_decoder)
+        if not decodes or getattr(mask, "shape", None) != tokens.shape[:2]:
+            return False
     ids, keep = call.step.host.read(ids, None if mask is None else mask.bool())
     return bool(within_rows(restarts(ids, keep, tokens.shape[0], decoder=False), keep).any())
 

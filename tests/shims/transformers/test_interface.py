@@ -234,12 +234,15 @@ def test_documents_are_refused_where_tokens_mix_outside_attention(marks):
     assert_near(ours(ids, position_ids=positions(6)).logits, eager(ids).logits)
 
 
-def test_documents_beside_a_padding_mask_are_refused_by_a_model_that_makes_no_mask():
-    (ours, eager), ids, mask = pair("mamba"), tokens(1, 6), rows("011111")
-    with pytest.raises(ValueError, match="outside plain attention"):
-        ours(ids, attention_mask=mask, position_ids=positions(1, 2, 3))
+@pytest.mark.parametrize(("name", "message"), [("mamba", "outside plain attention"), ("llama", "does not hand")])
+def test_documents_beside_a_padding_mask_are_refused_by_a_model_that_asks_for_no_mask(name, message, monkeypatch):
+    (ours, eager), ids, mask = pair(name), tokens(1, 6), rows("111111")
+    own = torch.full((1, 1, 6, 6), -1e9, device=DEVICE).triu(1)
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.create_causal_mask", lambda **_: own)
+    with pytest.raises(ValueError, match=message):
+        ours(ids, attention_mask=mask, position_ids=positions(2, 4))
     assert_near(
-        ours(ids, attention_mask=mask, position_ids=positions(1, 5)).logits, eager(ids, attention_mask=mask).logits
+        ours(ids, attention_mask=mask, position_ids=positions(6)).logits, eager(ids, attention_mask=mask).logits
     )
 
 
