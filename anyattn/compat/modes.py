@@ -8,12 +8,23 @@ from torch import _C, Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+from anyattn.compat.scopes import constant_when_traced
+
 dispatch_modes = _C._len_torch_dispatch_stack  # how many are active
-is_any_autocast_enabled = _C._is_any_autocast_enabled
 is_deterministic = _C._get_deterministic_algorithms
 is_jit_tracing = _C._is_tracing
 _is_functorch_active = _C._are_functorch_transforms_active
 _DEVICE_KEYS = _C.DispatchKey.CUDA, _C.DispatchKey.CPU
+
+
+def _is_any_autocast_enabled_with_mps() -> bool:
+    """Torch's function overlooks that one device."""
+    return _C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
+
+
+is_any_autocast_enabled = (
+    _is_any_autocast_enabled_with_mps if torch.backends.mps.is_built() else _C._is_any_autocast_enabled
+)
 
 
 @functools.cache
@@ -35,6 +46,13 @@ def eager_stream(device: torch.device) -> Hashable | None:
             return None
         return _C._cuda_getCurrentRawStream(-1 if (index := device.index) is None else index)
     return 0 if kind in ("cpu", "meta", "mps") else torch.accelerator.current_stream(device)
+
+
+@constant_when_traced
+def is_exporting() -> bool:
+    """While compiling. In torch 2.7 the public function is true in every traced graph, and false beneath an export."""
+    tracer = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+    return torch.compiler.is_exporting() or getattr(tracer, "export", False)
 
 
 def active_dispatch_modes() -> list[object]:

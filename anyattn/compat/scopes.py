@@ -11,7 +11,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 without_dispatch_modes = _C._DisableTorchDispatch
 without_autograd = _C._AutoDispatchBelowAutograd
-without_transforms = _C._DisableFuncTorch
 never_traced = torch._disable_dynamo  # `torch.compiler.disable`, which would import Dynamo at once
 
 

@@ -13,8 +13,23 @@ _guards: Any = _C._dynamo.guards
 reinterpret = _guards._reinterpret_tensor
 # `(shape, strides, dtype)` on the current GPU. It takes less than half of `torch.empty`'s time, unseen by modes.
 empty_on_gpu = _guards._empty_strided_cuda
-assert_on_device = torch._assert_async
 check_size = torch._check  # a compiled graph checks it when it runs
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    _there_or_on_host(torch._assert_async, condition, message)
+
+
+def running_max(x: Tensor, axis: int) -> Tensor:
+    return _there_or_on_host(torch.cummax, x, axis).values.to(x.device)
+
+
+def _there_or_on_host(operator: Callable[..., Any], x: Tensor, argument: Any) -> Any:
+    """For the operators that some devices lack, as MPS does in torch 2.7."""
+    try:
+        return operator(x, argument)
+    except NotImplementedError:
+        return operator(x.cpu(), argument)
 
 
 def current_gpu() -> int:
@@ -44,7 +59,14 @@ def as_list(x: Tensor) -> Any:
     if type(x) is not Tensor:
         return x.tolist()
     with _C._DisableFuncTorch(), _C._DisableTorchDispatch():
-        return torch.func.debug_unwrap(x).tolist()
+        if (values := torch.func.debug_unwrap(x)).dim() != x.dim():
+            raise ValueError("vmap cannot batch a packing's offsets, which the host reads: batch a mask instead")
+        return values.tolist()
+
+
+def unbatched(x: Tensor) -> Tensor:
+    """Under vmap, the values of every sample at once."""
+    return x if torch.compiler.is_compiling() else torch.func.debug_unwrap(x)
 
 
 def is_wrapper(x: Tensor) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn.compat.tensors import assert_on_device
+from anyattn.compat.tensors import assert_on_device, unbatched
 from anyattn.core.memory import with_memory
 
 Integers = Tensor | Iterable[int]
@@ -67,10 +67,10 @@ def on_host(values: Tensor) -> bool:
 
 def require(condition: Tensor, message: str, values: Tensor | None = None) -> None:
     """Raises ValueError at once for host values; for others, the device asserts when it gets there."""
-    if not on_host(condition):
+    if not on_host(condition := unbatched(condition)):
         assert_on_device(condition.all() if condition.dim() else condition, message)
     elif not condition.all():
-        raise ValueError(message if values is None else f"{message}, got {_abridged(values)}")
+        raise ValueError(message if values is None else f"{message}, got {_abridged(unbatched(values))}")
 
 
 def _abridged(values: Tensor) -> str:

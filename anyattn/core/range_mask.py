@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anyattn.compat.modes import eager_stream, is_eager
+from anyattn.compat.tensors import running_max
 from anyattn.core.integers import MAX_TOKENS, as_int, as_integers, on_host, require
 from anyattn.core.offsets import moved, narrowed
 
@@ -48,7 +49,7 @@ class RangeMask:
         ids = as_integers("ids", ids, (1, 2))
         place = torch.arange(ids.shape[-1], dtype=torch.int32, device=ids.device)
         follows = (ids >= 0) & (ids == F.pad(ids, (1, 0), value=-1)[..., :-1])
-        starts = torch.where(follows, 0, place).cummax(-1).values[..., None]
+        starts = running_max(torch.where(follows, 0, place), -1)[..., None]
         return cls(starts, torch.full_like(starts, ids.shape[-1]))
 
     @classmethod

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anyattn.compat.tensors import running_max
 from anyattn.core.integers import MAX_TOKENS, Integers, as_integers, as_tensor, on_host
 from anyattn.core.offsets import MASK_RULE, check_mask
 
@@ -49,7 +50,7 @@ def segment_table(lengths: list[int], parents: list[int]) -> tuple[list[list[int
 
 def root_offsets(offsets: Tensor, table: Tensor) -> Tensor:
     """Offsets in which each root's sequence is its whole tree, and every other is empty. It needs no sync."""
-    return F.pad((offsets[:-1] + table[:, 2]).cummax(0).values, (1, 0))
+    return F.pad(running_max(offsets[:-1] + table[:, 2], 0), (1, 0))
 
 
 def ranges_and_positions(offsets: Tensor, table: Tensor, total: int) -> tuple[Tensor, Tensor]:

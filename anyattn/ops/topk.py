@@ -1,6 +1,6 @@
 """Picks the blocks of keys that matter most to each block of queries."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -80,7 +80,7 @@ def _grid_by_torch(
 ) -> Tensor:
     rows, keys = block_size
     queries = _block_means(q, rows).unflatten(2, (k.shape[2], q.shape[2] // k.shape[2]))
-    with torch.autocast(q.device.type, enabled=False):
+    with nullcontext() if q.is_meta else torch.autocast(q.device.type, enabled=False):
         scores = torch.einsum("bqhgd,bkhd->bhgqk", queries, _block_means(k, keys)).flatten(1, 2)
     if share_heads:
         scores = scores.sum(1, keepdim=True)

@@ -220,3 +220,31 @@ def test_jit_trace_is_refused_by_name():
     aa.attention(x, x, x)
     with pytest.raises(RuntimeError, match=r"torch\.jit\.trace cannot record"):
         torch.jit.trace(lambda x: aa.attention(x, x, x), x)
+
+
+def test_vmap_over_what_is_checked():
+    x, ids = torch.randn(2, 1, 4, 2, 8), torch.tensor([[[-1, 0, 0, -1]], [[0, 0, 0, -1]]])
+
+    def by_ranges(x, ids):
+        return aa.attention(x, x, x, mask=aa.RangeMask.from_blocks(ids))
+
+    def by_offsets(x, offsets):
+        return aa.attention(x[0], x[0], x[0], packing=aa.Packing.from_cu_seqlens(offsets))
+
+    torch.testing.assert_close(torch.vmap(by_ranges)(x, ids), torch.stack([*map(by_ranges, x, ids)]))
+    with pytest.raises(ValueError, match="vmap cannot batch a packing's offsets"):
+        torch.vmap(by_offsets)(x, torch.tensor([[0, 1, 4], [0, 3, 4]]))
+
+
+def test_a_cache_that_is_built_under_a_transform():
+    q, k = torch.randn(2, 1, 2, 8), torch.randn(2, 6, 2, 8)
+
+    def attend(q):
+        return aa.attention(q, k, k, kv_packing=aa.Packing.from_cache([4, 3], starts=[0, 2]))
+
+    torch.testing.assert_close(torch.func.functionalize(attend)(q), attend(q))
+
+
+def test_top_k_blocks_of_meta_tensors():
+    x = torch.empty(1, 8, 2, 8, device="meta")
+    assert aa.topk_block_mask(x, x, block_size=2).grid.shape == (1, 2, 4, 4)

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from anyattn.compat.modes import is_capturing, is_eager
-from anyattn.compat.scopes import without_transforms
+from anyattn.compat.tensors import as_list
 from anyattn.core.call import Call
 from anyattn.core.neighborhood import Neighborhood
+from anyattn.core.packing import Packing
 
 _ALL = slice(None)
 _BAND_ROWS = 128  # taller blocks would mostly compute what a causal mask or a window hides
@@ -123,12 +124,16 @@ def _dense(call: Call) -> Iterator[Block]:
                 yield Block((batch, rows), (batch, keys), batch, *(shared or _band(call, strip, keys)))
 
 
+def host_starts(cache: Packing) -> list[int]:
+    return cache.cached("host_starts", lambda: as_list(cache.parts[2]))  # type: ignore[arg-type]
+
+
 def _packed(call: Call) -> Iterator[Block]:
     packing, kv_packing, cropper = call.packing, call.kv_packing, _Cropper(call)
     assert kv_packing is not None
     k_offsets, table = kv_packing.host_offsets, kv_packing.block_table
     q_offsets = None if packing is None else packing.host_offsets
-    starts = None if kv_packing.starts is None else kv_packing.cached("host_starts", kv_packing.starts.tolist)
+    starts = None if kv_packing.starts is None else host_starts(kv_packing)
     for index in range(kv_packing.count):
         own = slice(index, index + 1)
         q_row = own if q_offsets is None else _ALL
@@ -156,9 +161,7 @@ def neighbors(neighborhood: Neighborhood) -> Iterator[tuple[Tensor, Tensor, Tens
     """Each block's queries, the keys that any of them sees, and bool `[queries, keys]`; all on the CPU."""
     layout = neighborhood.layout(_MASK_BLOCK, torch.device("cpu"))
     slots = torch.arange(len(layout.tokens), device="cpu").view(-1, _MASK_BLOCK)
-    with without_transforms():  # the lists are data, whatever transform is running
-        key_lists = layout.key_lists.tolist()
-    for own, (full, partial, *listed) in zip(slots, key_lists):
+    for own, (full, partial, *listed) in zip(slots, as_list(layout.key_lists)):
         rows, keys = own[layout.tokens[own] >= 0], slots[listed[: full + partial]].flatten()
         code = layout.code[keys]
         fields = (code + layout.lower[rows, None]) & (layout.upper[rows, None] - code)

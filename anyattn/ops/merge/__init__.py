@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from anyattn.backends.base import Backend
+from anyattn.backends.reference import backend as reference
 from anyattn.compat.modes import is_plain
 from anyattn.core.memory import with_memory
 from anyattn.dispatch import cache, routing
 from anyattn.ops.merge import implementations
 from anyattn.platforms.selection import platform_for
-
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def merge_attention(
@@ -38,7 +37,7 @@ def _tensors(name: str, values: Any) -> list[Tensor]:
         raise TypeError(f"{name} must be a list of tensors, got {type(values).__name__}")
     values = list(values)
     for value in values:
-        if not isinstance(value, Tensor) or value.dtype not in _FLOATS:
+        if not isinstance(value, Tensor) or value.dtype not in reference.dtypes:
             raise TypeError(f"{name} must hold floating-point tensors, got {getattr(value, 'dtype', type(value))}")
     return [with_memory(name, x) for x in values]
 
