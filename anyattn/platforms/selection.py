@@ -67,7 +67,8 @@ def launch_environment() -> dict[str, str]:
 
 def init_when_device_starts() -> None:
     """Runs `init` as soon as the program starts the device, so that it can still fork or pick its devices first."""
-    _possible()[0].when_started(_activate)
+    if (platform := _possible()[0]) is not cpu.platform:  # the program may yet import another device's extension
+        platform.when_started(_activate)
 
 
 def deactivate() -> None:
@@ -160,15 +161,16 @@ def _choose() -> Platform:
 
 
 @constant_when_traced
-def _activate() -> bool:
-    """Whether this call made the choice."""
+def _activate(for_accelerator: bool = False) -> bool:
+    """Whether this call made the choice. The CPU, which has no patches, gives way to a device that came after it."""
     global _current, _patched
-    if _current is not None:
+    unchosen = None, cpu.platform if for_accelerator else None
+    if _current not in unchosen:
         return False
     # Outside the lock: starting a device takes torch's own, under which another thread may be calling back here.
     platform = _choose()
     with _lock:
-        if _current is not None:
+        if _current not in unchosen:
             return False
         _patched = patches.apply_all(patches_of(platform))
         _current = platform
@@ -184,6 +186,7 @@ def _owner(device: torch.device) -> Platform:
     if device.type in ("cpu", "meta"):
         _check_forced()
         return cpu.platform
+    _activate(True)
     platform = current_platform()
     if device.type != platform.device_type:
         raise PlatformError(

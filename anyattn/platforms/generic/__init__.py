@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyattn.compat.scopes import constant_when_traced
 from anyattn.dispatch.sdpa.arguments import call_torch
 from anyattn.platforms.base import Platform
 from anyattn.platforms.devices import Device, DeviceProperties, Memory
@@ -97,6 +98,7 @@ class Generic(Accelerator):
         return "torch has no other accelerator" if built_for() in (None, *_OF_OTHER_PLATFORMS) else super().missing()
 
 
+@constant_when_traced
 def built_for() -> str | None:
     """The type of the accelerator that torch was built or extended for. Asking starts no device."""
     accelerator = torch.accelerator.current_accelerator()
