@@ -1,10 +1,12 @@
 """How torch lets others intercept a function or an operator."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.compiler import is_compiling
-from torch.overrides import handle_torch_function, has_torch_function
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 from torch.utils import checkpoint
 
 # The dispatch modes of selective checkpointing, for the forward and for the recomputation.
@@ -44,6 +46,21 @@ def first_interceptor(arguments: tuple[Any, ...]) -> Any:
     if torch._C._is_torch_function_mode_enabled():
         return torch.overrides._get_current_function_mode()
     return next(type(x) for x in arguments if torch.overrides.has_torch_function_unary(x))
+
+
+@contextlib.contextmanager
+def beneath_the_first_mode(mode: TorchFunctionMode) -> Iterator[None]:
+    """`mode` gets what the `TorchFunctionMode` that torch calls first passes on."""
+    first = torch._C._pop_torch_function_stack()
+    try:
+        with mode:
+            torch._C._push_on_torch_function_stack(first)
+            try:
+                yield
+            finally:
+                torch._C._pop_torch_function_stack()
+    finally:
+        torch._C._push_on_torch_function_stack(first)
 
 
 def script_as(function: object, operator: str) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import operator
 import pickle
 from types import SimpleNamespace
 
@@ -32,6 +33,22 @@ def in_a_table(function):
     return lambda func: func in tables["attention"]
 
 
+def in_an_attribute(function):
+    holder = SimpleNamespace(settings=SimpleNamespace(kept=function))
+    return lambda func: func is holder.settings.kept
+
+
+def in_a_registry(function):
+    class Registry:
+        handlers = {function: None}  # noqa: RUF012
+
+        @classmethod
+        def handles(cls, func):
+            return func in cls.handlers
+
+    return lambda func: Registry.handles(func)
+
+
 # Each gives a test of the function that a handler is handed. It is called while the patch is in force.
 RECOGNISERS = {
     "looked up": lambda: lambda func: func is F.scaled_dot_product_attention,
@@ -43,6 +60,13 @@ RECOGNISERS = {
     "stored after": lambda: stored(F.scaled_dot_product_attention),
     "in a table before": lambda: in_a_table(TORCH),
     "in a table after": lambda: in_a_table(F.scaled_dot_product_attention),
+    "in an attribute before": lambda: in_an_attribute(TORCH),
+    "in an attribute after": lambda: in_an_attribute(F.scaled_dot_product_attention),
+    "in a registry before": lambda: in_a_registry(TORCH),
+    "in a registry after": lambda: in_a_registry(F.scaled_dot_product_attention),
+    "in a partial": lambda: functools.partial(operator.is_, TORCH),
+    "by module": lambda: lambda func: getattr(func, "__name__", "")[:6] == "scaled" and "torch." in func.__module__,
+    "by text": lambda: lambda func: "scaled_dot_product_attention" in str(func),
 }
 
 
@@ -86,6 +110,14 @@ def test_what_a_mode_passes_on_is_still_served(x):
         outs = F.scaled_dot_product_attention(x, x, x, is_causal=True), F.scaled_dot_product_attention(x, x, x, bias)
     torch.testing.assert_close(outs, (2 * TORCH(x, x, x, is_causal=True),) * 2)
     assert router.routes == {"reference": 2}
+
+
+@pytest.mark.parametrize("outer, inner", [("looked up", "stored before"), ("stored before", "looked up")])
+def test_modes_that_expect_different_functions_both_see_the_call(x, outer, inner):
+    with aa.patch_sdpa("reference") as router, Doubling(RECOGNISERS[outer]()), Doubling(RECOGNISERS[inner]()):
+        out = F.scaled_dot_product_attention(x, x, x)
+    torch.testing.assert_close(out, 4 * TORCH(x, x, x))
+    assert router.routes == {"reference": 1}
 
 
 class Ulysses(TorchFunctionMode):
@@ -145,13 +177,14 @@ def test_a_class_attribute_is_not_bound(x):
         torch.testing.assert_close(Layer().attend(x, x, x), TORCH(x, x, x))
 
 
-def test_fx_and_export_record_torchs_own_function(x):
+@pytest.mark.parametrize("strict", [False, True])
+def test_fx_and_export_record_torchs_own_function(x, strict):
     class Model(torch.nn.Module):
         def forward(self, x):
             return F.scaled_dot_product_attention(x, x, x)
 
     with aa.patch_sdpa():
-        traced, exported = torch.fx.symbolic_trace(Model()), torch.export.export(Model(), (x,), strict=False)
+        traced, exported = torch.fx.symbolic_trace(Model()), torch.export.export(Model(), (x,), strict=strict)
     assert TORCH in [node.target for node in traced.graph.nodes]
     assert torch.ops.aten.scaled_dot_product_attention.default in [node.target for node in exported.graph.nodes]
 

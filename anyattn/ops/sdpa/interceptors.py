@@ -5,43 +5,64 @@ patch, and so expect the replacement. One that stored it before the patch expect
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from anyattn.dispatch.sdpa.arguments import TORCH_SDPA
+from torch.overrides import resolve_name
 
-_DEPTH = 3  # of helper functions and tables below the handler
+from anyattn.compat.sdpa import TORCH_SDPA
+
+_DEPTH = 6  # of helper functions, attributes and tables below the handler
 
 
 def expects_torchs_own(interceptor: Any, replacement: object) -> bool:
     """`interceptor` is a `TorchFunctionMode` or a tensor-like type."""
     if isinstance(interceptor, type) and interceptor.__module__.startswith("torch."):
         return True  # nested tensors, DTensor and the tracers
-    owners = interceptor.__mro__ if isinstance(interceptor, type) else (interceptor, *type(interceptor).__mro__)
-    known = _functions_known(interceptor.__torch_function__, [*map(vars, owners)], replacement, _DEPTH)
-    return {*known} == {TORCH_SDPA}
+    return {*_functions_known(interceptor.__torch_function__, (), replacement, _DEPTH)} == {TORCH_SDPA}
 
 
-def _functions_known(holder: Any, scopes: list[Any], replacement: object, depth: int) -> Iterator[object]:
-    """Which of the two functions `holder` is, names or keeps. `scopes` hold the interceptor's attributes."""
-    holder = holder.__func__ if isinstance(holder, (MethodType, classmethod, staticmethod)) else holder
+def _functions_known(holder: Any, names: tuple[str, ...], replacement: object, depth: int) -> Iterator[object]:
+    """Which of the two functions `holder` is, names or keeps. Of its attributes, only `names` may be read."""
     held: list[Any] = []
     if holder is TORCH_SDPA or holder is replacement:
         yield holder
+    elif holder is resolve_name:  # its table is of whichever was in `F` when it was first called
+        yield from filter(resolve_name, (TORCH_SDPA, replacement))
     elif isinstance(holder, (dict, set, frozenset)):
         yield from (function for function in (TORCH_SDPA, replacement) if function in holder)
-        held = [table for table in holder.values() if isinstance(table, dict)] if isinstance(holder, dict) else []
+        if isinstance(holder, dict):
+            held = [x for x in holder.values() if isinstance(x, dict) or x is TORCH_SDPA or x is replacement]
     elif isinstance(holder, (list, tuple)):
         yield from (x for x in holder if x is TORCH_SDPA or x is replacement)
-    elif isinstance(holder, FunctionType):
-        names = holder.__code__.co_names
+    elif isinstance(holder, functools.partial):
+        held = [holder.func, *holder.args, *holder.keywords.values()]
+    elif isinstance(function := holder.__func__ if isinstance(holder, MethodType) else holder, FunctionType):
+        names, held = function.__code__.co_names, [getattr(holder, "__self__", None)]
         if TORCH_SDPA.__name__ in names:
             yield TORCH_SDPA if "_nn" in names else replacement
-        held = [scope[name] for scope in (holder.__globals__, *scopes) for name in names if name in scope]
-        held += holder.__defaults__ or ()
-        for cell in holder.__closure__ or ():
+        elif "__module__" in names:
+            yield TORCH_SDPA
+        held += [function.__globals__[name] for name in names if name in function.__globals__]
+        held += function.__defaults__ or ()
+        for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # it is not assigned yet
                 held.append(cell.cell_contents)
+    elif holder is not None:
+        held = [*_attributes(holder, names)]
     for one in held if depth else ():
-        yield from _functions_known(one, scopes, replacement, depth - 1)
+        yield from _functions_known(one, names, replacement, depth - 1)
+
+
+def _attributes(holder: Any, names: tuple[str, ...]) -> Iterator[Any]:
+    """Without running a property or a `__getattr__`. Torch's own modules keep no function from before a patch."""
+    if isinstance(holder, ModuleType) and holder.__name__.partition(".")[0] == "torch":
+        yield from [resolve_name] if "resolve_name" in names else ()
+        return
+    for owner in holder.__mro__ if isinstance(holder, type) else (holder, *type(holder).__mro__):
+        scope = getattr(owner, "__dict__", {})
+        for found in [scope[name] for name in names if name in scope]:
+            function = found.__func__ if isinstance(found, (classmethod, staticmethod)) else found
+            yield MethodType(function, holder) if isinstance(function, FunctionType) else function

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
-from anyattn.compat.interception import first_interceptor, intercept, is_intercepted, script_as
+from anyattn.compat.interception import beneath_the_first_mode, first_interceptor, intercept, is_intercepted, script_as
+from anyattn.compat.modes import is_exporting
 from anyattn.compat.scopes import constant_when_traced
 from anyattn.compat.sdpa import TORCH_SDPA
 from anyattn.core.call import Call
@@ -119,8 +120,11 @@ class _Replacement:
         return _serve(self._by_position(*arguments, **options))
 
     def _hand_over(self, given: tuple[Any, ...], arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
-        if is_compiling() or not expects_torchs_own(first_interceptor(given), self):
+        if is_compiling() or not expects_torchs_own(interceptor := first_interceptor(given), self):
             return intercept(self, given, arguments, options)
+        if not isinstance(interceptor, type):
+            with beneath_the_first_mode(_Redirect()):  # the next one may expect the other function
+                return TORCH_SDPA(*arguments, **options)
         for router in _active:
             router.routes["original"] += 1
         return call_torch(*self._by_position(*arguments, **options))
@@ -138,6 +142,9 @@ class _Replacement:
         enable_gqa: bool = False,
     ) -> Arguments:
         return query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+
+    def __repr__(self) -> str:
+        return f"<anyattn's {self.__name__}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle names torch's function, so it loads with or without anyattn."""
@@ -170,7 +177,7 @@ def _replacement(replaced: Callable[..., Tensor]) -> _Replacement:
 def _serve(arguments: Arguments) -> Tensor:
     query, served = arguments[0], None
     if is_compiling():
-        ours = not only_torch_serves(*arguments[:4]) and _is_ours(query) and _will_serve(arguments)
+        ours = not (is_exporting() or only_torch_serves(*arguments[:4])) and _is_ours(query) and _will_serve(arguments)
         return sdpa(*arguments[:6], scale=arguments[6], enable_gqa=arguments[7]) if ours else call_torch(*arguments)
     if isinstance(query, Tensor) and _is_ours(query):
         try:
