@@ -45,6 +45,14 @@ def test_a_float32_mask_of_finfo_min_with_half_inputs(backend, whole_row):
     check(backend, *inputs(device, (1, 140), heads=2, kv_heads=1, dtype=torch.float16), bias=bias)
 
 
+@pytest.mark.parametrize("low", [-1e4, torch.finfo(torch.float32).min])
+def test_a_very_low_sink_in_a_row_that_the_bias_hides(backend, low):
+    device = device_for(backend)
+    bias, sinks = torch.zeros(6, 6, device=device), torch.tensor([low, 0.5], device=device)
+    bias[1] = -torch.inf
+    check(backend, *inputs(device, (1, 6), heads=2, kv_heads=1, dtype=torch.float32), bias=bias, sinks=sinks)
+
+
 @pytest.mark.parametrize("shape", [(2, 1, 1, 140), (2, 2, 70, 140)], ids=str)
 def test_nan_in_keys_that_every_query_masks(backend, shape):
     device = device_for(backend)

@@ -304,6 +304,8 @@ X, PACKING = torch.zeros(3, 4, 2), aa.Packing.from_mask(torch.tensor(MASK))
         (lambda: aa.pad(X, aa.Packing.from_cache([1])), ValueError, "from_cache"),
         (lambda: aa.unpad_input(X, torch.ones(4, 3)), ValueError, "attention_mask"),
         (lambda: aa.unpad_input(X, torch.full((3, 4), -1e9)), ValueError, "additive"),
+        (lambda: aa.unpad_input(X, torch.full((3, 4), -1e9), torch.zeros(3, 4)), ValueError, "additive"),
+        (lambda: aa.unpad_input(X, torch.ones(3, 4), torch.full((3, 4), -10000)), ValueError, "additive"),
         (lambda: aa.pad_input(X, torch.tensor([0, 1, 12]), 3, 4), ValueError, "below 12"),
         (lambda: aa.pad_input(X, torch.tensor([0, 1, -1]), 3, 4), ValueError, "at least 0"),
         (lambda: aa.pad_input(X, torch.tensor([0, 1]), 3, 4), ValueError, "each of the 2 indices"),

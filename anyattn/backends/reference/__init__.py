@@ -49,7 +49,9 @@ class Reference(Backend):
             rank4(deltas)[block.queries] = delta.transpose(1, 2)
             weights = exp_(scores.sub_(lse.clamp(min=torch.finfo(dtype).min)))
             if call.bias is not None:
-                weights /= torch.where((lse < FAINT_LSE) & (lse > -math.inf), weights.sum(-1, keepdim=True), 1)
+                mass = weights.sum(-1, keepdim=True)
+                mass = mass if call.sinks is None else mass + (call.sinks[:, None, None] - lse).exp_()
+                weights /= torch.where((lse < FAINT_LSE) & (mass > 0), mass, 1)
             do = by_group(do, kv_heads)
             accumulate(dv, block.keys, by_group(weights if kept is None else weights * kept, kv_heads).mT @ do)
             ds = by_head(do @ v.mT, heads)

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn.compat.modes import is_plain, is_transformed
+from anyattn.compat.modes import is_plain
 from anyattn.core.integers import as_int, as_integers, on_host, require
 from anyattn.core.memo import TensorMemo
 from anyattn.core.memory import savable
-from anyattn.core.offsets import running_offsets
+from anyattn.core.offsets import check_mask, running_offsets
 from anyattn.core.packing import Packing
 from anyattn.dispatch.padding import check_rank, holds, packing_of_mask
 from anyattn.dispatch.padding.host_rows import INDEXABLE
@@ -32,7 +32,11 @@ def unpad_input(
     """
     _check("hidden_states", hidden_states, 2, "[B, S, ...]")
     mask = _mask("attention_mask", attention_mask, hidden_states)
-    kept = mask if unused_mask is None else mask.logical_or(_mask("unused_mask", unused_mask, hidden_states))
+    kept = mask
+    if unused_mask is not None:
+        check_mask(mask)
+        check_mask(unused_mask := _mask("unused_mask", unused_mask, hidden_states))
+        kept = mask.logical_or(unused_mask)
     packing, lengths = packing_of_mask(kept)
     tokens = platform_for(hidden_states.device).unpad(hidden_states, packing)  # the device has idled since the sync
     indices, slots = packing.padded_maps()
@@ -118,7 +122,7 @@ def _known_slots(indices: Tensor, shape: tuple[int, ...], x: Tensor) -> Tensor |
 def _checked(indices: Tensor, rows: int, x: Tensor) -> Tensor:
     """On a device, torch's own indexing checks the range."""
     indices = as_integers("indices", indices)
-    if on_host(indices) and not is_transformed():
+    if on_host(indices):
         require((indices >= 0) & (indices < rows), f"indices must be at least 0 and below {rows}", indices)
     if indices.dtype != torch.int64 or indices.device != x.device:
         indices = indices.to(x.device, torch.int64)
