@@ -102,6 +102,12 @@ class Call(NamedTuple):
         )
 
 
+def changed(call: Call, **fields: Any) -> Call:
+    """`call._replace`, which torch 2.7 cannot trace."""
+    values: list[Any] = [fields.get(name, value) for name, value in zip(Call._fields, call)]
+    return Call(*values)
+
+
 def size_class(q: Sequence[int], k: Sequence[int], packing: Packing | None, keys: Packing | None) -> tuple[Any, ...]:
     """All that `Traits` has of the packings and of the lengths in q's and k's shapes."""
     lengths = _ceiling(q[-3]), _ceiling(k[-3])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anyattn.compat.modes import is_any_autocast_enabled, is_deterministic, is_eager, is_traced
 from anyattn.core.block_mask import BlockMask
-from anyattn.core.call import Attended, Call, Gradients, size_class
+from anyattn.core.call import Attended, Call, Gradients, changed, size_class
 from anyattn.core.describe import autocast, describe
 from anyattn.core.dropout import draw_noise
 from anyattn.core.form import EXTRAS
@@ -66,9 +66,8 @@ def attend(
         if routed is not None:
             return routed.run((sequences, sequences), tensors)
     call = describe(q, k, v, packing=packing, kv_packing=kv_packing, **dict(zip(OPTIONS + EXTRAS, options + extras)))
-    if neighborhood is not None:  # `_replace` would do, but torch 2.7 cannot trace it
-        fields: list[Any] = [neighborhood if field == "neighborhood" else x for field, x in zip(Call._fields, call)]
-        call = Call(*fields)
+    if neighborhood is not None:
+        call = changed(call, neighborhood=neighborhood)
     if key is None or call.q.is_meta or formula.is_needed(call) or not _is_immutable(options):
         return attend_call(platform, call, name)
     routed = Routed(platform, placed(call, (snapshot, snapshot)), name)

@@ -387,3 +387,15 @@ def test_kvcache_of_more_rows_than_a_kernel_takes_at_once():
     mask = (torch.arange(4, device=DEVICE) < lengths[:, None])[:, None, None]
     out = flash_attn.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths)
     agrees(out, lambda *qkv: oracle.attention(*qkv, mask=mask)[0], q, k, v)
+
+
+def test_the_separate_forward_and_the_inverse_rotation_compile_whole():
+    from anyattn.shims.flash_attn.flash_attn_interface import _flash_attn_forward
+    from anyattn.shims.flash_attn.ops.triton.rotary import apply_rotary
+
+    def attend(x, angles):
+        x = apply_rotary(x, angles.cos(), angles.sin(), conjugate=True)
+        return _flash_attn_forward(x, x, x, 0.0, 0.3, True, -1, -1, 0.0, None, False)[:2]
+
+    given = torch.randn(2, 6, 2, 8), torch.randn(6, 4)
+    torch.testing.assert_close(torch.compile(attend, fullgraph=True, backend="eager")(*given), attend(*given))

@@ -94,3 +94,15 @@ def test_the_helpers_that_dinov2_imports():
 def test_refusals(bias, rows, error, words):
     with pytest.raises(error, match=words):
         memory_efficient_attention(*inputs(DEVICE, (rows, 11), (rows, 15), kv_heads=4), bias)
+
+
+@pytest.mark.parametrize("kind", ["blocks", "tensor"])
+def test_a_bias_compiles_whole(kind):
+    x = torch.randn(1, 6, 2, 8)
+    blocks, added = (
+        attn_bias.BlockDiagonalMask.from_seqlens([4, 2]),
+        ops.LowerTriangularMask().add_bias(torch.randn(6, 6)),
+    )
+    given = x, x, x, blocks if kind == "blocks" else added
+    compiled = torch.compile(memory_efficient_attention, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(*given), memory_efficient_attention(*given))

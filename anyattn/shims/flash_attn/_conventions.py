@@ -9,7 +9,7 @@ from anyattn.compat.modes import is_eager
 from anyattn.core.call import Call
 from anyattn.core.describe import Window, describe
 from anyattn.core.edits import RequireSame, require_same
-from anyattn.core.integers import MAX_TOKENS, as_int
+from anyattn.core.integers import MAX_TOKENS, as_int, as_integers
 from anyattn.core.memo import TensorMemo
 from anyattn.core.packing import Packing
 from anyattn.dispatch.placement import comparer
@@ -58,8 +58,9 @@ def sequences_of(
         raise ValueError("packed queries need the keys' offsets, or a block_table with seqused_k")
     if seqused_k is None:
         return k, v, packings_of(cu_seqlens_q, cu_seqlens_k, block_table)
-    one_page = cu_seqlens_k.new_zeros(cu_seqlens_k.shape[0] - 1, 1)  # which every sequence reads from its own offset
-    return k[None], v[None], (queries, Packing.from_cache(seqused_k, starts=cu_seqlens_k[:-1], block_table=one_page))
+    starts = as_integers("the keys' offsets", cu_seqlens_k)[:-1]
+    one_page = starts.new_zeros(starts.shape[0], 1)  # which every sequence reads from its own offset
+    return k[None], v[None], (queries, Packing.from_cache(seqused_k, starts=starts, block_table=one_page))
 
 
 def window_of(window_size: Any) -> Window | None:

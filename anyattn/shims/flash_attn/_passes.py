@@ -7,7 +7,7 @@ LSE's layout.
 import torch
 from torch import Tensor
 
-from anyattn.core.call import Call
+from anyattn.core.call import Call, changed
 from anyattn.dispatch import operator_schema
 from anyattn.shims.flash_attn._conventions import call_of, from_flash_lse, packings_of, to_flash_lse
 from anyattn.shims.flash_attn._probabilities import replayable, signed_weights
@@ -119,7 +119,7 @@ def _flash_attn_varlen_backward(
 
 
 def forward(call: Call, return_softmax: bool) -> _Results:
-    call = replayable(call._replace(return_lse=True))
+    call = replayable(changed(call, return_lse=True))
     out, lse = operator_schema.attend(call, None)
     weights = signed_weights(call) if return_softmax else out.new_empty(0)
     return out, to_flash_lse(lse), weights, out.new_empty(0, dtype=torch.int32) if call.noise is None else call.noise
@@ -138,7 +138,7 @@ def backward(
     size = q.shape[:-2].numel() + call.k.shape[:-2].numel() + q.shape[-2]
     if call.dropout > 0 and (noise is None or noise.shape != (size,) or noise.dtype != torch.int32):
         raise ValueError("with dropout, rng_state must be the one that the forward returned for these q and k")
-    call = call._replace(noise=noise if call.dropout > 0 else None, training=True)
+    call = changed(call, noise=noise if call.dropout > 0 else None, training=True)
     gradients = torch.ops.anyattn.attention_backward(
         dout.to(q.dtype),
         None,

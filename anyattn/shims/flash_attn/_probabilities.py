@@ -7,7 +7,7 @@ from torch import Tensor
 
 from anyattn.backends.reference.blocks import blocks
 from anyattn.backends.reference.formula import score
-from anyattn.core.call import Call
+from anyattn.core.call import Call, changed
 from anyattn.core.dropout import draw_noise
 from anyattn.core.integers import MAX_TOKENS
 from anyattn.dispatch.placement import placed
@@ -17,7 +17,7 @@ _ROUNDING = 128
 
 def replayable(call: Call) -> Call:
     """The call with its dropout drawn, so that any backend that serves it drops the same weights."""
-    return call._replace(noise=draw_noise(call.q, call.k) if call.dropout > 0 else None, stateless=True)
+    return changed(call, noise=draw_noise(call.q, call.k) if call.dropout > 0 else None, stateless=True)
 
 
 def _get_block_size_n(device: Any, head_dim: int, is_dropout: bool, is_causal: bool) -> int:

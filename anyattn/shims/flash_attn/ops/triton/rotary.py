@@ -26,15 +26,16 @@ def apply_rotary(
 ) -> Tensor:
     """`layers.rotary.apply_rotary_emb`, which has the shapes; `conjugate` turns the other way."""
     if cu_seqlens is None:
-        rotation = rotation_of(x, cos, sin, seqlen_offsets, interleaved)
-        return rotate(x, ((..., rotation._replace(inverse=True) if conjugate else rotation),), inplace)
+        return rotate(x, ((..., rotation_of(x, cos, sin, seqlen_offsets, interleaved, conjugate)),), inplace)
     _check(x, 3, cos, sin)
     starts = _packed_positions(packing_of(cu_seqlens), x, seqlen_offsets, cos.shape[0])
     # Each token becomes a row of its own.
     return rotate(x, (((slice(None), None), Rotation(cos, sin, starts, bool(interleaved), bool(conjugate))),), inplace)
 
 
-def rotation_of(x: Tensor, cos: Tensor, sin: Tensor, seqlen_offsets: int | Tensor, interleaved: bool) -> Rotation:
+def rotation_of(
+    x: Tensor, cos: Tensor, sin: Tensor, seqlen_offsets: int | Tensor, interleaved: bool, inverse: bool = False
+) -> Rotation:
     """The checked rotation of x: `[B, S, H, D]`."""
     _check(x, 4, cos, sin)
     starts, last = _offsets(seqlen_offsets, x.shape[0], x), cos.shape[0] - x.shape[1]
@@ -42,7 +43,7 @@ def rotation_of(x: Tensor, cos: Tensor, sin: Tensor, seqlen_offsets: int | Tenso
         require(starts.clamp(0, last) == starts, _PAST_TABLES, starts)
     if last < (0 if isinstance(starts, Tensor) else starts):
         raise ValueError(f"{_PAST_TABLES}, got {x.shape[1]} tokens from {seqlen_offsets}, and {cos.shape[0]} rows")
-    return Rotation(cos, sin, starts, bool(interleaved))
+    return Rotation(cos, sin, starts, bool(interleaved), bool(inverse))
 
 
 _PAST_TABLES = "cos and sin must have a row for each token's position, offsets included"

@@ -43,7 +43,7 @@ def memory_efficient_attention(
     ranks = [getattr(x, "ndim", type(x).__name__) for x in (query, key, value)]
     if ranks not in ([3] * 3, [4] * 3, [5] * 3):
         raise ValueError(f"query, key and value must all be tensors of rank 3, 4 or 5, got {ranks}")
-    if not isinstance(attn_bias, Tensor | AttentionBias | None):
+    if attn_bias is not None and not isinstance(attn_bias, (Tensor, AttentionBias)):
         raise TypeError(f"attn_bias must be a tensor or one of this shim's biases, got {type(attn_bias).__name__}")
     options = attn_bias._options(query.device) if isinstance(attn_bias, AttentionBias) else {"bias": attn_bias}
     q, k, v, options["bias"] = _with_one_head_axis(query, key, value, options.get("bias"))

@@ -76,7 +76,7 @@ class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
         return super().materialize(shape, dtype, device) + self._bias
 
     def _options(self, device: torch.device) -> dict[str, Any]:
-        return super()._options(device) | {"bias": self._bias}
+        return {**super()._options(device), "bias": self._bias}
 
 
 class LowerTriangularFromBottomRightMask(AttentionBias):
@@ -206,7 +206,7 @@ class BlockDiagonalMask(AttentionBias):
 
     def _options(self, device: torch.device) -> dict[str, Any]:
         packings = {"packing": self.q_seqinfo.packing.to(device), "kv_packing": self.k_seqinfo.packing.to(device)}
-        return super()._options(device) | packings
+        return {**super()._options(device), **packings}
 
 
 class BlockDiagonalCausalMask(BlockDiagonalMask):
