@@ -51,7 +51,7 @@ def _limits(traits: Traits) -> Iterator[str]:
         yield f"with ranges, up to {max(traits.q_length, traits.k_length)} tokens are above {_MAX_MASKED_LENGTH}"
     if traits.mask or traits.block_mask or (traits.bias and not traits.bias_grad):
         lengths = max(traits.q_length, 128), max(traits.k_length, 128)
-        # Each 128 by 128 of a mask has its bits; of a block mask, an entry for each head.
+        # Each 128 by 128 of a mask has its bits; of a block mask or a fixed bias, an entry for each head.
         pairs = traits.sequences * lengths[0] * lengths[1] * (1 if traits.mask else traits.heads / 1024)
         if max(lengths) > _MAX_MASKED_LENGTH or pairs > _MAX_MASKED_PAIRS:
             yield f"the blocks of a mask of {lengths[0]} by {lengths[1]} tokens cannot be counted in int32"

@@ -24,8 +24,11 @@ def has_run_on_hardware() -> bool:
     return TRITON_VERSION in _RUN_ON_HARDWARE
 
 
-def _example(traits: Traits, padding: bool) -> tuple[Call, torch.Tensor]:
-    """A small call that compiles to the same kernels, and a gradient for its output. `padding` is a mask's kind."""
+def _example(traits: Traits, shared: bool) -> tuple[Call, torch.Tensor]:
+    """A small call that compiles to the same kernels, and a gradient for its output.
+
+    With `shared`, queries share the mask and heads share a fixed bias. Other kernels run those.
+    """
     generator = torch.Generator(traits.device).manual_seed(0)
 
     def draw(*shape: int) -> torch.Tensor:
@@ -41,7 +44,7 @@ def _example(traits: Traits, padding: bool) -> tuple[Call, torch.Tensor]:
             packing = Packing.from_groups(_LENGTHS[:1], [_LENGTHS[1:]])
         options["packing"] = options["kv_packing"] = packing.snapshot(traits.device)
     if traits.mask:
-        options["mask"] = draw(1, 1, 1 if padding else tokens[-1], tokens[-1]) > 0
+        options["mask"] = draw(1, 1, 1 if shared else tokens[-1], tokens[-1]) > 0
     if traits.block_mask:
         blocks = cdiv(tokens[-1], 128)
         options["block_mask"] = BlockMask(draw(1, 1, blocks, blocks) > -0.5, 128)
@@ -49,7 +52,7 @@ def _example(traits: Traits, padding: bool) -> tuple[Call, torch.Tensor]:
     q, grad_out = (draw(*tokens, traits.heads, size) for size in (traits.head_size, traits.value_size))
     k, v = (draw(*tokens, traits.kv_heads, size) for size in (traits.head_size, traits.value_size))
     if traits.bias:
-        shape = (1, 1) if traits.key_bias else (traits.heads, tokens[-1])
+        shape = (1, 1) if traits.key_bias else (1 if shared and not traits.bias_grad else traits.heads, tokens[-1])
         options["bias"], options["bias_grad"] = draw(1, *shape, tokens[-1]), traits.bias_grad
     if traits.alibi_slopes:
         options["alibi_slopes"] = draw(1, traits.heads).float().abs() / 16
@@ -65,8 +68,8 @@ def _example(traits: Traits, padding: bool) -> tuple[Call, torch.Tensor]:
     return call, grad_out
 
 
-def _errors(hopper: Backend, traits: Traits, padding: bool) -> list[float]:
-    (call, grad_out), results = _example(traits, padding), []
+def _errors(hopper: Backend, traits: Traits, shared: bool) -> list[float]:
+    (call, grad_out), results = _example(traits, shared), []
     for backend in (hopper, portable):
         attended = backend.forward(call)
         gradients = backend.backward(call, attended, grad_out, None)[:4] if traits.training else ()
@@ -77,9 +80,10 @@ def _errors(hopper: Backend, traits: Traits, padding: bool) -> list[float]:
 @functools.cache
 def disagreement(hopper: Backend, traits: Traits) -> str | None:
     """Why the kernels for this class of call cannot be trusted, or None."""
+    has_two_forms = traits.mask or (traits.bias and not (traits.key_bias or traits.bias_grad))
     try:
         with torch.no_grad():
-            errors = [error for padding in range(1 + traits.mask) for error in _errors(hopper, traits, bool(padding))]
+            errors = [error for shared in range(1 + has_two_forms) for error in _errors(hopper, traits, bool(shared))]
     except Exception as error:  # a compiler can raise anything
         cause = str(error).strip().rpartition("\n")[2]
         return f"does not run on Triton {triton.__version__}: {type(error).__name__}: {cause}"

@@ -5,6 +5,7 @@ import torch
 
 import anyattn as aa
 from anyattn.backends.hopper import backend
+from anyattn.backends.triton import backend as portable
 from anyattn.core.describe import describe
 from tests.harness import DEVICE, inputs
 
@@ -40,6 +41,23 @@ def test_a_new_triton_release_is_checked_once(monkeypatch, faults, reason):
         assert found == [] if reason is None else reason in found[0]
     assert self_check.disagreement.cache_info().misses == 1
     self_check.disagreement.cache_clear()
+
+
+@pytest.mark.parametrize("name, axis", [("mask", 2), ("bias", 1)])
+@pytest.mark.parametrize("shared", [False, True])
+def test_the_check_tries_each_form_that_has_its_own_kernels(name, axis, shared):
+    """A call's traits do not say whether queries share its mask, or heads its bias."""
+
+    class Faulty:
+        def forward(self, call):
+            if (getattr(call, name).shape[axis] == 1) == shared:
+                broken()
+            return portable.forward(call)
+
+    q, k, v = inputs(DEVICE, (1, 8), heads=2, kv_heads=2)
+    given = torch.ones(1, 2, 8, 8, dtype=torch.bool if name == "mask" else q.dtype, device=DEVICE)
+    call = describe(q.detach(), k.detach(), v.detach(), **{name: given})
+    assert "no such operation" in self_check.disagreement(Faulty(), call.traits()._replace(k_length=64))
 
 
 def traits(tokens, size=128, **options):
