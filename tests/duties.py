@@ -15,7 +15,7 @@ _FLASH = {
 
 # A backend may refuse a call that has one of these. It must serve every other, and one that is not listed serves all.
 MAY_REFUSE = {
-    "cpu": {"dropout", "scale <= 0"},
+    "cpu": {"dropout unless packed", "scale <= 0"},
     "triton": {"float64", "bfloat16 on a CPU", "float32 head > 256"},
     "hopper": {
         *(*_CACHES, "float32", "float64", "scale <= 0", "head > 256", "head % 8"),
@@ -49,6 +49,7 @@ def _properties(q, k, v, options):
     learned = "bias" in given and options["bias"].requires_grad
     holds = {
         "packed": packing is not None,
+        "dropout unless packed": "dropout" in given and packing is None,
         "packed diagonal": packing is not None and _is_diagonal(options.get("window"), causal),
         "ranges": is_ranges or (keys is not None and keys.groups is not None),
         "cache": keys is not None and keys.starts is not None,

@@ -8,6 +8,8 @@ uniform and independent along every row, column and head, and they cost a kernel
 import torch
 from torch import Tensor
 
+from anyattn.compat.modes import is_transformed
+
 
 def draw_noise(q: Tensor, k: Tensor) -> Tensor:
     """int32 `[query tokens + key tokens + H]`."""
@@ -26,6 +28,13 @@ def split_noise(noise: Tensor, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor, Te
     """Views shaped `q.shape[:-2]`, `k.shape[:-2]` and `[H]`."""
     queries, keys, heads = noise.split([q.shape[:-2].numel(), k.shape[:-2].numel(), q.shape[-2]])
     return queries.view(q.shape[:-2]), keys.view(k.shape[:-2]), heads
+
+
+def scales(queries: Tensor, keys: Tensor, heads: Tensor, dropout: float, dtype: torch.dtype) -> Tensor:
+    """Each weight's factor `[..., H, queries, keys]`, from parts of the noise that have been made odd."""
+    product, least = queries[..., None, :, None] * heads.view(-1, 1, 1) * keys[..., None, None, :], threshold(dropout)
+    # On a CPU, making and converting bools takes five times as long. But vmap has no rule for `ge_`.
+    return (product >= least if is_transformed() else product.ge_(least)).to(dtype).mul_(kept_scale(dropout))
 
 
 def threshold(dropout: float) -> int:

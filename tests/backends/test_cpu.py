@@ -19,6 +19,7 @@ CPU = torch.device("cpu")
 def agree(tensors, learned=(), lse_grad=False, **options):
     def on(backend):
         def run(q, k, v, *extra):
+            torch.manual_seed(1)  # both drop the same weights
             results = aa.attention(q, k, v, backend=backend, return_lse=lse_grad, **options | dict(zip(learned, extra)))
             return results if lse_grad else (results, None)
 
@@ -168,6 +169,32 @@ def test_short_sequences_with_a_soft_cap_or_a_learned_bias(seed, monkeypatch):
     tensors = inputs(CPU, (5, 30), (5, keys), **shape)
     assert type(specialized(*tensors, **options)) is short.Short
     check("cpu", *tensors, **options)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_short_sequences_drop_the_weights_that_reference_does(seed):
+    rng = random.Random(seed)
+    heads, kv_heads = rng.choice([(1, 1), (4, 4), (4, 1), (6, 2)])
+    shape = {"heads": heads, "kv_heads": kv_heads, "size": 16, "value_size": rng.choice([16, 5])}
+    packing = aa.Packing.from_lengths([9, *rng.choices([0, 1, 7, 30], k=seed % 5)])
+    q, k, v = inputs(CPU, (packing.total,), dtype=rng.choice([torch.float64, torch.float32, torch.half]), **shape)
+    options = {"causal": rng.random() < 0.5, "softcap": rng.choice([None, 2.0]), "dropout": rng.choice([0.1, 0.6])}
+    assert type(specialized(q, k, v, packing=packing, **options)) is short.Short
+    agree([q, k, v], packing=packing, scale=rng.choice([None, None, 40.0]), **options)  # 40 is out of its range
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_an_additive_padding_mask_is_cropped_unless_it_hides_a_whole_row(seed, monkeypatch):
+    rng = random.Random(seed)
+    monkeypatch.setattr(pieces, "_WORTH_CROPPING", 1)
+    dtype, lengths = rng.choice([torch.float32, torch.bfloat16]), [20, rng.randint(1, 30), seed % 3 and 7]
+    hidden = torch.arange(40) >= torch.tensor(lengths)[:, None, None, None]
+    hidden = rng.choice([hidden, hidden.flip(3), hidden[..., torch.randperm(40)]])
+    bias = torch.randn(3, rng.choice([1, 4]), 1, 40, dtype=dtype).masked_fill(hidden, torch.finfo(dtype).min)
+    tensors = inputs(CPU, (3, 25), (3, 40), kv_heads=rng.choice([4, 2]), size=8, dtype=dtype)
+    call = aa.core.describe.describe(*tensors, bias=bias)
+    assert len(list(pieces.pieces(call, cut.backend.operator(call)))) == (3 if all(lengths) else 1)
+    agree(tensors, rng.choice([[], ["bias"]]), rng.random() < 0.3, bias=bias, causal=rng.random() < 0.2)
 
 
 @pytest.mark.parametrize("value", [-torch.inf, torch.finfo(torch.float32).min, -200.0, 200.0])

@@ -90,7 +90,7 @@ def test_each_new_route_is_logged_once(monkeypatch, caplog):
     for _ in range(2):
         aa.attention(X, X, X, dropout=0.5)
     (message,) = caplog.messages
-    assert message.startswith("reference serves") and "cpu: does not support dropout" in message
+    assert message.startswith("reference serves") and "cpu: supports dropout only in packed calls" in message
 
 
 def test_falling_to_the_reference_on_an_accelerator_warns_once(monkeypatch):

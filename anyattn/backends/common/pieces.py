@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anyattn.backends.reference.blocks import Block, blocks, neighbors
 from anyattn.backends.reference.formula import broadcast_part, given_mask
-from anyattn.core.call import Call
+from anyattn.core.call import FAINT_LSE, Call
 from anyattn.core.neighborhood import Neighborhood
 
 Span = tuple[slice, slice]  # batch rows and tokens
@@ -23,6 +23,7 @@ SHORT = 160  # a sequence up to this long gains nothing from being cut
 TRIANGLE = 512
 _GATHERED = 8192  # elements of q in a sequence that costs less to copy than to call the operator for
 _WORTH_CROPPING = 2**17  # scores in one batch row of a piece
+_HIDING = torch.finfo(torch.float32).min / 2  # a bias this low leaves its key no weight beside an ordinary one
 
 
 class Piece(NamedTuple):
@@ -48,6 +49,7 @@ def pieces(call: Call, operator: Operator) -> Iterable[Piece]:
     packing, kv_packing, dtype = call.packing, call.kv_packing, operator.mask_dtype
     if piece := uncut(call, operator):
         return [piece]
+    call = with_padding_as_mask(call)
     if any(x is not None for x in (call.mask, call.ranges, call.block_mask, call.alibi_slopes, call.neighborhood)):
         return _from_blocks(call, dtype)
     if call.bias is not None:
@@ -73,6 +75,18 @@ def uncut(call: Call, operator: Operator) -> Piece | None:
         return Piece(EVERYTHING, EVERYTHING, mask=_near(near, operator.mask_dtype)) if fits else None
     whole = _whole(call, call.q.shape[1], call.k.shape[1], operator)
     return whole and Piece(EVERYTHING, EVERYTHING, *whole, own_keys=True)
+
+
+def with_padding_as_mask(call: Call) -> Call:
+    """With a mask beside an additive one that hides many whole keys, so that its pieces can be cropped."""
+    bias, others = call.bias, (call.left, call.right, call.mask, call.ranges, call.block_mask)
+    if bias is None or bias.shape[2] > 1 or any(x is not None for x in others):
+        return call
+    if not _is_worth_cropping(call, bias, call.q.shape[1], call.k.shape[1]):
+        return call
+    hidden = bias.to(call.lse_dtype) < _HIDING
+    # A row of nothing but such keys attends to them.
+    return call._replace(mask=~hidden) if hidden.float().mean() > 0.1 and bias.amax(3).amin() > FAINT_LSE else call
 
 
 def _is_read_in_place(call: Call, bias: Tensor, dtype: torch.dtype) -> bool:
@@ -210,7 +224,7 @@ def _length(span: Span) -> int:
 
 
 def _is_worth_cropping(call: Call, mask: Tensor, rows: int, keys: int) -> bool:
-    return mask.is_cpu and mask.shape[3] > 1 and not call.bias_grad and call.q.shape[2] * rows * keys >= _WORTH_CROPPING
+    return mask.is_cpu and mask.shape[3] > 1 and call.q.shape[2] * rows * keys >= _WORTH_CROPPING
 
 
 def _seen(mask: Tensor) -> Tensor:
@@ -240,8 +254,9 @@ def _cropped(call: Call, block: Block, mask: Tensor, dtype: torch.dtype) -> Iter
         if len(shown) == 0:
             continue
         low, high = int(shown[0]), int(shown[-1]) + 1
-        # Gathering the keys pays only where it drops many.
-        columns: Any = shown if len(shown) < 0.75 * (high - low) else slice(low, high)
+        # Gathering the keys pays only where it drops many, and a bias's gradient is written by slices.
+        gathers = len(shown) < 0.75 * (high - low) and not call.bias_grad
+        columns: Any = shown if gathers else slice(low, high)
         visible = (own if block.visible is None else own & block.visible)[..., columns]
         everything = bool(visible.view(torch.uint8).amin())
         additive = _additive(call, block._replace(sequences=batch), None if everything else visible, dtype, columns)

@@ -1,6 +1,7 @@
 """Torch's fused CPU operator on whole sequences or strips of them, and batched products where those do better."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -8,11 +9,11 @@ from torch.nn.attention import SDPBackend
 
 from anyattn.backends.base import FEATURES, LAYOUTS, Backend
 from anyattn.backends.common.fused import FusedBackend
-from anyattn.backends.common.pieces import SHORT, TRIANGLE, shown_share, uncut
+from anyattn.backends.common.pieces import SHORT, TRIANGLE, shown_share, uncut, with_padding_as_mask
 from anyattn.backends.cpu import cut, products, short, tiles, whole
 from anyattn.backends.cpu.thresholds import thresholds
 from anyattn.backends.reference import backend as reference
-from anyattn.core.call import Attended, Call, Gradients
+from anyattn.core.call import Attended, Call, Gradients, Traits
 from anyattn.core.offsets import differences
 from anyattn.core.packing import Packing
 
@@ -29,8 +30,13 @@ class Cpu(FusedBackend):
     priority = 50
     kernel = SDPBackend.FLASH_ATTENTION
     operations = ("attention", "neighborhood")
-    capabilities = (*LAYOUTS, *(feature for feature in FEATURES if feature != "dropout"))
+    capabilities = LAYOUTS + FEATURES
     dtypes = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+    def constraints(self, traits: Traits) -> Iterator[str]:
+        yield from super().constraints(traits)
+        if traits.dropout and traits.layout != "packed":
+            yield "supports dropout only in packed calls"
 
     def beats_torch(self, call: Call) -> bool:
         """Torch's float16 products are slow, and it skips neither masked keys nor much of a short causal square."""
@@ -43,7 +49,9 @@ class Cpu(FusedBackend):
             return True
         if cut.backend.working_dtype(call) != call.q.dtype:
             return False
-        if call.mask is not None:
+        if call.q.dtype == torch.float32 and cut.suits_onednn(call._replace(mask=None, bias=None)):
+            return True
+        if (call := with_padding_as_mask(call)).mask is not None:
             return shown_share(call) < _SPARSE
         strips = call.right == 0 and rows in _CAUSAL_LENGTHS and cut.repays_strips(call, rows)
         return strips and call.q.dtype != torch.bfloat16 and call.bias is None
@@ -51,14 +59,15 @@ class Cpu(FusedBackend):
     def specialized(self, call: Call) -> Backend:
         if (call.softcap or 0) > products.LARGEST_CAP:
             return reference
+        general = reference if call.dropout else cut.backend  # neither the operator nor the tiles have dropout
         if call.ranges is not None:
-            return cut.backend
+            return general
         if (keys := call.kv_packing) is None:
-            return _dense(call) or cut.backend
+            return _dense(call) or general
         # Which path serves a deterministic sequence must not depend on its neighbours.
         if call.deterministic or call.left is not None or call.alibi_slopes is not None:
-            return cut.backend
-        return (_cached(call, keys) if call.packing is None else _packed(call, call.packing, keys)) or cut.backend
+            return general
+        return (_cached(call, keys) if call.packing is None else _packed(call, call.packing, keys, general)) or general
 
     def forward(self, call: Call) -> Attended:
         return self.specialized(call).forward(call)
@@ -104,19 +113,19 @@ def _gains_from_folding(call: Call, rows: int, keys: int) -> bool:
     return cut.work(call, rows * keys) >= thresholds().folding_work
 
 
-def _packed(call: Call, packing: Packing, kv_packing: Packing) -> Backend | None:
+def _packed(call: Call, packing: Packing, kv_packing: Packing, general: Backend) -> Backend | None:
     if call.right or kv_packing.starts is not None:
         return None
     pairs = [pair for pair in zip(differences(packing.host_offsets), differences(kv_packing.host_offsets)) if any(pair)]
     lengths, kv_lengths = [rows for rows, _ in pairs], [keys for _, keys in pairs]
-    square, capped = lengths == kv_lengths, call.softcap is not None
+    square, unfused = lengths == kv_lengths, call.softcap is not None or call.dropout > 0
     if not pairs or not all(map(all, pairs)) or not (square or call.right is None or call.top_left):
         return None
-    other = cut.backend if capped or _gains_from_pieces(call, pairs) else whole.Packed(call, lengths, kv_lengths)
+    other = general if unfused or _gains_from_pieces(call, pairs) else whole.Packed(call, lengths, kv_lengths)
     if not square or not sum(lengths) == call.q.shape[0] == call.k.shape[0]:
         return other
     takes = short.takes(call, max(lengths), sum(length * length for length in lengths) / sum(lengths))
-    return short.Short(call, lengths, other) if takes and (capped or short.beats_operator(call, lengths)) else other
+    return short.Short(call, lengths, other) if takes and (unfused or short.beats_operator(call, lengths)) else other
 
 
 def _gains_from_pieces(call: Call, pairs: list[tuple[int, int]]) -> bool:

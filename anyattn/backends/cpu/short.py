@@ -3,6 +3,7 @@
 A call is taken in parts: a packed one sequence by sequence, and a dense one some batch rows at a time.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -15,6 +16,7 @@ from anyattn.backends.common.pieces import TRIANGLE, triangle
 from anyattn.backends.cpu.cut import shared, work
 from anyattn.backends.cpu.thresholds import thresholds
 from anyattn.compat import operators
+from anyattn.core import dropout
 from anyattn.core.call import Attended, Call, Gradients
 
 _QUERY_WORK = 2**13  # in `work`: what the fused operator spends on a query of one head
@@ -63,7 +65,8 @@ class Short(Backend):
         factor = call.scale * (_LOG2_E if cap is None else 2 / cap)
         kept: list[Tensor] = []  # small tensors, which the allocator finds in pages that are mapped already
         masses: list[Tensor] = []
-        for (q, k, v), own, bias in zip(self._folded(call, *call[:3]), self._split(out), self._parts(call.bias)):
+        parts = self._folded(call, *call[:3]), self._split(out), self._parts(call.bias), self._survivors(call)
+        for (q, k, v), own, bias, survivors in zip(*parts):
             weights = sigmoid = torch.baddbmm(unused, q, k.mT, beta=0, alpha=factor)
             if cap is not None:  # see `products.LARGEST_CAP`
                 weights = sigmoid.sigmoid_().sub(0.5).mul_(2 * cap * _LOG2_E)
@@ -76,7 +79,8 @@ class Short(Backend):
             if len(masses) == 1 < len(self.sizes) and not _is_in_range(mass):  # large scores show at once
                 return self.other.forward(call)
             scores.div_(mass)
-            own.copy_(_by_head(weights.bmm(v), own))
+            left = weights if survivors is None else survivors.view_as(weights).mul_(weights)
+            own.copy_(_by_head(left.bmm(v), own))
             if call.training:
                 kept += [weights] if cap is None else [weights, sigmoid]
         mass = masses[0] if len(masses) == 1 else torch.cat(masses, self.axis)
@@ -91,10 +95,13 @@ class Short(Backend):
         gradients, unused = [pages.huge(x.new_empty(x.shape)) for x in call[:3]], grad_out.new_empty((), dtype=dtype)
         dbias = torch.zeros_like(call.bias, dtype=dtype) if call.bias is not None and call.bias_grad else None
         parts = self._folded(call, *call[:3], grad_out), *map(self._split, gradients), self._parts(dbias)
-        for (q, k, v, grad), dq, dk, dv, own_dbias in zip(*parts):
+        for (q, k, v, grad), dq, dk, dv, own_dbias, survivors in zip(*parts, self._survivors(call)):
             weights = next(kept)
-            dv.copy_(_by_head(weights.mT.bmm(grad), dv))
+            left = weights if survivors is None else survivors.view_as(weights) * weights
+            dv.copy_(_by_head(left.mT.bmm(grad), dv))
             grad = torch.baddbmm(unused, grad, v.mT, beta=0, alpha=factor)
+            if survivors is not None:
+                grad.mul_(survivors.view_as(grad))
             grad = operators.softmax_backward(grad, weights, -1, dtype)
             if own_dbias is not None:
                 own_dbias.add_(_by_head(grad, dq).sum_to_size(own_dbias.shape), alpha=1 / factor)
@@ -112,6 +119,14 @@ class Short(Backend):
 
     def _parts(self, bias: Tensor | None) -> Sequence[Tensor | None]:
         return [bias] * len(self.sizes) if bias is None or len(bias) == 1 else bias.split_with_sizes(self.sizes)
+
+    def _survivors(self, call: Call) -> Iterable[Tensor | None]:
+        """Dropout's factor for each weight of each part."""
+        if call.noise is None:
+            return itertools.repeat(None)
+        queries, keys, heads = dropout.split_noise(call.noise | 1, call.q, call.k)
+        parts = zip(queries.split_with_sizes(self.sizes), keys.split_with_sizes(self.sizes))
+        return (dropout.scales(*part, heads, call.dropout, call.lse_dtype) for part in parts)
 
     def _folded(self, call: Call, *tensors: Tensor) -> Iterable[Sequence[Tensor]]:
         """Each part of q, k and the others as `[batch rows * key heads, rows, D]`, made when its turn comes."""

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from anyattn.backends.common.exponential import exp_
 from anyattn.backends.reference.blocks import Block, tokens_of
-from anyattn.compat.modes import is_transformed
 from anyattn.core import dropout
 from anyattn.core.call import Call
 
@@ -81,15 +80,8 @@ def _blocks_of(tokens: slice, size: int, first: int, device: torch.device) -> Te
 def _kept(call: Call, block: Block) -> Tensor:
     assert call.noise is not None
     queries, keys, heads = dropout.split_noise(call.noise, call.q, call.k)
-    rows = (torch.atleast_2d(queries)[block.queries] | 1)[:, None, :, None] * (heads | 1)[:, None, None]
-    product = rows * (torch.atleast_2d(keys)[block.keys] | 1)[:, None, None, :]
-    # On a CPU, making and converting bools takes five times as long. But vmap has no rule for `ge_`.
-    least = dropout.threshold(call.dropout)
-    return (
-        (product >= least if is_transformed() else product.ge_(least))
-        .to(call.lse_dtype)
-        .mul_(dropout.kept_scale(call.dropout))
-    )
+    queries, keys = torch.atleast_2d(queries)[block.queries], torch.atleast_2d(keys)[block.keys]
+    return dropout.scales(queries | 1, keys | 1, heads | 1, call.dropout, call.lse_dtype)
 
 
 def score(call: Call, block: Block) -> Scored:

@@ -31,7 +31,11 @@ _READ_MASK_SCORES = 2**22
 
 def reads_mask(call: Call) -> bool:
     """Whether the route depends on the values of the call's mask, and so cannot be kept."""
-    return call.mask is not None and call.q.is_cpu and _scores(call) >= _READ_MASK_SCORES
+    return _may_hide_keys(call) and call.q.is_cpu and _scores(call) >= _READ_MASK_SCORES
+
+
+def _may_hide_keys(call: Call) -> bool:
+    return call.mask is not None or (call.bias is not None and call.bias.shape[2] == 1)
 
 
 def find(platform: Platform, call: Call, arguments: Arguments) -> Way | None:
@@ -122,8 +126,8 @@ def _is_our_kernel(backend: Backend, call: Call) -> bool:
 
 def _torch_keeps_up(ours: Backend, call: Call, rules: policy.Policy) -> bool:
     if isinstance(ours, FusedBackend) and ours.kernel is not None:
-        if call.mask is not None and _scores(call) < _READ_MASK_SCORES:
-            call = call._replace(mask=None, right=None)
+        if _may_hide_keys(call) and _scores(call) < _READ_MASK_SCORES:
+            call = call._replace(mask=None, bias=None, right=None)
         return not ours.beats_torch(call)
     if ours is reference:
         return True
