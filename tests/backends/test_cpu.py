@@ -279,6 +279,22 @@ def test_a_short_cache_is_one_call_whatever_its_free_places_hold(seed, spoiled, 
     agree([q, k, v], lse_grad=True, **options)
 
 
+@pytest.mark.parametrize("garbage", [2.0**19, 3e38, -torch.inf, torch.inf, torch.nan])
+@pytest.mark.parametrize("spoiled", ["k", "v", "bias"])
+def test_what_a_mask_hides_changes_no_bit(spoiled, garbage):
+    q, k, v = inputs(CPU, (2, 20), size=8, dtype=torch.float32)
+    given, mask = {"q": q, "k": k, "v": v, "bias": torch.randn(1, 4, 20, 20)}, torch.arange(20) != 7
+
+    def results():
+        leaves = {name: x.clone().requires_grad_() for name, x in given.items()}
+        out = aa.attention(**leaves, mask=mask, backend="cpu")
+        return out, *torch.autograd.grad(out.square().sum(), list(leaves.values()))
+
+    clean = results()
+    given[spoiled].select(3 if spoiled == "bias" else 1, 7).fill_(garbage)
+    assert all(map(torch.equal, results(), clean))
+
+
 def test_a_small_packed_output_can_be_edited_in_place():
     q, k, v = (x.requires_grad_() for x in inputs(CPU, (9,), size=8, dtype=torch.float32))
     out = aa.attention(q, k, v, packing=aa.Packing.from_lengths([4, 5]))
@@ -321,6 +337,11 @@ def test_a_learned_bfloat16_bias(shape):
 @pytest.mark.parametrize("options", [{"causal": True}, {"window": (100, 0)}, {"mask": torch.arange(600) < 200}])
 def test_long_bfloat16(options):
     check("cpu", *inputs(CPU, (1, 600), dtype=torch.bfloat16), **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"causal": "top_left"}, {"mask": torch.arange(40) < 25}])
+def test_many_bfloat16_queries_on_few_keys(options):
+    check("cpu", *inputs(CPU, (1, 800), (1, 40), dtype=torch.bfloat16), **options)
 
 
 @pytest.mark.parametrize("options", [{}, {"softcap": 2.0, "sinks": torch.ones(4), "lse_grad": True}])

@@ -211,12 +211,19 @@ def _from_blocks(call: Call, dtype: torch.dtype) -> Iterator[Piece]:
     for block in _blocks(call):
         mask = given_mask(call, block)
         if mask is None:
-            yield Piece(block.queries, block.keys, mask=_additive(call, block, block.visible, dtype))
+            yield Piece(*_spans(call, block), mask=_additive(call, block, block.visible, dtype))
         elif call.ranges is None and _is_worth_cropping(call, mask, *map(_length, (block.queries, block.keys))):
             yield from _cropped(call, block, mask, dtype)
         else:
             additive = _additive(call, block, mask if block.visible is None else mask & block.visible, dtype)
-            yield Piece(block.queries, block.keys, mask=additive, seen=_unless_all(_seen(mask)))
+            yield Piece(*_spans(call, block), mask=additive, seen=_unless_all(_seen(mask)))
+
+
+def _spans(call: Call, block: Block) -> tuple[tuple[Any, Any], tuple[Any, Any]]:
+    """Its queries and keys. A piece of `EVERYTHING` has its results returned, where others' are copied."""
+    spans = zip((*block.queries, *block.keys), (*call.q.shape[:2], *call.k.shape[:2]))
+    whole = call.kv_packing is None and all(type(x) is slice and x.start == 0 and x.stop >= size for x, size in spans)
+    return (EVERYTHING, EVERYTHING) if whole and call.q.is_cpu else (block.queries, block.keys)
 
 
 def _length(span: Span) -> int:
@@ -279,4 +286,6 @@ def _additive(
     if visible is None:
         return total
     zero = torch.zeros((1, 1, 1, 1), dtype=dtype, device=visible.device)
+    if total is not None and total.is_cpu and total.amax() < math.inf:  # there a sum is many times faster than `where`
+        return total + torch.where(visible, zero, -math.inf)
     return torch.where(visible, zero if total is None else total, -math.inf)

@@ -1,5 +1,6 @@
 """Runs a call piece by piece, on an operator that takes an additive mask."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from anyattn.backends.reference.blocks import Block
 from anyattn.backends.reference.formula import broadcast_part, by_group, rank4
 from anyattn.compat.modes import is_capturing
 from anyattn.core.call import FAINT_LSE, Attended, Call, Gradients, empty_output
+
+_HARMLESS = 2.0**20  # below this, a hidden key or value cannot overflow before its zero weight meets it
 
 
 class Operands(NamedTuple):
@@ -185,7 +188,7 @@ class _Layout:
         heads, mask, seen = q.shape[1], piece.mask, piece.seen
         if k.dtype != self.dtype:
             k, v = k.to(self.dtype), v.to(self.dtype)
-        if seen is not None:
+        if seen is not None and not self._are_harmless:
             seen = seen if seen.shape[1] == 1 else seen.unflatten(1, (self.kv_heads, -1)).any(2)
             k, v = (torch.where(seen[..., None], x, 0) for x in (k, v))  # a hidden NaN would survive a weight of 0
         if heads > self.kv_heads and not self.takes_groups:
@@ -197,6 +200,12 @@ class _Layout:
             mask = mask.expand(-1, -1, -1, k.shape[2])
         grad_mask = None if dbias is None else broadcast_part(dbias, Block(piece.queries, piece.keys, piece.queries[0]))
         return Operands(q, k, v, mask, piece.causal, self.call.scale, self.call.softcap, grad_mask)
+
+    @functools.cached_property
+    def _are_harmless(self) -> bool:
+        """Of k and v. On a CPU, reading them takes a fraction of the time that clearing their hidden rows does."""
+        k, v = self.call.k, self.call.v
+        return k.is_cpu and all(abs(bound.item()) < _HARMLESS for bound in (*k.aminmax(), *v.aminmax()))
 
     def blank(self) -> tuple[Tensor, Tensor]:
         out = empty_output(self.q.transpose(1, 2), self.v.shape[-1]).transpose(1, 2)

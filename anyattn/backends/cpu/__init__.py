@@ -20,6 +20,8 @@ from anyattn.core.packing import Packing
 _SIZEABLE = 2**15  # scores in a batch row, below which our own host time outweighs any gain
 _SPARSE = 0.75  # the share of scores below which skipping the rest repays cutting a call into pieces
 _CAUSAL_LENGTHS = range(384, 1024)  # where strips beat the operator's own causal blocks of 512 keys
+_TINY_KEYS = 2**13  # elements of k in one head of a batch row
+_MANY_HEADS = 16  # over the batch, for each thread
 _PIECE_WORK = 2**17  # a piece's host time in `cut.work`, for one query
 _MOST_JOINED = 2**25  # bytes of q or k; joining whole sequences' results holds them twice
 _MOST_ALIKE = 12  # sequences for each length; with more, pieces that gather them take fewer calls
@@ -40,6 +42,8 @@ class Cpu(FusedBackend):
 
     def beats_torch(self, call: Call) -> bool:
         """Torch's float16 products are slow, and it skips neither masked keys nor much of a short causal square."""
+        if _has_tiny_bfloat16_products(call):
+            return True
         _, rows, heads, _ = call.q.shape
         if heads * rows * call.k.shape[1] < _SIZEABLE or heads < torch.get_num_threads():
             return False
@@ -74,6 +78,13 @@ class Cpu(FusedBackend):
 
     def backward(self, call: Call, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
         return self.specialized(call).backward(call, attended, grad_out, grad_lse)
+
+
+def _has_tiny_bfloat16_products(call: Call) -> bool:
+    """The operator's backward makes a call to oneDNN for each, which takes longer than widening them all."""
+    (batch, rows, heads, size), keys = call.q.shape, call.k.shape[1]
+    many = batch * heads >= _MANY_HEADS * torch.get_num_threads()
+    return call.q.dtype == torch.bfloat16 and call.training and many and rows <= SHORT and keys * size <= _TINY_KEYS
 
 
 def _dense(call: Call) -> Backend | None:

@@ -13,6 +13,7 @@ from anyattn.backends.cpu.thresholds import thresholds
 from anyattn.compat import operators
 from anyattn.core.call import Attended, Call, Gradients
 
+_TALL = 768  # from this many queries, the operator takes 256 at a time
 _NARROW = 32  # below this head size, copies and masks cost more than folding grouped heads gains
 
 
@@ -35,10 +36,10 @@ class Cut(CheckedOperator, PiecewiseBackend):
     def working_dtype(self, call: Call) -> torch.dtype:
         if call.q.dtype != torch.bfloat16 or call.kv_packing or call.neighborhood or call.softcap or call.bias_grad:
             return call.lse_dtype
-        native = (
-            call.k.shape[1] >= thresholds().bfloat16_keys and operators.onednn_has_bfloat16() and not suits_onednn(call)
+        large = call.k.shape[1] >= thresholds().bfloat16_keys or (call.q.shape[1] >= _TALL and call.left is None)
+        return (
+            torch.bfloat16 if large and operators.onednn_has_bfloat16() and not suits_onednn(call) else call.lse_dtype
         )
-        return torch.bfloat16 if native else call.lse_dtype
 
     def mask_dtype(self, call: Call) -> torch.dtype:
         return call.lse_dtype
