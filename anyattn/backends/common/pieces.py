@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anyattn.backends.reference.blocks import Block, blocks, neighbors
+from anyattn.backends.reference.blocks import Block, blocks, host_starts, neighbors
 from anyattn.backends.reference.formula import broadcast_part, given_mask
 from anyattn.core.call import FAINT_LSE, Call
 from anyattn.core.neighborhood import Neighborhood
@@ -60,8 +60,7 @@ def pieces(call: Call, operator: Operator) -> Iterable[Piece]:
     if packing is not None and kv_packing.starts is None:
         return _packed(call, packing.host_offsets, kv_packing.host_offsets, operator)
     if packing is None and kv_packing.starts is not None and kv_packing.block_table is None:
-        starts = kv_packing.cached("host_starts", kv_packing.starts.tolist)
-        return _cached(call, starts, kv_packing.host_offsets, operator)
+        return _cached(call, host_starts(kv_packing), kv_packing.host_offsets, operator)
     return _from_blocks(call, dtype)
 
 

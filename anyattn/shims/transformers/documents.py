@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anyattn.compat.modes import is_transformed
+from anyattn.compat.tensors import running_max
 from anyattn.core.integers import on_host
 from anyattn.core.packing import Packing
 
@@ -43,14 +44,14 @@ def within_rows(starts: Tensor, keep: Tensor | None) -> Tensor:
     if keep is None:
         return F.pad(starts[:, 1:], (1, 0))
     labels = starts.cumsum(1)
-    latest = torch.where(keep, labels, -1).cummax(1).values
+    latest = running_max(torch.where(keep, labels, -1), 1)
     return keep & ~first_tokens(keep) & (labels != F.pad(latest[:, :-1], (1, 0)))
 
 
 def chunked(starts: Tensor, keep: Tensor | None, size: int) -> Tensor:
     """`starts`, with another every `size` tokens into each document, even where that falls on padding."""
     column = torch.arange(starts.shape[1], device=starts.device)
-    latest = torch.where(starts if keep is None else starts | first_tokens(keep), column, 0).cummax(1).values
+    latest = running_max(torch.where(starts if keep is None else starts | first_tokens(keep), column, 0), 1)
     return (column - latest) % size == 0
 
 

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anyattn.compat.tensors import running_max
 from anyattn.shims.transformers.host import Host
 from anyattn.shims.transformers.pattern import SAME_DOCUMENT, Symbol, as_symbol
 
@@ -25,7 +26,7 @@ def runs(starts: Tensor) -> Range:
     length = starts.shape[1]
     column = torch.arange(length, device=starts.device)
     following = F.pad(torch.where(starts, column, length)[:, 1:], (0, 1), value=length)
-    return torch.where(starts, column, 0).cummax(1).values, following.flip(1).cummin(1).values.flip(1)
+    return running_max(torch.where(starts, column, 0), 1), -running_max(-following.flip(1), 1).flip(1)
 
 
 def both(a: Range, b: Range) -> Range:
@@ -84,7 +85,7 @@ class _Reader:
         labels = labels.to(self.column.device).long()
         changes = F.pad(labels.diff() != 0, (1, 0))
         counted = labels >= 0 if only_from_zero else torch.ones_like(changes)
-        rises = labels > F.pad(labels.cummax(1).values[:, :-1], (1, 0), value=-1)
+        rises = labels > F.pad(running_max(labels, 1)[:, :-1], (1, 0), value=-1)
         self.conditions.append((rises | ~changes | ~counted).all())
         first, end = runs(changes)
         return torch.where(counted, first, self.column), torch.where(counted, end, self.column)
