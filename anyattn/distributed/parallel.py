@@ -9,6 +9,7 @@ from torch import Tensor
 from anyattn.core.call import Call
 from anyattn.core.describe import autocast, describe
 from anyattn.core.dropout import draw_noise
+from anyattn.core.memory import with_memory
 from anyattn.core.packing import Packing
 from anyattn.core.settings import normalize
 from anyattn.distributed.layout import Layout, one_of
@@ -52,7 +53,7 @@ def attention(
         strategy, split = one_of("strategy", strategy, tuple(_STRATEGIES)), Layout.named(layout, ranks.size)
         for name, x in (("q", q), ("k", k), ("v", v)):
             _check_shard(name, x, split)
-        q, k, v = autocast(q), autocast(k), autocast(v)
+        q, k, v = (autocast(with_memory(name, x)) for name, x in zip("qkv", (q, k, v)))
         whole = _describe_whole(q, k, v, ranks.size, options)
         run = _STRATEGIES[strategy](whole, ranks, split, backend)
         if check:

@@ -11,6 +11,7 @@ from torch import Tensor
 from anyattn.backends.base import Backend
 from anyattn.core.call import Attended, Call, output_dots, sink_gradient
 from anyattn.core.dropout import split_noise
+from anyattn.core.memory import with_memory
 from anyattn.dispatch import attention, routing
 from anyattn.dispatch.placement import placed
 from anyattn.distributed.layout import Layout
@@ -190,6 +191,7 @@ class _RingAttention(torch.autograd.Function):
             raise RuntimeError("strategy 'ring' has no second derivatives (create_graph=True); 'ulysses' has")
         q, k, v, sinks, out, lse = ctx.saved_tensors
         ring: Ring = ctx.ring
+        grad_out, grad_lse = (with_memory("each gradient", x) for x in (grad_out, grad_lse))
         gradients = ring.backward(q, k, v, Attended(out, lse), grad_out, grad_lse if ring.whole.return_lse else None)
         if not ctx.needs_input_grad[3]:
             return *gradients, None, None

@@ -111,6 +111,23 @@ def test_equals_one_process(world, name, strategy):
     world.run(run_case, name, strategy)
 
 
+def run_on_pending_collectives(strategy):
+    from torch.distributed._functional_collectives import all_reduce
+
+    *given, grad = torch.randn(4, 2, 4, 4, 8)
+    results = []
+    for wrap in (torch.clone, lambda x: all_reduce(x, "max", dist.group.WORLD)):
+        leaves = [wrap(x).requires_grad_() for x in given]
+        out = cp.attention(*leaves, group=None, strategy=strategy, causal=True)
+        results.append([out, *torch.autograd.grad(out, leaves, wrap(grad))])
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_the_results_of_functional_collectives_are_waited_for(world, strategy):
+    world.run(run_on_pending_collectives, strategy)
+
+
 def run_random_packings():
     rng = random.Random(0)
 
