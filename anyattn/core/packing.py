@@ -325,6 +325,8 @@ class Packing:
         if self._mask_maps is not None:
             return self._mask_maps[0].shape[0]
         if torch.compiler.is_compiling():
+            if self._total is not None and self._shown:
+                require(self.parts[0][-1] <= self._total, "cu_seqlens was edited past the total that the graph has")
             return _traced_size(self.parts[0][-1]) if self._total is None else self._total
         self._follow_edits()
         return self.host_offsets[-1] if self._total is None else self._total

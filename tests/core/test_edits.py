@@ -65,6 +65,15 @@ def test_a_backward_follows_its_forward_past_an_edit_that_torch_does_not_count()
     torch.testing.assert_close(*[torch.autograd.grad(out.sum(), tensors) for out in outs])
 
 
+def test_a_compiled_graph_does_not_drop_the_tokens_that_an_edit_adds():
+    packing, x = Packing.from_lengths([6, 2]), torch.randn(2, 8, 3)
+    unpad = torch.compile(aa.unpad, fullgraph=True, backend="eager")
+    assert len(unpad(x, packing)) == 8
+    packing.cu_seqlens.copy_(ints(OLD))
+    with pytest.raises(RuntimeError, match="edited past the total"):
+        unpad(x, packing)
+
+
 def test_indices_rewritten_after_unpad_input():
     x = torch.randn(1, 4, 3, device=DEVICE)
     tokens, indices, *_ = aa.unpad_input(x, torch.tensor([[1, 1, 0, 0]]))
