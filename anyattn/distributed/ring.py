@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anyattn.backends.base import Backend
+from anyattn.compat.tensors import version
 from anyattn.core.call import Attended, Call, output_dots, sink_gradient
 from anyattn.core.dropout import split_noise
 from anyattn.core.memory import with_memory
@@ -23,7 +24,7 @@ from anyattn.platforms.selection import platform_for
 Step = list[tuple[RingPiece, Backend]]
 
 
-def _refusals(whole: Call) -> Iterator[str]:
+def _refusals(whole: Call, square: bool) -> Iterator[str]:
     if whole.bias is not None:
         yield "bias"
     if whole.block_mask is not None:
@@ -35,7 +36,7 @@ def _refusals(whole: Call) -> Iterator[str]:
     if whole.alibi_slopes is not None:
         if whole.alibi_slopes.requires_grad and torch.is_grad_enabled():
             yield "alibi_slopes that need a gradient"
-        if whole.mask is not None or not whole.traits().square:
+        if whole.mask is not None or not square:
             yield "alibi_slopes together with a mask or with keys of other lengths"
 
 
@@ -43,13 +44,13 @@ class Ring:
     """One call, cut into pieces that are each routed before anything is sent. Its tensors are `[B or 1, S, H, D]`."""
 
     def __init__(self, whole: Call, ranks: Ranks, layout: Layout, backend: str | None) -> None:
-        if refused := list(_refusals(whole)):
-            raise ValueError(f"strategy 'ring' does not take {', or '.join(refused)}; 'ulysses' does")
         q_total, k_total = whole.q.shape[-3], whole.k.shape[-3]
         q_offsets, k_offsets = (
             (0, total) if packing is None else tuple(packing.host_offsets)
             for packing, total in ((whole.packing, q_total), (whole.kv_packing, k_total))
         )
+        if refused := list(_refusals(whole, q_offsets == k_offsets)):
+            raise ValueError(f"strategy 'ring' does not take {', or '.join(refused)}; 'ulysses' does")
         band = whole.left, whole.right, whole.top_left, whole.alibi_slopes is not None
         problem = Problem(layout, q_total // ranks.size, k_total // ranks.size, q_offsets, k_offsets, *band)
         self.whole, self.ranks = whole, ranks
@@ -62,6 +63,10 @@ class Ring:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         return _RingAttention.apply(q, k, v, self.whole.sinks, self)
+
+    def edits(self) -> list[int | None]:
+        """Counts of the edits to the caller's tensors that the backward reads again, and autograd does not hold."""
+        return [version(x) for x in (self.whole.mask, self.whole.alibi_slopes) if x is not None]
 
     def _call(self, piece: RingPiece, q: Tensor, k: Tensor, v: Tensor) -> tuple[Call, Tensor | None]:
         """The piece as a call on two shards, and what its LSE lacks, if anything."""
@@ -172,9 +177,8 @@ def _distant_alibi(piece: RingPiece, diagonal: int, slopes: Tensor) -> tuple[Ten
     """
     rows, keys = (torch.arange(span.stop - span.start, device=slopes.device) for span in (piece.rows, piece.keys))
     nearest = len(keys) - 1 if diagonal > 0 else 0
-    return -slopes[:, :, None, None] * (keys - nearest).abs(), -slopes[:, None] * (rows + diagonal - nearest).abs()[
-        :, None
-    ]
+    of_keys, of_rows = (keys - nearest).abs(), (rows + diagonal - nearest).abs()
+    return -slopes[:, :, None, None] * of_keys, -slopes[:, None] * of_rows[:, None]
 
 
 class _RingAttention(torch.autograd.Function):
@@ -182,7 +186,7 @@ class _RingAttention(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, ring: Ring) -> tuple[Tensor, Tensor]:
         out, lse = ring.forward(q, k, v)
         ctx.save_for_backward(q, k, v, sinks, out, lse)
-        ctx.ring = ring
+        ctx.ring, ctx.edits = ring, ring.edits()
         return out, lse
 
     @staticmethod
@@ -191,6 +195,8 @@ class _RingAttention(torch.autograd.Function):
             raise RuntimeError("strategy 'ring' has no second derivatives (create_graph=True); 'ulysses' has")
         q, k, v, sinks, out, lse = ctx.saved_tensors
         ring: Ring = ctx.ring
+        if ring.edits() != ctx.edits:
+            raise RuntimeError("the mask or slopes of an attention call were edited before its backward")
         grad_out, grad_lse = (with_memory("each gradient", x) for x in (grad_out, grad_lse))
         gradients = ring.backward(q, k, v, Attended(out, lse), grad_out, grad_lse if ring.whole.return_lse else None)
         if not ctx.needs_input_grad[3]:

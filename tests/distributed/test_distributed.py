@@ -96,6 +96,12 @@ CASES = {
     "mask": lambda: {"mask": torch.rand(2, 4, 24, 24) < 0.2, "window": (9, 9)},
     "key padding": lambda: {"mask": torch.rand(2, 1, 1, 24) < 0.5},
     "packed": lambda: {"q_shape": (48,), "packing": lengths(2, 0, 1, 2, 30, 3, 4), "causal": True},
+    "alibi on equal packings": lambda: {
+        "q_shape": (48,),
+        "packing": lengths(3, 20, 25),
+        "kv_packing": lengths(3, 20, 25),
+        "alibi_slopes": torch.rand(4),
+    },
     "packed dropout": lambda: {"q_shape": (48,), "packing": lengths(3, 20, 25), "dropout": 0.5},
 }
 
@@ -182,6 +188,20 @@ def run_second_derivatives():
 
 def test_second_derivatives(world):
     world.run(run_second_derivatives)
+
+
+def run_edits(strategy):
+    x = torch.randn(1, 6, 4, 8, requires_grad=True)
+    for name, given in {"mask": torch.rand(6 * dist.get_world_size()) < 0.5, "alibi_slopes": torch.rand(4)}.items():
+        out = cp.attention(x, x, x, group=None, strategy=strategy, **{name: given})
+        given.fill_(1)
+        with pytest.raises(RuntimeError, match=r"edited before its backward|modified by an inplace"):
+            out.sum().backward()
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_an_option_that_is_edited_before_the_backward_is_an_error(world, strategy):
+    world.run(run_edits, strategy)
 
 
 def run_on_backend(backend):
