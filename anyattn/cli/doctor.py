@@ -104,8 +104,10 @@ def _profile(device: torch.device) -> dict[str, Any]:
         state = f"{path}: {len(found.routes)} routes, {len(found.tiles)} tilings, {len(found.thresholds)} thresholds"
     elif problem is not None:
         state = f"not used: {problem}"
+    elif path is None:
+        state = "switched off"
     else:
-        state = "switched off" if path is None else "none; `anyattn tune` makes one"
+        state = "\n".join([f"none at {path}; `anyattn tune` makes one", *profile.passed_over(device)])
     return {"device": str(device), "used": found is not None, "state": state, "entries": found and vars(found)}
 
 

@@ -12,7 +12,7 @@ import json
 import os
 import platform as host
 import re
-import tempfile
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -22,6 +22,7 @@ import torch
 
 from anyattn.core import settings
 from anyattn.core.call import Traits
+from anyattn.core.files import write_whole
 from anyattn.core.version import __version__
 
 FORMAT = 1
@@ -99,40 +100,43 @@ def find(device: torch.device) -> Found:
         return Found(place)
     key = _key(device)
     path = _path(place, key)
-    if not os.path.exists(path):
+    if not os.path.isfile(path):
         # One that was made before an upgrade has another name.
         older = sorted(path.parent.glob(f"{_slug(key['device'])}--*.json"))
         return Found(path, None, _read(older[-1], key).problem) if older else Found(path)
     return _read(path, key)
 
 
+def passed_over(device: torch.device) -> list[str]:
+    """Why none of the files in the folder serves. Machines may share one, so this is no cause for a warning."""
+    place, key = location(), _key(device)
+    paths = filter(os.path.isfile, sorted(place.glob("*.json"))) if place else ()
+    others = (_read(path, key) for path in paths)
+    return [one.problem or f"{one.path} has been renamed" for one in others if one.problem or one.profile]
+
+
 def save(device: torch.device, profile: Profile) -> Path:
-    """Whole or not at all, so a reader never sees part of a file."""
     if (place := location()) is None:
         raise ValueError(f"{settings.PROFILE_VARIABLE} is off, so there is nowhere to save a profile")
     key = _key(device)
     path, content = _path(place, key), {"format": FORMAT, "key": key, **vars(profile)}
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        with open(draft := Path(folder, path.name), "w", encoding="utf-8") as file:
-            json.dump({**content, "checksum": _checksum(content)}, file, indent=1)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+    write_whole(path, json.dumps({**content, "checksum": _checksum(content)}, indent=1))
     return path
 
 
 def location() -> Path | None:
-    """A folder of profiles, or one `.json` file."""
+    """A folder of profiles, or one file."""
     named = os.environ.get(settings.PROFILE_VARIABLE, "").strip()
     if settings.normalize(named) in settings.OFF:
         return None
+    named = "" if settings.normalize(named) in settings.ON else named
     cache = os.environ.get("XDG_CACHE_HOME", "").strip() or "~/.cache"  # as torch's own, on every system
     return Path(os.path.expanduser(named or os.path.join(cache, "anyattn")))
 
 
 def _path(place: Path, key: dict[str, Any]) -> Path:
-    if place.suffix.lower() == ".json":
+    if os.path.isfile(place) or (place.suffix.lower() == ".json" and not os.path.isdir(place)):
         return place
     return place / f"{_slug(key['device'])}--{_slug(' '.join(filter(None, key['versions'].values())))}.json"
 
@@ -143,12 +147,12 @@ def _slug(text: str) -> str:
 
 def _read(path: Path, key: dict[str, Any]) -> Found:
     try:
-        with open(path, encoding="utf-8-sig") as file:
-            content = json.loads(file.read(_MOST_BYTES))
+        with open(path, "rb") as file:
+            content = _parse(file.read(_MOST_BYTES))
         if content["format"] != FORMAT:
             return Found(path, None, f"{path} has format {content['format']!r}, and this version reads {FORMAT}")
         if content.pop("checksum") != _checksum(content):
-            raise ValueError("its checksum does not match")
+            return Found(path, None, f"{path} is damaged or was edited: its checksum does not match")
         theirs = content["key"]
         if theirs["type"] != key["type"]:  # one file may be named for a process that has a GPU and a CPU
             return Found(path)
@@ -157,13 +161,30 @@ def _read(path: Path, key: dict[str, Any]) -> Found:
         for name, ours in key["versions"].items():
             if (version := theirs["versions"][name]) != ours:
                 return Found(path, None, f"{path} is stale: it was made with {name} {version}, and this is {ours}")
-        return Found(path, Profile(**{field.name: dict(content[field.name]) for field in dataclasses.fields(Profile)}))
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        return Found(path, _checked(Profile(**{part: dict(content[part]) for part in vars(BUILT_IN)})))
+    except OSError as error:
+        return Found(path, None, f"{path} cannot be read: {error.strerror}")
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         return Found(path, None, f"{path} is damaged or is no profile ({type(error).__name__}: {error})")
 
 
+def _checked(profile: Profile) -> Profile:
+    for name, backends in (*profile.routes.items(), *profile.wrong.items()):
+        if not isinstance(backends, list) or not all(isinstance(one, str) for one in backends):
+            raise ValueError(f"{name!r} must list backends, got {backends!r}")
+    for name, value in profile.thresholds.items():
+        if not isinstance(value, (int, float)) or not 0 <= value < sys.maxsize:
+            raise ValueError(f"{name!r} must be a number from 0 to {sys.maxsize:.0e}, got {value!r}")
+    return profile
+
+
+def _parse(text: str | bytes) -> Any:
+    """Tools that rewrite JSON turn 5000.0 into 5000, or the reverse, so both are read as an int."""
+    return json.loads(text, parse_float=lambda digits: int(x) if (x := float(digits)).is_integer() else x)
+
+
 def _checksum(content: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(_parse(json.dumps(content)), sort_keys=True).encode()).hexdigest()
 
 
 def _key(device: torch.device) -> dict[str, Any]:

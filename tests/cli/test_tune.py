@@ -101,17 +101,85 @@ def test_an_interrupted_run_keeps_its_finished_steps_and_an_earlier_runs(monkeyp
     assert saved.thresholds == {"long_causal": 77} and len(saved.routes) == 2
 
 
-def test_a_file_that_is_no_profile_is_not_overwritten(monkeypatch, tmp_path):
-    (named := tmp_path / "config.json").write_text('{"mine": 1}')
-    monkeypatch.setenv("ANYATTN_PROFILE", str(named))
+def test_a_run_keeps_what_another_saves_meanwhile(monkeypatch):
+    def another_run(*_):
+        profile.save(CPU, profile.Profile(thresholds={"long_causal": 77}))
+        return 1.0
+
+    monkeypatch.setattr(routes, "wall_ms", another_run)
+    assert main(["tune", "--device", "cpu", "--only", "head", "64,", "short,", "causal"]) == 0
+    saved = profile.find(CPU).profile
+    assert saved.thresholds == {"long_causal": 77} and len(saved.routes) == 2
+
+
+def test_a_step_that_is_out_of_time_keeps_what_was_measured(monkeypatch):
+    monkeypatch.setattr(thresholds, "wall_ms", lambda *_: 1.0)
+    (step,) = (one for one in thresholds.steps(CPU) if "folding" in one.name)
+    assert step.run(profile.Profile(thresholds={"folding_work": 7}), 0).profile.thresholds == {"folding_work": 7}
+
+    clock(monkeypatch, cpu=2.0, reference=1.0)
+    step = next(one for one in routes.steps(CPU) if "short" in one.name)
+    first = step.run(profile.Profile(), math.inf).profile
+    assert [*step.run(first, 0).profile.routes.values()] == [["reference", "cpu"]] * 2
+
+
+def test_only_a_right_result_clears_a_wrong_backend(monkeypatch):
     clock(monkeypatch, cpu=1.0, reference=2.0)
-    assert main(ONE_ROUTE) == 0 and (tmp_path / "config.json.old").read_text() == '{"mine": 1}'
+    assert main(ONE_ROUTE) == 0
+    profile.save(CPU, profile.Profile(wrong={name: ["cpu"] for name in profile.find(CPU).profile.routes}))
+    for allowed, wrong in (("-cpu", ["cpu"]), ("", [])):
+        monkeypatch.setenv("ANYATTN_BACKENDS", allowed)
+        assert main(ONE_ROUTE) == 0 and [*profile.find(CPU).profile.wrong.values()] == [wrong] * 2
 
 
-@pytest.mark.parametrize("arguments", ["--minutes 0", "--minutes nan", "--jobs 1.5", "--only nothing", "--device tpu"])
-def test_bad_arguments_are_refused_at_once(arguments):
+def test_a_file_that_is_no_profile_is_never_overwritten(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("ANYATTN_PROFILE", str(named := tmp_path / "config.json"))
+    for text in ("first", "second"):
+        named.write_text(text)
+        assert main([*ONE_ROUTE, "--minutes", "1e-12"]) == 0 and "is no profile" in capsys.readouterr().out
+    assert [(tmp_path / f"config.json{end}").read_text() for end in (".old", ".1.old")] == ["first", "second"]
+
+
+@pytest.mark.parametrize("name, cause", [("gpu.json", "another kind of device"), ("train.py", "is no profile")])
+def test_a_file_that_serves_something_else_stays_in_place(monkeypatch, tmp_path, capsys, name, cause):
+    monkeypatch.setenv("ANYATTN_PROFILE", str(tmp_path / "gpu.json"))
+    profile.save(torch.device("meta"), profile.Profile())
+    (tmp_path / "train.py").write_text("import torch")
+    before = {path: path.read_text() for path in tmp_path.iterdir()}
+    monkeypatch.setenv("ANYATTN_PROFILE", str(tmp_path / name))
+    with pytest.raises(SystemExit, match="2"):
+        main(ONE_ROUTE)
+    assert cause in capsys.readouterr().err and before == {path: path.read_text() for path in tmp_path.iterdir()}
+
+
+def test_the_doctor_says_why_a_profile_in_the_folder_does_not_serve(monkeypatch, capsys):
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(torch, "get_num_threads", lambda: 999)
+        profile.save(CPU, profile.Profile())
+    doctor.main(["--no-tests"])
+    assert "on 999 threads, and this is" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "arguments, variables, cause",
+    [
+        ("--minutes 0", {}, "number above 0"),
+        ("--minutes nan", {}, "number above 0"),
+        ("--jobs 1.5", {}, "whole number"),
+        ("--only nothing", {}, "routes: head 64, long"),
+        ("--device tpu", {}, "platform was chosen"),
+        ("--device 99 --only folding", {}, "99"),
+        ("--only routes", {"ANYATTN_BACKENDS": "nope"}, "unknown backends"),
+        ("--only routes", {"ANYATTN_DISABLE_TRITON": "maybe"}, "must be one of"),
+        ("", {"ANYATTN_PROFILE": f"{__file__}/folder"}, "ANYATTN_PROFILE can name another"),
+    ],
+)
+def test_bad_arguments_are_refused_before_a_file_is_touched(monkeypatch, tmp_path, capsys, arguments, variables, cause):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
     with pytest.raises(SystemExit, match="2"):
         tune.main(arguments.split())
+    assert cause in capsys.readouterr().err and not any(tmp_path.iterdir())
 
 
 def test_every_workload_stands_for_a_class_of_its_own():

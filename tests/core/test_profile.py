@@ -1,6 +1,8 @@
 """The file that `anyattn tune` saves: where it lives, and when it is not used."""
 
 import json
+import math
+import os
 
 import pytest
 import torch
@@ -26,7 +28,8 @@ def test_a_saved_profile_is_what_a_later_process_uses():
 
 
 @pytest.mark.parametrize(
-    "value, place", [("", "cache/anyattn"), (" ~/My Profiles ", "home/My Profiles"), ("~/One.JSON", "home")]
+    "value, place",
+    [("", "cache/anyattn"), ("On", "cache/anyattn"), (" ~/My Profiles ", "home/My Profiles"), ("~/One.JSON", "home")],
 )
 def test_where_it_is_saved(monkeypatch, tmp_path, value, place):
     for name, text in {
@@ -35,6 +38,7 @@ def test_where_it_is_saved(monkeypatch, tmp_path, value, place):
         "HOME": tmp_path / "home",
     }.items():
         monkeypatch.setenv(name, str(text))
+    monkeypatch.chdir(tmp_path)
     path = profile.save(CPU, MEASURED)
     assert [*(tmp_path / place).iterdir()] == [path] and profile.find(CPU).profile.routes == MEASURED.routes
 
@@ -68,10 +72,43 @@ def test_a_damaged_file_is_named_once_and_not_used(damage):
     torch.testing.assert_close(*outs)
 
 
-def test_a_file_that_an_editor_has_saved_again_still_serves():
-    path = profile.save(CPU, MEASURED)
-    path.write_text(json.dumps(json.loads(path.read_text()), indent=4).replace("\n", "\r\n"), encoding="utf-8-sig")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_that_an_editor_has_saved_again_still_serves(encoding):
+    path = profile.save(CPU, Profile(tiles={"a row": {"m": 64}}, thresholds={"part_work": 5000.0}))
+    text = json.dumps(json.loads(path.read_text()), indent=4, sort_keys=True)
+    path.write_text(text.replace("5000.0", "5000").replace(": 64", ": 64.0").replace("\n", "\r\n"), encoding)
+    assert thresholds().part_work == 5000 and repr(profile.active(CPU).tiles) == "{'a row': {'m': 64}}"
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [{"thresholds": {"part_work": value}} for value in ("9", None, -1, math.nan, 10**400)]
+    + [{part: {"a class": value}} for part in ("routes", "wrong") for value in ("cpu", None, [["cpu"]])],
+)
+def test_an_odd_value_is_named_even_under_a_matching_checksum(entries):
+    profile.save(CPU, Profile(**entries))
+    with pytest.warns(UserWarning, match="'part_work' must be a number|'a class' must list"):
+        assert profile.active(CPU) is profile.BUILT_IN
+
+
+def test_a_threshold_that_another_commit_of_this_version_had_is_ignored():
+    profile.save(CPU, Profile(thresholds={"gone": 1, "long_causal": 77}))
+    assert thresholds().long_causal == 77
+
+
+def test_what_exists_is_a_file_or_a_folder_whatever_its_name(monkeypatch, tmp_path):
+    (folder := tmp_path / "profiles.json").mkdir()
+    monkeypatch.setenv("ANYATTN_PROFILE", str(folder))
+    monkeypatch.setenv("ANYATTN_PROFILE", str(profile.save(CPU, MEASURED).rename(tmp_path / "sent.txt")))
     assert profile.active(CPU).routes == MEASURED.routes
+
+
+def test_a_save_keeps_a_link_and_its_files_permissions(tmp_path):
+    link = profile.save(CPU, Profile())
+    link.symlink_to(shared := link.rename(tmp_path / "shared"))
+    shared.chmod(0o640)
+    profile.save(CPU, MEASURED)
+    assert link.is_symlink() and "a class" in shared.read_text() and shared.stat().st_mode & 0o777 == 0o640
 
 
 @pytest.mark.parametrize(
@@ -97,11 +134,10 @@ def test_a_stale_or_foreign_file_is_not_used(monkeypatch, tmp_path, name, value,
 def test_a_save_that_is_interrupted_leaves_the_last_one(monkeypatch, tmp_path):
     path = profile.save(CPU, MEASURED)
 
-    def dump(content, file, **options):
-        file.write("{")
+    def interrupted(_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(json, "dump", dump)
+    monkeypatch.setattr(os, "fsync", interrupted)
     with pytest.raises(KeyboardInterrupt):
         profile.save(CPU, Profile())
     assert [*tmp_path.iterdir()] == [path] and profile.active(CPU).routes == MEASURED.routes

@@ -31,4 +31,4 @@ def thresholds() -> Thresholds:
 
 @functools.lru_cache(1)
 def _of(measured: profile.Profile) -> Thresholds:
-    return Thresholds(**measured.thresholds)
+    return Thresholds(**{name: value for name, value in measured.thresholds.items() if name in Thresholds._fields})

@@ -62,10 +62,11 @@ def _rank(workload: Workload, device: torch.device, measured: Profile, deadline:
         usual = aa.explain(q, k, v, **options).backend
 
     times: dict[bool, dict[str, float]] = {False: {}, True: {}}
-    faults = {}
+    faults, winners = {}, {name for one in classes.values() for name in measured.routes.get(one, [])[:1]}
     for name in sorted(_backends(device), key=lambda name: name != usual):
         # Plain torch is slow, and is wanted only where nothing else is right or where it may well be the fastest.
-        if times[True] and name == "reference" and (device.type == "cuda" or time.monotonic() > deadline):
+        is_late = name not in winners and time.monotonic() > deadline
+        if times[True] and name == "reference" and (device.type == "cuda" or is_late):
             continue
         with using(device, unrouted, name):
             if aa.explain(q, k, v, **options).backend is None:
@@ -78,10 +79,12 @@ def _rank(workload: Workload, device: torch.device, measured: Profile, deadline:
                 continue
             for training, own in times.items():
                 own[name] = trial.time(wall_ms, training)
-    routes = {classes[training]: _ranking(own, usual) for training, own in times.items()}
-    best = next(iter(routes[classes[True]]), "")
+    routes = {classes[training]: _ranking(own, usual) for training, own in times.items() if own}
+    # Only a right result clears a backend: a filter may have kept it from this run.
+    wrong = {one: sorted({*faults, *measured.wrong.get(one, ())} - times[True].keys()) for one in classes.values()}
+    best = routes[classes[True]][0] if routes else "no backend serves it"
     return Outcome(
-        Profile(routes=routes, wrong={name: [*faults] for name in routes}),
+        Profile(routes=routes, wrong=wrong),
         times[True].get(usual or ""),
         times[True].get(best),
         best,

@@ -60,7 +60,8 @@ def steps(device: torch.device) -> Iterator[Step]:
 def _measure(name: str, ladder: Ladder, device: torch.device, measured: Profile, deadline: float) -> Outcome:
     trials = [Trial(workload, device, ladder.dtype) for workload in ladder.workloads]
     default = int(onednn.suits_processor()) if name == "onednn" else Thresholds._field_defaults[name]
-    values = dict.fromkeys([default, *(ladder.values or (factor * default for factor in _FACTORS))])
+    in_use = measured.thresholds.get(name, default)  # first, so that it stays if time runs out
+    values = dict.fromkeys([in_use, default, *(ladder.values or (factor * default for factor in _FACTORS))])
     times: dict[float, list[list[float]]] = {}
     faults = {}
     # Each value keeps its best of three rounds, so that a busy moment decides nothing.
@@ -75,6 +76,6 @@ def _measure(name: str, ladder: Ladder, device: torch.device, measured: Profile,
                     times.setdefault(value, []).append([one.time(wall_ms) for one in trials])
     rounds = min(map(len, times.values()), default=0)
     means = {value: statistics.geometric_mean(map(min, zip(*own[:rounds]))) for value, own in times.items()}
-    best = min(means, key=lambda value: means[value] / (MARGIN if value == default else 1), default=default)
+    best = min(means, key=lambda value: means[value] / (MARGIN if value == in_use else 1), default=default)
     rejected = tuple(f"{value:.0f} is disqualified: {fault}" for value, fault in faults.items())
-    return Outcome(Profile(thresholds={name: best}), means.get(default), means.get(best), f"{best:.0f}", rejected)
+    return Outcome(Profile(thresholds={name: best}), means.get(in_use), means.get(best), f"{best:.0f}", rejected)
