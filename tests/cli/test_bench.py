@@ -1,15 +1,17 @@
 """`anyattn bench`: its check catches wrong results, its arithmetic is right, and every row runs."""
 
 import dataclasses
+import html
 import json
 import os
 import time
+from xml.etree import ElementTree
 
 import pytest
 import torch
 
 from anyattn.cli import main
-from anyattn.cli.bench import models, ours, peers, recorded, report, runner, workloads
+from anyattn.cli.bench import models, ours, peers, recorded, report, runner, timing, workloads
 from anyattn.cli.bench.check import WrongResultError, check
 from anyattn.cli.bench.problem import Problem
 
@@ -219,6 +221,75 @@ def test_a_saved_run_replaces_its_own_section_and_draws_a_chart(tmp_path):
     assert "2.00x fa4 (recorded)" in chart.read_text()
 
 
+def write_into(page, run, *arguments, encoding="utf-8"):
+    (saved := page.with_name("run.json")).write_text(json.dumps(run), encoding)
+    return main(["bench", "--load", str(saved), "--markdown", str(page), *arguments])
+
+
+def test_the_rest_of_a_page_keeps_its_bytes(tmp_path):
+    (page := tmp_path / "page.md").write_bytes(
+        before := b"    code\r\n`<!-- bench: workloads cuda -->` is a marker\r\n"
+    )
+    for _ in range(2):
+        assert write_into(page, _run(), encoding="utf-16") == 0
+    section = f"\n<!-- bench: workloads cuda -->\n{report.markdown(_run())}\n<!-- bench: end -->\n"
+    assert page.read_bytes() == before + section.replace("\n", "\r\n").encode()
+
+
+@pytest.mark.parametrize("rest", ["", "<!-- bench: sweep cuda -->\nkept\n<!-- bench: end -->\n"])
+def test_a_section_without_its_end_is_refused(tmp_path, capsys, rest):
+    (page := tmp_path / "page.md").write_text(before := f"<!-- bench: workloads cuda -->\nmy own words\n{rest}")
+    with pytest.raises(SystemExit):
+        write_into(page, _run())
+    assert "lacks a line <!-- bench: end -->" in capsys.readouterr().err and page.read_text() == before
+
+
+def test_a_full_disk_leaves_the_page_as_it_was(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError("No space left on device")
+
+    (page := tmp_path / "page.md").write_text("my own words")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(SystemExit):
+        write_into(page, _run())
+    assert page.read_text() == "my own words"
+
+
+@pytest.mark.parametrize(
+    "text", ["a|b", "`a` ``b", "<b>&amp;", "# *a* _b_ ~~c~~", "1. [a](b)", "$\\no{$", "a\n<!-- bench: end -->\n\x1b[2J"]
+)
+def test_a_saved_runs_text_stays_text(tmp_path, text):
+    pytest.importorskip("matplotlib")
+    parser = pytest.importorskip("markdown_it").MarkdownIt().enable(["table", "strikethrough"])
+
+    def rendered(text):
+        run = _run() | {"suite": "models", "command": text, "backend": text, "absent": [text]}
+        run["machine"] |= {"device": text, "software": {text: text}}
+        results = {"anyattn": {"both": 1, "backend": text, "note": text}, text: {"both": 2}}
+        run["rows"][0] |= {"name": text, "results": results}
+        (page := tmp_path / "page.md").unlink(missing_ok=True)
+        for _ in range(2):
+            assert write_into(page, run, "--plot", str(tmp_path / "chart.svg")) == 0
+        opening, _, body = parser.render(page.read_text()).partition("\n")
+        assert opening.index(">") == len(opening) - 1
+        return body
+
+    shown = text.replace("\n", " ").replace("\x1b", " ")
+    assert rendered("WORD").replace("WORD", html.escape(shown)) == rendered(text)
+    assert shown in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
+
+
+def test_a_device_that_torch_keeps_no_peak_for_is_timed_beside_plain_torch(monkeypatch):
+    class OnMps(torch.Tensor):
+        device = torch.device("mps")
+
+    monkeypatch.setattr(torch.mps, "synchronize", lambda: None)
+    x = torch.ones(2).as_subclass(OnMps).requires_grad_()
+    assert timing.time_passes(torch.sin, [x], timing.device_ms).keys() == {"forward", "both"}
+    for workload in BY_NAME.values():
+        assert peers.serving(peers.PEERS, workload, x.device) == peers.serving(peers.PEERS, workload, CPU)
+
+
 @pytest.mark.parametrize("path", ["suite", "machine/platform", "machine/software", "rows/0/seed", "rows/2/recorded"])
 def test_a_saved_run_that_lacks_a_field_is_refused_by_its_name(path, tmp_path, capsys):
     *parents, field = path.split("/")
@@ -234,13 +305,20 @@ def test_a_saved_run_that_lacks_a_field_is_refused_by_its_name(path, tmp_path, c
 
 @on_cpu
 def test_names_may_be_typed_loosely(tmp_path):
-    typed = "--only", " SFT-p*, vit-dense", "--seed", "3,4", "--peers", "Loop", "--backend", " Reference "
+    typed = "--only", " SFT-p*, vit-dense", "--seed", "3,4,03", "--peers", "Loop", "--backend", " Reference "
     _, run = bench(tmp_path, *typed, "--tokens", 128)
     expected = [("vit-dense", ["anyattn"]), ("sft-packed", ["anyattn", "loop"])]
     assert [(row["seed"], row["name"], list(row["results"])) for row in run["rows"]] == [
         (seed, *rest) for seed in (3, 4) for rest in expected
     ]
     assert run["rows"][1]["results"]["anyattn"]["backend"] == "reference"
+
+
+@on_cpu
+def test_a_backend_may_be_banned_and_a_peer_may_be_missing(tmp_path, capsys):
+    _, run = bench(tmp_path, "--only", "sft-packed", "--backend", "-cpu,-triton", "--peers", "fa4", "--tokens", 128)
+    assert run["rows"][0]["results"]["anyattn"]["backend"] == "reference"
+    assert "not timed: fa4" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -250,6 +328,7 @@ def test_names_may_be_typed_loosely(tmp_path):
         ("--peers fa9", "unknown peers"),
         ("--backend nope", "unknown backends"),
         ("--seed one", "whole numbers"),
+        (f"--seed {2**64} --only vit-dense --tokens 128", "whole numbers"),
         ("--jobs 0", "at least 1"),
         ("--tokens 5", "at least 128"),
         ("--suite steps --steps 1", "at least 2"),
@@ -257,6 +336,11 @@ def test_names_may_be_typed_loosely(tmp_path):
         ("--timeout 0", "above 0"),
         ("--json missing/run.json", "missing"),
         ("--markdown missing/page.md", "missing"),
+        ("--only none --markdown .", "it is a folder"),
+        ("--only none --json a --markdown ./a", "the same file"),
+        ("--load other.json --markdown other.json", "the same file"),
+        ("--only none --plot chart.txt", "a picture"),
+        ("--load deep.json", "not a file that --json wrote"),
         ("--load other.json", "not a file that --json wrote"),
         ("--load empty.json", "not a file that --json wrote"),
     ],
@@ -264,6 +348,7 @@ def test_names_may_be_typed_loosely(tmp_path):
 def test_bad_options_name_their_cause(arguments, cause, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "other.json").write_text("[1]")
+    (tmp_path / "deep.json").write_text("[" * 10**5)
     (tmp_path / "empty.json").write_text("")
     with pytest.raises(SystemExit) as stopped:
         main(["bench", *arguments.split()])

@@ -6,8 +6,10 @@ import fnmatch
 import importlib.metadata
 import importlib.util
 import json
+import os
 import re
 import shlex
+import signal
 import sys
 import time
 from pathlib import Path
@@ -19,6 +21,7 @@ from anyattn.cli.bench import interfaces, models, recorded, report, runner, step
 from anyattn.cli.bench.peers import PEERS, serving
 from anyattn.cli.bench.report import Record
 from anyattn.cli.bench.rows import OURS, Row, WorkloadRow
+from anyattn.core.files import write_whole
 from anyattn.core.settings import normalize
 
 CPU_TOKENS = 4096
@@ -29,11 +32,13 @@ _SWEEP_PEERS = ("sdpa", "cudnn", "torch-fa2")
 def main(arguments: list[str]) -> int:
     """Returns 1 if anyattn failed or was wrong on any row. A peer's failure is only reported."""
     parser = _parser()
-    options = parser.parse_args(arguments)
+    options = parser.parse_args(_with_bans_joined(arguments))
     try:
         _check_options(options)
         if options.plot:
             from anyattn.cli.bench import chart  # before the run, so that a missing matplotlib costs nothing
+
+            chart.check_format(options.plot)
         runs = [_load(path) for path in options.load] if options.load else [_run(options)]
         for run in runs:
             text = report.markdown(run, with_table=not options.summary)
@@ -44,6 +49,9 @@ def main(arguments: list[str]) -> int:
             chart.draw(runs[0], options.plot)
     except (ValueError, OSError, ImportError, aa.PlatformError) as error:
         parser.error(str(error))
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
     return int(any(report.failed(row) for run in runs for row in run["rows"]))
 
 
@@ -68,6 +76,15 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _with_bans_joined(arguments: list[str]) -> list[str]:
+    """argparse would take the value in `--backend -triton` for an option."""
+    joined: list[str] = []
+    for word in arguments:
+        is_ban = joined[-1:] == ["--backend"] and re.match(r"-\w\w", word)
+        joined.append(f"{joined.pop()}={word}" if is_ban else word)
+    return joined
+
+
 def _check_options(options: argparse.Namespace) -> None:
     """What would otherwise fail on every row, or only after the run."""
     if options.jobs < 1:
@@ -84,9 +101,15 @@ def _check_options(options: argparse.Namespace) -> None:
         raise ValueError("the steps suite needs transformers: pip install transformers")
     if not options.timeout > 0:
         raise ValueError(f"--timeout must be above 0, got {options.timeout}")
-    for path in (options.json, options.markdown, options.plot):
-        if path and not path.parent.is_dir():
+    taken = {os.path.realpath(path) for path in options.load or ()}
+    for path in filter(None, (None if options.load else options.json, options.markdown, options.plot)):
+        if not path.parent.is_dir():
             raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
+        if path.is_dir():
+            raise ValueError(f"cannot write {path}: it is a folder")
+        if os.path.realpath(path) in taken:
+            raise ValueError(f"cannot write {path}: another option names the same file")
+        taken.add(os.path.realpath(path))
 
 
 def _items(values: list[str]) -> list[str]:
@@ -96,15 +119,17 @@ def _items(values: list[str]) -> list[str]:
 
 def _rows(options: argparse.Namespace, device: torch.device) -> list[Row]:
     seeds = _items(options.seed)
-    if not seeds or not all(seed.isdecimal() for seed in seeds):
-        raise ValueError(f"--seed takes whole numbers, got {' '.join(options.seed)!r}")
+    if not seeds or not all(seed.isdecimal() and int(seed) < 2**64 for seed in seeds):
+        raise ValueError(f"--seed takes whole numbers below 2**64, got {' '.join(options.seed)!r}")
     known = list(steps.PEERS if options.suite == "steps" else PEERS)
     peers = _items(options.peers or list(_SWEEP_PEERS if options.suite == "sweep" else known))
     if unknown := set(peers) - {*known, "none"}:
         raise ValueError(f"--peers names unknown peers {sorted(unknown)}; the known ones are {', '.join(known)}")
+    if options.peers and (absent := [name for name in peers if name in PEERS and not PEERS[name].installed()]):
+        print(f"Not installed, and so not timed: {', '.join(absent)}", file=sys.stderr)
     tokens = options.tokens or (CPU_TOKENS if device.type == "cpu" else None)
     rows: list[Row] = []
-    for seed in map(int, seeds):
+    for seed in dict.fromkeys(map(int, seeds)):
         if options.suite == "interfaces":
             rows += interfaces.rows(seed, device, tokens)
             continue
@@ -147,21 +172,22 @@ def _run(options: argparse.Namespace) -> Record:
 
 def _load(path: Path) -> Record:
     try:
-        run = json.loads(path.read_text("utf-8-sig"))
+        run = json.loads(path.read_bytes())
         _section_key(run), report.markdown(run)  # between them, they read every field
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
         cause = f"it lacks the field {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{path} is not a file that --json wrote: {cause}") from error
     return run
 
 
 def _section_key(run: Record) -> str:
-    return " ".join(filter(None, [run["suite"], run["machine"]["platform"], run.get("backend")]))
+    key = " ".join(filter(None, [run["suite"], run["machine"]["platform"], run.get("backend")]))
+    return re.sub(r"[^\w ,.+-]", "_", key)  # it stands in a comment, which it must not end
 
 
 def _save(run: Record, path: Path | None) -> None:
     if path:
-        path.write_text(json.dumps(run, indent=1) + "\n", "utf-8")
+        write_whole(path, json.dumps(run, indent=1) + "\n")
 
 
 def _command(options: argparse.Namespace) -> str:
@@ -186,9 +212,19 @@ def _machine(device: torch.device) -> Record:
 
 
 def _write_section(page: Path, key: str, text: str) -> None:
-    """Replaces what lies between this key's markers, or appends it with new ones."""
+    """Replaces what lies between this key's markers, or appends it with new ones. The rest keeps its bytes."""
+    try:
+        old = page.read_bytes().decode() if page.is_file() else ""
+    except UnicodeDecodeError as error:
+        raise ValueError(f"cannot write into {page}: it is not UTF-8 ({error})") from error
+    newline = "\r\n" if "\r\n" in old else "\n"
     opening, closing = f"<!-- bench: {key} -->", "<!-- bench: end -->"
-    section = f"{opening}\n{text}\n{closing}"
-    old = page.read_text("utf-8") if page.exists() else ""
-    new, found = re.subn(f"{re.escape(opening)}.*?{closing}", lambda _: section, old, count=1, flags=re.DOTALL)
-    page.write_text(new if found else f"{old}\n{section}\n".lstrip(), "utf-8")
+    section = f"{opening}\n{text}\n{closing}".replace("\n", newline)
+    # A marker inside a line is text.
+    markers = re.finditer(r"^[\ufeff \t]*(<!-- bench: [^>]* -->)[ \t\r]*$", old, re.MULTILINE)
+    if first := next((marker for marker in markers if marker[1] == opening), None):
+        if (last := next(markers, None)) is None or last[1] != closing:
+            raise ValueError(f"cannot write into {page}: its line {opening} lacks a line {closing}")
+        write_whole(page, old[: first.start(1)] + section + old[last.end(1) :])
+    else:
+        write_whole(page, (old and old + newline) + section + newline)

@@ -21,7 +21,7 @@ from anyattn.compat.scopes import allow_recompiles
 
 class Peer(NamedTuple):
     build: Callable[[Problem], Contender]
-    devices: tuple[str, ...]
+    devices: tuple[str, ...]  # "cuda", or "other" for every other type
     layouts: tuple[str, ...]
     options: tuple[str, ...] = ()  # those of OPTIONS that it takes
     distribution: str = "torch"
@@ -29,7 +29,8 @@ class Peer(NamedTuple):
 
     def serves(self, workload: Workload, device: torch.device) -> bool:
         takes = self.fits(workload) and all(option in self.options for option in OPTIONS if getattr(workload, option))
-        return takes and workload.layout in self.layouts and device.type in self.devices and self.installed()
+        kind = "cuda" if device.type == "cuda" else "other"
+        return takes and workload.layout in self.layouts and kind in self.devices and self.installed()
 
     def installed(self) -> bool:
         return any(importlib.metadata.distributions(name=self.distribution))
@@ -249,10 +250,10 @@ PEERS = {
                   fits=_fits_flash),
     "efficient": Peer(functools.partial(_torch_kernel, SDPBackend.EFFICIENT_ATTENTION), ("cuda",), _BATCHED,
                       ("bias", "dropout")),
-    "sdpa": Peer(_sdpa, ("cuda", "npu", "cpu"), _BATCHED, ("bias", "dropout")),
-    "masked": Peer(_sdpa, ("npu", "cpu"), _STRUCTURED),
-    "padded": Peer(_padded, ("npu", "cpu"), _RAGGED, ("dropout", "deterministic")),
-    "loop": Peer(_loop, ("npu", "cpu"), _RAGGED, (*_FLASH_OPTIONS, "sinks", "alibi", "dropout")),
+    "sdpa": Peer(_sdpa, ("cuda", "other"), _BATCHED, ("bias", "dropout")),
+    "masked": Peer(_sdpa, ("other",), _STRUCTURED),
+    "padded": Peer(_padded, ("other",), _RAGGED, ("dropout", "deterministic")),
+    "loop": Peer(_loop, ("other",), _RAGGED, (*_FLASH_OPTIONS, "sinks", "alibi", "dropout")),
 }
 # fmt: on
 

@@ -5,6 +5,8 @@ A run is `{"suite", "command", "machine", "rows"}`, "backend" if it had a filter
 and "both" (in the steps suite, under "step" and "cold"), or a message under "error".
 """
 
+import operator
+import re
 import statistics
 from collections import Counter
 from collections.abc import Iterable
@@ -16,6 +18,8 @@ from anyattn.cli.bench.workloads import HEADLINE
 
 Record = dict[str, Any]
 PASSES = {"forward": "forward", "both": "forward + backward"}
+# Each match ends in a character that Markdown would act on there. Others stay bare, for the terminal's sake.
+_MARKUP = re.compile(r"[\\`*<>|&~$]|(?<![^\W_])_|(?<=\])[(\[:]|^[#+-]|^\d+[.)](?= )")
 _FIRST_COLUMN = {"workloads": "Workload", "steps": "Model"}
 _STEP_TITLES = {
     steps.PADDED: "Padded `sdpa`",
@@ -64,14 +68,14 @@ def markdown(run: Record, with_table: bool = True) -> str:
     software = ", ".join(f"{name} {version}" for name, version in machine["software"].items())
     shown = [row for row in rows if row["seed"] == rows[0]["seed"]]
     whole_steps = run["suite"] == "steps"
-    columns = {_FIRST_COLUMN.get(run["suite"], "Case"): [f"`{row['name']}`" for row in shown]}
+    columns = {_FIRST_COLUMN.get(run["suite"], "Case"): [_code(row["name"]).replace("|", "\\|") for row in shown]}
     columns |= _step_columns(shown) if whole_steps else _call_columns(shown)
     filled = [[title, "---", *cells] for title, cells in columns.items() if any(cells)]
     widths = [max(map(len, column)) for column in filled]
     table = ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in zip(*filled)]
     legend = "Wall ms a step, and peak memory" if whole_steps else "Each pair is forward / forward + backward"
-    heading, summary = f"{machine['device']}; {software}.", "\n".join(f"- {line}" for line in _summary(run))
-    parts = [f"{heading} {legend}." if with_table else heading, f"`{run['command']}`", "\n".join(table) * with_table]
+    heading, summary = _text(f"{machine['device']}; {software}."), "\n".join(f"- {line}" for line in _summary(run))
+    parts = [f"{heading} {legend}." if with_table else heading, _code(run["command"]), "\n".join(table) * with_table]
     return "\n\n".join(filter(None, [*parts, summary]))
 
 
@@ -80,8 +84,8 @@ def _call_columns(shown: list[Record]) -> dict[str, list[str]]:
         "anyattn, ms": [_times(row["results"][OURS]) for row in shown],
         "Best peer, ms": [_pair(_number(peer[1]) if peer else "" for peer in _best(row)) for row in shown],
         "Speed-up": [_ratios(row) for row in shown],
-        "Peer": [_pair(dict.fromkeys(peer[0] for peer in _best(row) if peer)) for row in shown],
-        "Backend": [row["results"][OURS].get("backend", "") for row in shown],
+        "Peer": [_text(_pair(dict.fromkeys(peer[0] for peer in _best(row) if peer))) for row in shown],
+        "Backend": [_text(row["results"][OURS].get("backend", "")) for row in shown],
         "MiB, anyattn / FA2": [_memory(row) for row in shown],
         "Packing, ms": [_number(row["results"][OURS].get("packing")) for row in shown],
     }
@@ -119,11 +123,13 @@ def _step_summary(seed: int, rows: list[Record]) -> Iterable[str]:
 
 def _summary(run: Record) -> Iterable[str]:
     headline = {workload.name for workload in HEADLINE}
-    for seed in dict.fromkeys(row["seed"] for row in run["rows"]):
+    for seed in dict.fromkeys(operator.index(row["seed"]) for row in run["rows"]):
         rows = [row for row in run["rows"] if row["seed"] == seed]
-        if names := [f"`{row['name']}`" for row in rows if failed(row)]:
+        if names := [_code(row["name"]) for row in rows if failed(row)]:
             yield f"Seed {seed}: anyattn failed on {', '.join(names)}."
-        yield from (f"`{row['name']}`: {note}." for row in rows if (note := row["results"][OURS].get("note")))
+        for row in rows:
+            if note := row["results"][OURS].get("note"):
+                yield f"{_code(row['name'])}: {_text(note)}."
         if run["suite"] == "steps":
             yield from _step_summary(seed, rows)
         elif run["suite"] == "interfaces":
@@ -160,9 +166,9 @@ def _untimed_peers(run: Record) -> Iterable[str]:
     tried, errors = Counter(name for name, _ in results), Counter(name for name, one in results if "error" in one)
     if errors:
         counts = (f"{name} on {count} of {tried[name]}" for name, count in errors.items())
-        yield f"Peers that failed: {', '.join(counts)}."
+        yield _text(f"Peers that failed: {', '.join(counts)}.")
     if run.get("absent"):
-        yield f"Peers that were not installed: {', '.join(run['absent'])}."
+        yield _text(f"Peers that were not installed: {', '.join(run['absent'])}.")
 
 
 def _mean(rows: list[Record], step: str, with_recorded: bool) -> str | None:
@@ -191,6 +197,21 @@ def _times(figures: Record) -> str:
     if "error" in figures:
         return "failed"
     return _number(figures.get("step")) or _pair(_number(figures.get(step)) for step in PASSES)
+
+
+def one_line(text: str) -> str:
+    """Without line breaks or a terminal's control codes."""
+    return "".join(one if one.isprintable() else " " for one in text).strip()
+
+
+def _text(text: str) -> str:
+    return _MARKUP.sub(lambda found: f"{found[0][:-1]}\\{found[0][-1]}", one_line(text))
+
+
+def _code(text: str) -> str:
+    text = one_line(text)
+    fence, space = "`" * (1 + max(map(len, re.findall("`+", text)), default=0)), " " * ("`" in text)
+    return f"{fence}{space}{text}{space}{fence}"
 
 
 def _pair(cells: Iterable[str]) -> str:

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import queue
 import statistics
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -80,7 +81,7 @@ class _Worker:
     """A process, which is replaced once it crashes, hangs or loses its device."""
 
     def __init__(self, timeout: float) -> None:
-        self.timeout = timeout
+        self.timeout = min(timeout, threading.TIMEOUT_MAX)
         self.process: tuple[concurrent.futures.ProcessPoolExecutor, int] | None = None
 
     def call(self, function: Callable[..., Figures], *arguments: Any) -> Figures:
@@ -123,8 +124,7 @@ def _device(backend: str | None) -> Iterator[torch.device]:
     with aa.use_backends(backend) if backend else contextlib.nullcontext():
         yield device
     timing.synchronize(device)  # raises if a kernel has broken this process's device
-    if device.type != "cpu":
-        torch.get_device_module(device).empty_cache()
+    aa.current_platform().empty_cache()
 
 
 @functools.cache

@@ -53,7 +53,7 @@ def host_ms(step: Step, device: torch.device) -> float:
 
 def device_ms(step: Step, device: torch.device) -> float:
     """Between device events, with the launch queue kept full and the cache flushed before each call."""
-    if device.type == "cpu":
+    if device.type not in ("cuda", "npu"):
         return wall_ms(step, device)
     module = torch.get_device_module(device)
     flush = torch.empty(128 << 20, dtype=torch.int8, device=device)
@@ -73,6 +73,11 @@ def device_ms(step: Step, device: torch.device) -> float:
         end.record()
     synchronize(device)
     return statistics.median(start.elapsed_time(end) for start, end in events)
+
+
+def keeps_peak_memory(device: torch.device) -> bool:
+    """Torch does not on a CPU or on Apple's GPUs."""
+    return hasattr(torch.get_device_module(device), "reset_peak_memory_stats")
 
 
 def peak_megabytes(step: Step, device: torch.device) -> float:
@@ -95,6 +100,6 @@ def time_passes(function: Callable[..., Tensor], inputs: Sequence[Tensor], timer
             return torch.autograd.grad(function(*inputs), leaves, grad)
 
         figures["both"] = timer(both, device)
-        if device.type != "cpu":
+        if keeps_peak_memory(device):
             figures["megabytes"] = peak_megabytes(both, device)
     return figures

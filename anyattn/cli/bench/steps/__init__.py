@@ -71,7 +71,7 @@ class StepRow:
             def timed() -> None:
                 figures["step"] = statistics.mean(map(step, batches))
 
-            if device.type == "cpu":
+            if not timing.keeps_peak_memory(device):
                 timed()
             else:
                 held = torch.get_device_module(device).memory_allocated() / 2**20
