@@ -66,6 +66,8 @@ RECOGNISERS = {
     "in a registry after": lambda: in_a_registry(F.scaled_dot_product_attention),
     "in a partial": lambda: functools.partial(operator.is_, TORCH),
     "by module": lambda: lambda func: getattr(func, "__name__", "")[:6] == "scaled" and "torch." in func.__module__,
+    "by torch's table": lambda: lambda func: "scaled_dot" in (torch.overrides.resolve_name(func) or ""),
+    "in a tuple, holding torch's": lambda: lambda func: TORCH and func in (F.scaled_dot_product_attention, F.bilinear),
     "by text": lambda: lambda func: "scaled_dot_product_attention" in str(func),
 }
 
@@ -117,6 +119,20 @@ def test_modes_that_expect_different_functions_both_see_the_call(x, outer, inner
     with aa.patch_sdpa("reference") as router, Doubling(RECOGNISERS[outer]()), Doubling(RECOGNISERS[inner]()):
         out = F.scaled_dot_product_attention(x, x, x)
     torch.testing.assert_close(out, 4 * TORCH(x, x, x))
+    assert router.routes == {"reference": 1}
+
+
+class CallsTheCurrentOne(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is TORCH:
+            return 2 * F.scaled_dot_product_attention(*args, **kwargs or {})
+        return func(*args, **kwargs or {})
+
+
+def test_a_mode_that_compares_with_one_function_and_calls_the_other(x):
+    with aa.patch_sdpa("reference") as router, CallsTheCurrentOne():
+        out = F.scaled_dot_product_attention(x, x, x)
+    torch.testing.assert_close(out, 2 * TORCH(x, x, x))
     assert router.routes == {"reference": 1}
 
 

@@ -5,9 +5,11 @@ patch, and so expect the replacement. One that stored it before the patch expect
 """
 
 import contextlib
+import dis
 import functools
+import sys
 from collections.abc import Iterator
-from types import FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch.overrides import resolve_name
@@ -15,6 +17,8 @@ from torch.overrides import resolve_name
 from anyattn.compat.sdpa import TORCH_SDPA
 
 _DEPTH = 6  # of helper functions, attributes and tables below the handler
+_LOADS = "LOAD_", "PUSH_NULL", "EXTENDED_ARG"
+_CALLS = "CALL", "PRECALL", "KW_NAMES", "BUILD_MAP"  # what follows the loading of a call's arguments
 
 
 def expects_torchs_own(interceptor: Any, replacement: object) -> bool:
@@ -40,8 +44,9 @@ def _functions_known(holder: Any, names: tuple[str, ...], replacement: object, d
     elif isinstance(holder, functools.partial):
         held = [holder.func, *holder.args, *holder.keywords.values()]
     elif isinstance(function := holder.__func__ if isinstance(holder, MethodType) else holder, FunctionType):
-        names, held = function.__code__.co_names, [getattr(holder, "__self__", None)]
-        if TORCH_SDPA.__name__ in names:
+        is_read = depth == _DEPTH or not _is_of_a_library(function.__globals__)
+        names, held = function.__code__.co_names if is_read else (), [getattr(holder, "__self__", None)]
+        if TORCH_SDPA.__name__ in names and _does_more_than_call_it(function.__code__):
             yield TORCH_SDPA if "_nn" in names else replacement
         elif "__module__" in names:
             yield TORCH_SDPA
@@ -56,9 +61,26 @@ def _functions_known(holder: Any, names: tuple[str, ...], replacement: object, d
         yield from _functions_known(one, names, replacement, depth - 1)
 
 
+@functools.lru_cache(256)
+def _does_more_than_call_it(code: CodeType) -> bool:
+    """A hook may well compare with a function that it stored, and then call the one in `F` on its own tensors."""
+    steps = [*dis.get_instructions(code)]
+    return any(
+        not next(later.opname for later in steps[at:] if not later.opname.startswith(_LOADS)).startswith(_CALLS)
+        for at, step in enumerate(steps)
+        if step.argval == TORCH_SDPA.__name__
+    )
+
+
+def _is_of_a_library(module_scope: dict[str, Any]) -> bool:
+    """These keep no function from before a patch, and searching them would take milliseconds in each call."""
+    package = module_scope.get("__name__", "").partition(".")[0]
+    return package in ("torch", "anyattn") or package in sys.stdlib_module_names
+
+
 def _attributes(holder: Any, names: tuple[str, ...]) -> Iterator[Any]:
-    """Without running a property or a `__getattr__`. Torch's own modules keep no function from before a patch."""
-    if isinstance(holder, ModuleType) and holder.__name__.partition(".")[0] == "torch":
+    """Without running a property or a `__getattr__`."""
+    if isinstance(holder, ModuleType) and _is_of_a_library(vars(holder)):
         yield from [resolve_name] if "resolve_name" in names else ()
         return
     for owner in holder.__mro__ if isinstance(holder, type) else (holder, *type(holder).__mro__):
