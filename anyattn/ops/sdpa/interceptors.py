@@ -17,6 +17,7 @@ from torch.overrides import resolve_name
 from anyattn.compat.sdpa import TORCH_SDPA
 
 _DEPTH = 6  # of helper functions, attributes and tables below the handler
+_LIBRARIES = {"torch", "anyattn", *sys.stdlib_module_names}  # their helpers keep no function from before a patch
 _LOADS = "LOAD_", "PUSH_NULL", "EXTENDED_ARG"
 _CALLS = "CALL", "PRECALL", "KW_NAMES", "BUILD_MAP"  # what follows the loading of a call's arguments
 
@@ -33,8 +34,6 @@ def _functions_known(holder: Any, names: tuple[str, ...], replacement: object, d
     held: list[Any] = []
     if holder is TORCH_SDPA or holder is replacement:
         yield holder
-    elif holder is resolve_name:  # its table is of whichever was in `F` when it was first called
-        yield from filter(resolve_name, (TORCH_SDPA, replacement))
     elif isinstance(holder, (dict, set, frozenset)):
         yield from (function for function in (TORCH_SDPA, replacement) if function in holder)
         if isinstance(holder, dict):
@@ -44,13 +43,15 @@ def _functions_known(holder: Any, names: tuple[str, ...], replacement: object, d
     elif isinstance(holder, functools.partial):
         held = [holder.func, *holder.args, *holder.keywords.values()]
     elif isinstance(function := holder.__func__ if isinstance(holder, MethodType) else holder, FunctionType):
-        is_read = depth == _DEPTH or not _is_of_a_library(function.__globals__)
+        is_read = depth == _DEPTH or _package(function.__globals__) not in _LIBRARIES
         names, held = function.__code__.co_names if is_read else (), [getattr(holder, "__self__", None)]
         if TORCH_SDPA.__name__ in names and _does_more_than_call_it(function.__code__):
             yield TORCH_SDPA if "_nn" in names else replacement
+        elif "resolve_name" in names:  # its table is of whichever was in `F` when it was first called
+            yield from filter(resolve_name, (TORCH_SDPA, replacement))
         elif "__module__" in names:
             yield TORCH_SDPA
-        held += [function.__globals__[name] for name in names if name in function.__globals__]
+        held += _globals(function.__globals__, names)
         held += function.__defaults__ or ()
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # it is not assigned yet
@@ -72,17 +73,22 @@ def _does_more_than_call_it(code: CodeType) -> bool:
     )
 
 
-def _is_of_a_library(module_scope: dict[str, Any]) -> bool:
-    """These keep no function from before a patch, and searching them would take milliseconds in each call."""
-    package = module_scope.get("__name__", "").partition(".")[0]
-    return package in ("torch", "anyattn") or package in sys.stdlib_module_names
+def _package(module_scope: dict[str, Any]) -> str:
+    return module_scope.get("__name__", "").partition(".")[0]
+
+
+def _globals(scope: dict[str, Any], names: tuple[str, ...]) -> Iterator[Any]:
+    """Of another package's module only the data, since reading its functions would add much to each call."""
+    for found in [scope[name] for name in names if name in scope]:
+        if isinstance(found, ModuleType) and _package(vars(found)) != _package(scope):
+            data = [] if _package(vars(found)) in _LIBRARIES else [*map(vars(found).get, names)]
+            yield from (x for x in data if not isinstance(x, (FunctionType, ModuleType)))
+        else:
+            yield found
 
 
 def _attributes(holder: Any, names: tuple[str, ...]) -> Iterator[Any]:
     """Without running a property or a `__getattr__`."""
-    if isinstance(holder, ModuleType) and _is_of_a_library(vars(holder)):
-        yield from [resolve_name] if "resolve_name" in names else ()
-        return
     for owner in holder.__mro__ if isinstance(holder, type) else (holder, *type(holder).__mro__):
         scope = getattr(owner, "__dict__", {})
         for found in [scope[name] for name in names if name in scope]:
