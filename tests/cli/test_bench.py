@@ -303,6 +303,19 @@ def test_a_saved_run_that_lacks_a_field_is_refused_by_its_name(path, tmp_path, c
     assert f"lacks the field '{field}'" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("value", ["1.5", None, -1, torch.nan, torch.inf])
+def test_a_saved_figure_that_is_no_measurement_is_named(value, tmp_path, capsys):
+    run = _run()
+    run["rows"][1]["results"]["cudnn"]["both"] = value
+    with pytest.raises(SystemExit):
+        write_into(tmp_path / "page.md", run)
+    assert f"'both' of 'cudnn' on 'vit-dense' is {value!r}" in capsys.readouterr().err
+
+
+def test_a_saved_run_may_have_its_whole_numbers_rewritten():
+    assert report.markdown(json.loads(json.dumps(_run()), parse_int=float)) == report.markdown(_run())
+
+
 @on_cpu
 def test_names_may_be_typed_loosely(tmp_path):
     typed = "--only", " SFT-p*, vit-dense", "--seed", "3,4,03", "--peers", "Loop", "--backend", " Reference "

@@ -173,6 +173,8 @@ def _run(options: argparse.Namespace) -> Record:
 def _load(path: Path) -> Record:
     try:
         run = json.loads(path.read_bytes())
+        for row in run["rows"]:
+            report.check_figures(row)
         _section_key(run), report.markdown(run)  # between them, they read every field
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
         cause = f"it lacks the field {error}" if isinstance(error, KeyError) else error

@@ -5,7 +5,7 @@ A run is `{"suite", "command", "machine", "rows"}`, "backend" if it had a filter
 and "both" (in the steps suite, under "step" and "cold"), or a message under "error".
 """
 
-import operator
+import math
 import re
 import statistics
 from collections import Counter
@@ -27,6 +27,13 @@ _STEP_TITLES = {
     steps.NO_LOGITS: "`logits=False`",
     steps.FLATTENED: "Flattened by hand",
 }
+
+
+def check_figures(row: Record) -> None:
+    for contender, figures in (*row["results"].items(), *row["recorded"].items()):
+        for name in (*PASSES, "step", "megabytes", "packing"):
+            if not isinstance(value := figures.get(name, 0), (int, float)) or not 0 <= value < math.inf:
+                raise ValueError(f"{name!r} of {contender!r} on {row['name']!r} is {value!r}, which is no measurement")
 
 
 def failed(row: Record) -> bool:
@@ -123,7 +130,7 @@ def _step_summary(seed: int, rows: list[Record]) -> Iterable[str]:
 
 def _summary(run: Record) -> Iterable[str]:
     headline = {workload.name for workload in HEADLINE}
-    for seed in dict.fromkeys(operator.index(row["seed"]) for row in run["rows"]):
+    for seed in dict.fromkeys(int(row["seed"]) for row in run["rows"]):
         rows = [row for row in run["rows"] if row["seed"] == seed]
         if names := [_code(row["name"]) for row in rows if failed(row)]:
             yield f"Seed {seed}: anyattn failed on {', '.join(names)}."
@@ -201,6 +208,8 @@ def _times(figures: Record) -> str:
 
 def one_line(text: str) -> str:
     """Without line breaks or a terminal's control codes."""
+    if not isinstance(text, str):
+        raise TypeError(f"{text!r} stands in place of a text")
     return "".join(one if one.isprintable() else " " for one in text).strip()
 
 
