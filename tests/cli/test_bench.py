@@ -359,6 +359,8 @@ def test_a_backend_may_be_banned_and_a_peer_may_be_missing(tmp_path, capsys):
     ],
 )
 def test_bad_options_name_their_cause(arguments, cause, capsys, tmp_path, monkeypatch):
+    if "--plot" in arguments:
+        pytest.importorskip("matplotlib")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "other.json").write_text("[1]")
     (tmp_path / "deep.json").write_text("[" * 10**5)
