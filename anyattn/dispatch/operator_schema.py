@@ -13,7 +13,7 @@ from anyattn.core.call import Call
 from anyattn.core.dropout import draw_noise
 from anyattn.core.form import Packings
 from anyattn.core.neighborhood import Neighborhood
-from anyattn.core.packing import Snapshot
+from anyattn.core.packing import Packing, Snapshot
 from anyattn.dispatch import flops, replay
 
 
@@ -81,12 +81,12 @@ def attend(call: Call, backend: str | None) -> tuple[Tensor, Tensor]:
 def flatten(call: Call, backend: str | None) -> list[Any]:
     packing, keys, blocks = call.packing, call.kv_packing, call.block_mask
     # Host offsets are passed where they are: the operator checks them there, then moves them.
-    cu_k, groups, starts, table = (None,) * 4 if keys is None else keys.parts
+    cu_k, groups, starts, table = _parts(keys, call)
     given: dict[str, Any] = dict(zip(_CALL_NAMES, call))
     noise, seed = _drawn(call, backend) if call.dropout > 0 and call.noise is None else (call.noise, None)
     given.update(
         noise=noise,
-        cu_q=None if packing is None else packing.parts[0],
+        cu_q=cu_k if keys is packing else _parts(packing, call)[0],
         cu_k=None if keys is packing else cu_k,
         groups=groups,
         starts=starts,
@@ -98,6 +98,14 @@ def flatten(call: Call, backend: str | None) -> list[Any]:
         seed=seed,
     )
     return [given[name] for name in _NAMES]
+
+
+def _parts(packing: Packing | None, call: Call) -> list[Any]:
+    """A compiled backward gets copies, since a collective may write the next batch's offsets before it runs."""
+    if packing is None:
+        return [None] * 4
+    copies = call.training and torch.compiler.is_compiling()
+    return [torch.ops.anyattn.copy(x) if copies and x is not None else x for x in packing.parts]
 
 
 def _drawn(call: Call, backend: str | None) -> tuple[Tensor, Tensor | None]:

@@ -31,6 +31,7 @@ _library.define(
     tags=_TAGS,
 )
 _library.define("draw(Tensor drawn) -> (Tensor, Tensor)", tags=(*_TAGS, torch.Tag.nondeterministic_seeded))
+_library.define("copy(Tensor x) -> Tensor", tags=_TAGS)  # a compiler would drop a `clone`
 _SEED = Operands._fields.index("seed")  # the last
 
 
@@ -171,4 +172,6 @@ torch.library.register_fake("anyattn::attention", _fake_forward, lib=_library)
 torch.library.register_fake("anyattn::attention_backward", _empty_gradients, lib=_library)
 _library.impl("draw", replay.draw, "CompositeExplicitAutograd")
 torch.library.register_fake("anyattn::draw", replay.fake_draw, lib=_library)
+_library.impl("copy", torch.clone, "CompositeExplicitAutograd")
+torch.library.register_fake("anyattn::copy", torch.empty_like, lib=_library)
 selective_checkpoint.register("anyattn::attention", _library)

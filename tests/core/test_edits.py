@@ -65,6 +65,20 @@ def test_a_backward_follows_its_forward_past_an_edit_that_torch_does_not_count()
     torch.testing.assert_close(*[torch.autograd.grad(out.sum(), tensors) for out in outs])
 
 
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+def test_a_compiled_backward_follows_its_forward_past_such_an_edit(compiler):
+    tensors = [torch.randn(10, 2, 8, requires_grad=True) for _ in range(3)]
+    packing = Packing.from_cu_seqlens(OLD)
+
+    def two_layers(q, k, v):
+        return aa.attention(aa.attention(q, k, v, packing=packing), k, v, packing=packing)
+
+    expected = torch.autograd.grad(two_layers(*tensors).sum(), tensors)
+    out = torch.compile(two_layers, fullgraph=True, backend=compiler)(*tensors)
+    packing.cu_seqlens.data.copy_(torch.tensor(NEW))
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), tensors), expected)
+
+
 def test_a_compiled_graph_does_not_drop_the_tokens_that_an_edit_adds():
     packing, x = Packing.from_lengths([6, 2]), torch.randn(2, 8, 3)
     unpad = torch.compile(aa.unpad, fullgraph=True, backend="eager")
