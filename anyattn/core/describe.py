@@ -36,7 +36,7 @@ def describe(
     alibi_slopes: Tensor | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
-    dropout: float = 0.0,
+    dropout: float = 0,
     deterministic: bool = False,
     return_lse: bool = False,
 ) -> Call:

@@ -37,7 +37,7 @@ def attention(
     alibi_slopes: Tensor | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
-    dropout: float = 0.0,
+    dropout: float = 0,  # a default of 0.0 would be symbolic in a dynamic graph, and then break its checkpoints
     deterministic: bool = False,
     return_lse: bool = False,
     backend: str | None = None,

@@ -7,11 +7,15 @@ import sys
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import anyattn as aa
 from anyattn.core.describe import describe
 from anyattn.dispatch import operator_schema
+from anyattn.shims import flash_attn, flash_attn_interface
+from anyattn.shims.flash_attn.ops.triton.cross_entropy import cross_entropy_loss
+from anyattn.shims.xformers.ops import memory_efficient_attention
 from tests import oracle
 from tests.harness import DEVICE, HALF, inputs
 
@@ -93,6 +97,34 @@ def test_one_graph_serves_every_length(built, dynamic):
         with torch._dynamo.config.patch(error_on_recompile=step >= (1 if dynamic else 2)):
             results = [with_gradients(function(*tensors, given), tensors) for function in (compiled, layer)]
         torch.testing.assert_close(*results, **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "attend",
+    [
+        aa.attention,
+        aa.sdpa,
+        lambda *qkv: torch.nn.functional.scaled_dot_product_attention(*qkv),
+        flash_attn.flash_attn_func,
+        flash_attn_interface.flash_attn_func,
+        memory_efficient_attention,
+        lambda x, *_: x * cross_entropy_loss(x[0, 0], torch.arange(2, device=DEVICE))[0].sum().to(x.dtype).cos(),
+    ],
+    ids=["attention", "sdpa", "patch", "flash2", "flash3", "xformers", "loss"],
+)
+def test_checkpointed_layers_compile_with_dynamic_shapes(attend):
+    """A default of `0.0` would be symbolic, and torch 2.13 fails when two checkpoints read one. So ours are `0`."""
+    torch.compiler.reset()
+
+    def two_layers(x):
+        for _ in range(2):
+            x = checkpoint(attend, x, x, x, use_reentrant=False)
+        return x
+
+    x = leaves((2, 9))[0]
+    compiled = torch.compile(two_layers, fullgraph=True, backend="aot_eager", dynamic=True)
+    with aa.patch_sdpa():
+        torch.testing.assert_close(*[with_gradients(function(x), [x]) for function in (compiled, two_layers)], **CLOSE)
 
 
 FIRST_CALL = """

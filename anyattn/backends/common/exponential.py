@@ -7,4 +7,4 @@ from torch import Tensor
 
 def exp_(x: Tensor) -> Tensor:
     """In place. On some processors torch's `exp2` is four times as fast as its `exp`."""
-    return x.mul_(math.log2(math.e)).exp2_() if x.is_cpu else x.exp_()
+    return x.mul_(1 / math.log(2)).exp2_() if x.is_cpu else x.exp_()

@@ -135,7 +135,7 @@ class _Replacement:
         key: Tensor,
         value: Tensor,
         attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
+        dropout_p: float = 0,
         is_causal: bool = False,
         *,
         scale: float | None = None,
