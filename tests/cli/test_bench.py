@@ -5,6 +5,7 @@ import html
 import json
 import os
 import time
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -197,6 +198,16 @@ def test_real_and_drawn_calls_have_their_own_means_and_missing_peers_are_named()
     assert "real models" in real and "backward **5.66x**" in real
     assert "drawn calls" in drawn and "backward **0.50x**" in drawn
     assert "failed: flex on 3 of 3" in report.markdown(run) and "not installed: ffpa" in report.markdown(run)
+
+
+def test_what_release_0_1_0_saved_opens_whole(capsys):
+    saved = Path(__file__).with_name("bench-0.1.0.json")
+    assert main(["bench", "--load", str(saved)]) == 0
+    printed, rows = capsys.readouterr().out, json.loads(saved.read_text())["rows"]
+    for row in rows:
+        (line,) = (line for line in printed.splitlines() if line.startswith(f"| `{row['name']}`"))
+        assert "{forward:.3f} / ".format(**row["results"]["anyattn"]) in line
+    assert "forward + backward **1.25x** (geometric mean of 7, worst 0.75x)" in printed
 
 
 def test_a_summary_has_the_means_and_no_rows(tmp_path):
