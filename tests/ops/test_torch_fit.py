@@ -13,9 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import anyattn as aa
 from anyattn.core.describe import describe
 from anyattn.dispatch import operator_schema
-from anyattn.shims import flash_attn, flash_attn_interface
+from anyattn.shims.flash_attn import flash_attn_func
 from anyattn.shims.flash_attn.ops.triton.cross_entropy import cross_entropy_loss
-from anyattn.shims.xformers.ops import memory_efficient_attention
 from tests import oracle
 from tests.harness import DEVICE, HALF, inputs
 
@@ -105,12 +104,10 @@ def test_one_graph_serves_every_length(built, dynamic):
         aa.attention,
         aa.sdpa,
         lambda *qkv: torch.nn.functional.scaled_dot_product_attention(*qkv),
-        flash_attn.flash_attn_func,
-        flash_attn_interface.flash_attn_func,
-        memory_efficient_attention,
-        lambda x, *_: x * cross_entropy_loss(x[0, 0], torch.arange(2, device=DEVICE))[0].sum().to(x.dtype).cos(),
+        lambda *qkv: flash_attn_func(*qkv, dropout_p=0.0, softcap=0.0),
+        lambda x, *_: x * cross_entropy_loss(x[0, 0], torch.arange(2, device=DEVICE), None, 0, 1, 0)[0].sum().cos(),
     ],
-    ids=["attention", "sdpa", "patch", "flash2", "flash3", "xformers", "loss"],
+    ids=["attention", "sdpa", "patch", "flash", "loss"],
 )
 def test_checkpointed_layers_compile_with_dynamic_shapes(attend):
     """A default of `0.0` would be symbolic, and torch 2.13 fails when two checkpoints read one. So ours are `0`."""

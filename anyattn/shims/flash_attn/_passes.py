@@ -46,7 +46,7 @@ def _flash_attn_varlen_forward(
     causal: bool,
     window_size_left: int = -1,
     window_size_right: int = -1,
-    softcap: float = 0,
+    softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     return_softmax: bool = False,
     block_table: Tensor | None = None,

@@ -36,7 +36,7 @@ def index_select_cat(sources: Sequence[Tensor], indices: Sequence[Tensor]) -> Te
 
 
 def scaled_index_add(
-    input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None = None, alpha: float = 1
+    input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None = None, alpha: float = 1.0
 ) -> Tensor:
     """Adds `alpha * scaling * source` to the rows `index` of input, in place."""
     return input.index_add_(0, index, (source if scaling is None else source * scaling).to(input.dtype), alpha=alpha)

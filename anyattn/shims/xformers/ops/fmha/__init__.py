@@ -24,7 +24,7 @@ def memory_efficient_attention(
     key: Tensor,
     value: Tensor,
     attn_bias: Tensor | AttentionBias | None = None,
-    p: float = 0,
+    p: float = 0.0,
     scale: float | None = None,
     *,
     op: Any = None,
