@@ -49,12 +49,11 @@ class Cpu(FusedBackend):
             return False
         if call.q.dtype == torch.float16:
             return rows >= 16  # fewer do not repay widening the keys
-        if cut.suits_onednn(call):
+        # A mask or a bias keeps only other dtypes from oneDNN's products.
+        if cut.suits_onednn(call._replace(mask=None, bias=None) if call.q.dtype == torch.float32 else call):
             return True
         if cut.backend.working_dtype(call) != call.q.dtype:
             return False
-        if call.q.dtype == torch.float32 and cut.suits_onednn(call._replace(mask=None, bias=None)):
-            return True
         if (call := with_padding_as_mask(call)).mask is not None:
             return shown_share(call) < _SPARSE
         strips = call.right == 0 and rows in _CAUSAL_LENGTHS and cut.repays_strips(call, rows)
