@@ -1,5 +1,6 @@
 """A backend on a fused operator, with the options that can be composed around any of them."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -8,7 +9,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from anyattn.backends.base import Backend
-from anyattn.core.call import Attended, Call, Gradients, Traits, output_dots, sink_gradient
+from anyattn.backends.reference import backend as reference
+from anyattn.compat.modes import is_capturing
+from anyattn.core.call import FAINT_LSE, Attended, Call, Gradients, Traits, output_dots, sink_gradient
 
 
 class FusedBackend(Backend):
@@ -53,6 +56,8 @@ class FusedBackend(Backend):
             out = out[..., :value_size].clone()
         if call.sinks is not None:
             total = torch.logaddexp(lse, call.sinks.to(lse.dtype))
+            if may_be_faint(call, total):  # such an LSE cannot tell the sink's share
+                return reference.forward(call)
             out, lse = out.mul_((lse - total).exp_().nan_to_num_(0)[..., None]), total
         return Attended(out, lse, saved)
 
@@ -62,6 +67,8 @@ class FusedBackend(Backend):
         out, lse, saved = attended
         dsinks = None
         if call.sinks is not None:
+            if may_be_faint(call, lse):
+                return reference.backward(call, attended, grad_out, grad_lse)
             delta = output_dots(out, grad_out, lse.dtype)
             dsinks = sink_gradient(call.sinks, lse, delta if grad_lse is None else delta - grad_lse)
         if grad_lse is not None:
@@ -81,6 +88,15 @@ class FusedBackend(Backend):
         return call._replace(
             q=_widened(call.q, size), k=_widened(call.k, size), v=_widened(call.v, value_size), sinks=None
         )
+
+
+def may_be_faint(call: Call, lse: Tensor) -> bool:
+    """Whether a huge finite bias may hide a whole row, whose weights the operators then fail to normalise."""
+    if call.bias is None:
+        return False
+    if is_capturing(lse.device):
+        return True
+    return bool(((lse < FAINT_LSE) & (lse > -math.inf)).any())
 
 
 def _widened(x: Tensor, size: int) -> Tensor:

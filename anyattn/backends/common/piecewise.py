@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from anyattn.backends.common import pages
-from anyattn.backends.common.fused import FusedBackend
+from anyattn.backends.common.fused import FusedBackend, may_be_faint
 from anyattn.backends.common.pieces import EVERYTHING, Operator, Piece, pieces
 from anyattn.backends.reference import accumulate
 from anyattn.backends.reference import backend as reference
 from anyattn.backends.reference.blocks import Block
 from anyattn.backends.reference.formula import broadcast_part, by_group, rank4
-from anyattn.compat.modes import is_capturing
-from anyattn.core.call import FAINT_LSE, Attended, Call, Gradients, empty_output
+from anyattn.core.call import Attended, Call, Gradients, empty_output
 
 _HARMLESS = 2.0**20  # below this, a hidden key or value cannot overflow before its zero weight meets it
 
@@ -109,15 +108,6 @@ class PiecewiseBackend(FusedBackend):
                     accumulate(total.transpose(1, 2), piece.keys, part.to(total.dtype))
         dq, dk, dv = (_by_token(total, x).to(x.dtype) for total, x in zip(totals or layout.blank_gradients(), call[:3]))
         return Gradients(dq, dk, dv, None if dbias is None or call.bias is None else dbias.to(call.bias.dtype))
-
-
-def may_be_faint(call: Call, lse: Tensor) -> bool:
-    """Whether a huge finite bias may hide a whole row, whose weights the operators then fail to normalise."""
-    if call.bias is None:
-        return False
-    if is_capturing(lse.device):
-        return True
-    return bool(((lse < FAINT_LSE) & (lse > -math.inf)).any())
 
 
 def _blank_bias_gradient(call: Call, bias: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from anyattn.backends.base import FEATURES, LAYOUTS
-from anyattn.backends.common.piecewise import Operands, PiecewiseBackend, may_be_faint
+from anyattn.backends.common.fused import may_be_faint
+from anyattn.backends.common.piecewise import Operands, PiecewiseBackend
 from anyattn.backends.common.torch_gpu import GpuBackend, is_rocm
 from anyattn.backends.efficient import operator, packed
 from anyattn.backends.efficient.operator import MOST_DROPOUT_SCORES, Launch

@@ -46,12 +46,12 @@ class Reference(Backend):
             lse, do = take(attended.lse[..., None], block.queries, dtype), take(grad_out, block.queries, dtype)
             delta = (take(attended.out, block.queries, dtype) * do).sum(-1, keepdim=True)
             delta += take(deltas, block.queries, dtype)
-            rank4(deltas)[block.queries] = delta.transpose(1, 2)
             weights = exp_(scores.sub_(lse.clamp(min=torch.finfo(dtype).min)))
-            if call.bias is not None:
-                mass = weights.sum(-1, keepdim=True)
-                mass = mass if call.sinks is None else mass + (call.sinks[:, None, None] - lse).exp_()
-                weights /= torch.where((lse < FAINT_LSE) & (mass > 0), mass, 1)
+            row_sum = None if call.bias is None else _lost_row_sum(weights, lse, call.sinks)
+            if row_sum is not None:
+                weights /= row_sum
+            # Kept for the sinks' gradient, whose weight lacks the same factor.
+            rank4(deltas)[block.queries] = (delta if row_sum is None else delta / row_sum).transpose(1, 2)
             do = by_group(do, kv_heads)
             accumulate(dv, block.keys, by_group(weights if kept is None else weights * kept, kv_heads).mT @ do)
             ds = by_head(do @ v.mT, heads)
@@ -73,6 +73,14 @@ class Reference(Backend):
 
 # Stands in when no query sees a key, so that the results still hang on the inputs.
 _NOTHING = Block((slice(0, 0), slice(0, 0)), (slice(0, 0), slice(0, 0)), slice(0, 0))
+
+
+def _lost_row_sum(weights: Tensor, lse: Tensor, sinks: Tensor | None) -> Tensor:
+    """What the recomputed weights of a row with a faint LSE add up to, its sink's included; 1 for other rows."""
+    row_sum = weights.sum(-1, keepdim=True)
+    if sinks is not None:
+        row_sum += (sinks[:, None, None] - lse).exp_()
+    return torch.where((lse < FAINT_LSE) & (row_sum > 0), row_sum, 1)
 
 
 def accumulate(total: Tensor, index: tuple[Any, Any], part: Tensor) -> None:
