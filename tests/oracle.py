@@ -31,13 +31,11 @@ def one_sequence(q, k, v, *, causal=False, window=None, scale=None, mask=None, b
     if mask is not None:
         visible = visible & mask
     scores = scores.masked_fill(~visible, -math.inf)
-    blind = ~visible.any(-1, keepdim=True)
     # One more column holds the sink, or else gives a row with no key something to normalise by.
-    extra = torch.where(blind, 0.0, -math.inf) if sinks is None else sinks[:, None, None].expand(heads, q_length, 1)
-    scores = torch.cat([scores, extra.to(scores.dtype)], -1)
-    weights, lse = scores.softmax(-1)[..., :-1], scores.logsumexp(-1)
-    if sinks is None:
-        lse = lse.masked_fill(blind[..., 0], -math.inf)
+    sinks = (scores.new_full((heads,), -math.inf) if sinks is None else sinks)[:, None, None]
+    blind = ~visible.any(-1, keepdim=True) & (sinks == -math.inf)
+    scores = torch.cat([scores, torch.where(blind, 0.0, sinks).to(scores.dtype)], -1)
+    weights, lse = scores.softmax(-1)[..., :-1], scores.logsumexp(-1).masked_fill(blind[..., 0], -math.inf)
     if keep is not None:
         weights = weights * keep
     return torch.einsum("hqk,khd->qhd", weights.to(v.dtype), v), lse.T

@@ -45,12 +45,14 @@ def test_a_float32_mask_of_finfo_min_with_half_inputs(backend, whole_row):
     check(backend, *inputs(device, (1, 140), heads=2, kv_heads=1, dtype=torch.float16), bias=bias)
 
 
-@pytest.mark.parametrize("low", [-1e4, torch.finfo(torch.float32).min])
-def test_a_very_low_sink_in_a_row_that_the_bias_hides(backend, low):
+@pytest.mark.parametrize("learned", [False, True])
+@pytest.mark.parametrize("low", [-1e4, torch.finfo(torch.float32).min, -torch.inf])
+def test_a_very_low_sink_in_rows_that_the_bias_hides(backend, low, learned):
     device = device_for(backend)
     bias, sinks = torch.zeros(6, 6, device=device), torch.tensor([low, 0.5], device=device)
-    bias[1] = -torch.inf
-    check(backend, *inputs(device, (1, 6), heads=2, kv_heads=1, dtype=torch.float32), bias=bias, sinks=sinks)
+    bias[1], bias[2:4] = -torch.inf, low
+    tensors = inputs(device, (1, 6), heads=2, kv_heads=1, dtype=torch.float32)
+    check(backend, *tensors, bias=bias.requires_grad_(learned), sinks=sinks)
 
 
 @pytest.mark.parametrize("shape", [(2, 1, 1, 140), (2, 2, 70, 140)], ids=str)

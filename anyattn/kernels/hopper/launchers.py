@@ -114,6 +114,7 @@ class _Backward(NamedTuple):
             noise=self.terms.noise,
             sinks=sinks,
             sink_parts=sink_parts,
+            gains=None if sinks is None else self.terms.gains,
             statistics=statistics,
             counters=zeros,
             table=tiles.table,

@@ -29,6 +29,7 @@ def preprocess(
     noise: Dropout,
     sinks: tl.tensor,
     sink_parts: tl.tensor,
+    gains: Stats,
     statistics: tl.tensor,
     counters: tl.tensor,
     table: tl.tensor,
@@ -66,4 +67,6 @@ def preprocess(
     else:
         memory.store(grad_q, memory.zeros(grad_q, M), 1.0, tokens, head, 0)
     if sinks is not None:
+        if gains is not None:
+            delta *= tl.exp2(tl.load(memory.stats_at(gains, tokens, head), scores.is_soft_masked(saved_lse), 0.0))
         tl.store(sink_parts + program, -tl.sum(tl.exp(tl.load(sinks + head).to(tl.float32) - row_lse) * delta))

@@ -21,8 +21,9 @@ _CHECKED = tl.constexpr(512)  # queries to a program
 
 
 def allocate(call: Call) -> Tensor | None:
-    """For a forward to fill. It is laid out as the LSE is."""
-    return empty_lse(call.q, torch.float32) if call.bias is not None and call.training else None
+    """For a forward to fill, laid out as the LSE is. It skips queries with no key, which a sink would need filled."""
+    is_saved = call.bias is not None and call.training and call.sinks is None
+    return empty_lse(call.q, torch.float32) if is_saved else None
 
 
 def saved_with(saved: list[Tensor] | None, found: Tensor | None) -> list[Tensor] | None:
@@ -30,7 +31,7 @@ def saved_with(saved: list[Tensor] | None, found: Tensor | None) -> list[Tensor]
 
 
 def gains(call: Call, sizes: Sizes, attended: Attended) -> Stats | None:
-    """Those that the forward saved. After a trace's or another backend's forward, they are computed again."""
+    """Those that the forward saved. If it saved none, as in a trace or on another backend, they are computed."""
     if call.bias is None:
         return None
     lse, saved = attended.lse, attended.saved
@@ -43,6 +44,7 @@ def gains(call: Call, sizes: Sizes, attended: Attended) -> Stats | None:
         q=operand(call.q, ROWS.value),
         k=operand(call.k, ROWS.value),
         lse=stats(lse),
+        sinks=None if call.sinks is None else call.sinks.contiguous(),
         gains=found,
         sizes=sizes,
         scalars=Scalars(call.scale, None, sizes.left, sizes.right, sizes.q_len, sizes.k_len),
@@ -57,7 +59,15 @@ def gains(call: Call, sizes: Sizes, attended: Attended) -> Stats | None:
 
 @triton.jit
 def _find_gains(
-    q: Rows, k: Rows, lse: Stats, gains: Stats, sizes: Sizes, scalars: Scalars, features: Features, spec: Config
+    q: Rows,
+    k: Rows,
+    lse: Stats,
+    sinks: tl.tensor,
+    gains: Stats,
+    sizes: Sizes,
+    scalars: Scalars,
+    features: Features,
+    spec: Config,
 ) -> None:
     sizes, offset = scheduler.as_int32(sizes), tl.arange(0, ROWS)
     plane, first = tl.program_id(0) // tl.cdiv(sizes.q_len, _CHECKED), tl.program_id(0) % tl.cdiv(sizes.q_len, _CHECKED)
@@ -80,4 +90,7 @@ def _find_gains(
             x = tl.fma(products, scalars.scale, scores.element(features.bias, at).to(tl.float32))
             visible = scores.is_visible(at, scalars, features, spec, False) & scores.is_soft_masked(row_lse)
             row_sum += tl.sum(scores.exp(tl.where(visible, x - row_lse, -INFINITY)), 1)
+        if sinks is not None:
+            sink = tl.load(sinks + head).to(tl.float32)
+            row_sum += tl.sum(scores.exp(tl.where(scores.is_soft_masked(row_lse), sink - row_lse, -INFINITY)), 1)
         tl.store(memory.stats_at(gains, readers, head), -tl.log2(tl.where(row_sum > 0, row_sum, 1.0)), readers.exists)

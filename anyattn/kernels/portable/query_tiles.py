@@ -132,7 +132,8 @@ def query_gradient(
         delta -= tl.load(memory.stats_at(grad_lse, tokens, head), tokens.exists, 0.0)
     if sinks is not None:
         sink_weight = scores.exp(tl.load(sinks + head).to(tl.float32) - row_lse)
-        tl.store(memory.stats_at(grad_sinks, tokens, head), -sink_weight * delta, tokens.exists)
+        if features.bias is None:
+            tl.store(memory.stats_at(grad_sinks, tokens, head), -sink_weight * delta, tokens.exists)
     total, row_sum = memory.zeros(q, config.BLOCK_M), tl.zeros([config.BLOCK_M], tl.float32)
     blocks = walk.over_keys(tile, lists, scalars, features, config)
     for loop in tl.static_range(UNMASKED if config.TWO_LOOPS else ALL, ALL if config.TWO_LOOPS else ALL + 1):
@@ -160,7 +161,11 @@ def query_gradient(
             total = memory.add_matmul(total, grad_scores, block, config.PRECISION)
     factor, gain = scalars.scale, row_sum
     if features.bias is not None:
+        if sinks is not None:
+            row_sum += sink_weight
         row_sum = tl.where(scores.is_soft_masked(row_lse) & (row_sum > 0), row_sum, 1.0)
+        if sinks is not None:
+            tl.store(memory.stats_at(grad_sinks, tokens, head), -sink_weight / row_sum * delta, tokens.exists)
         factor, gain = (scalars.scale / row_sum)[:, None], -tl.log2(row_sum)
     memory.store(grad_q, total, factor, tokens, head, 0)
     scratch.write(row_stats, tile, offset, head, row_lse, delta, gain, config)

@@ -39,7 +39,7 @@ CASES = [
     ((999,), 256, 256, torch.bfloat16, {"packing": TREE, "window": (127, 0)}),
     ((2, 512), 128, 128, torch.bfloat16, {"mask": aa.RangeMask(*[meta(1, 512, 2, dtype=torch.int32)] * 2)}),
     ((999,), 80, 80, torch.bfloat16, {"packing": aa.Packing(OFFSETS), "alibi_slopes": meta(8)}),
-    ((2, 384), 64, 64, torch.bfloat16, {"causal": False, "bias": meta(2, 1, 1, 384), "dropout": 0.1}),
+    ((2, 384), 64, 64, torch.bfloat16, {"causal": False, "bias": meta(2, 1, 1, 384), "dropout": 0.1, "sinks": meta(8)}),
     ((2, 512), 128, 128, torch.bfloat16, {"causal": False, "bias": meta(2, 1, 512, 512), "dropout": 0.1}),
     ((2, 512), 256, 256, torch.bfloat16, {"mask": meta(2, 1, 512, 512, dtype=torch.bool), "dropout": 0.1}),
     ((2, 700), 32, 32, torch.bfloat16, {"alibi_slopes": meta(8)}),

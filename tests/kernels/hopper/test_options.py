@@ -61,6 +61,15 @@ def test_a_float32_bias_for_each_head_and_key(size):
     check("hopper", *tensors, bias=bias[2:])
 
 
+@pytest.mark.parametrize("size, rows", [(64, 1), (128, 140), (256, 140)])
+@pytest.mark.parametrize("low", [-1e4, torch.finfo(torch.float32).min])
+def test_a_sink_as_low_as_the_bias_of_whole_rows(size, rows, low):
+    """In the second sequence the sink is all that a query sees."""
+    bias = torch.tensor([low, -torch.inf, 0], device=DEVICE).view(3, 1, 1, 1).repeat(1, 1, rows, 8)
+    tensors = inputs(DEVICE, (3, 140), (3, 8), heads=2, kv_heads=2, size=size)
+    check("hopper", *tensors, bias=bias, sinks=torch.tensor([low, 0.5], device=DEVICE))
+
+
 def test_additive_padding_with_dropout():
     bias = padding(-10000.0, 140)[:2].to(harness.HALF)
     matches_the_reference(inputs(DEVICE, (2, 140), heads=2), bias=bias, dropout=0.2)

@@ -73,6 +73,8 @@ def preprocess(
         signal(shared.measured, n)
         if sinks is not None and step.turn == 0:
             weight = gl.exp2((gl.load(sinks + step.head).to(gl.float32) - scores.weightless_if_empty(row_lse)) * LOG2E)
+            if gains is not None:
+                weight *= gl.exp2(gain)
             parts = gl.sum((-weight * delta).reshape(2, ROWS // 2), 1)
             first = step.sequence * sink_parts.batch_stride + step.head * sink_parts.head_stride
             gl.store(sink_parts.data + (first + step.token // ROWS * 2) + gl.arange(0, 2, parts.type.layout), parts)
