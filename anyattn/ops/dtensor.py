@@ -3,11 +3,16 @@
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from anyattn.core.block_mask import BlockMask
+from anyattn.core.call import changed
+from anyattn.core.describe import describe
+from anyattn.core.dropout import draw_noise, split_noise
 from anyattn.core.form import EXTRAS
 from anyattn.core.range_mask import RangeMask
+from anyattn.dispatch.attention import OPTIONS, attend_call
 from anyattn.kernels.buffer import contiguous_strides
 from anyattn.platforms.selection import platform_for
 
@@ -26,20 +31,28 @@ def has_dtensor(values: Any) -> bool:
 
 
 def attend(
-    q: Any, k: Tensor, v: Tensor, packing: Any, kv_packing: Any, extras: tuple[Any, ...], *rest: Any
+    q: Any,
+    k: Tensor,
+    v: Tensor,
+    packing: Any,
+    kv_packing: Any,
+    extras: tuple[Any, ...],
+    options: tuple[Any, ...],
+    backend: str | None,
 ) -> tuple[Any, Any]:
     """`Platform.attention` on this rank's shards. The results are sharded as q is."""
     given = {"q": q, "k": k, "v": v, **dict(zip(EXTRAS, extras))}
     blocks, is_packed = given.get("block_mask"), packing is not None or kv_packing is not None
+    platform, named = platform_for(q.device), dict(zip(OPTIONS, options))
 
     def attention(q: Tensor, k: Tensor, v: Tensor, **extras: Any) -> tuple[Tensor, Tensor]:
-        return platform_for(q.device).attention(q, k, v, packing, kv_packing, (*extras.values(),), *rest)
+        return platform.attention(q, k, v, packing, kv_packing, (*extras.values(),), options, backend)
 
     if not has_dtensor([q]):
         return attention(**{name: _beside_local(name, x, q) for name, x in given.items()})
     axes = [_sharded_axis(q, at, is_packed) for at in range(q.device_mesh.ndim)]
     _check_heads(q, given["k"], axes)
-    local = {name: _shard(name, x, q, axes) if isinstance(x, Tensor) else x for name, x in given.items()}
+    local: Any = {name: _shard(name, x, q, axes) if isinstance(x, Tensor) else x for name, x in given.items()}
     if isinstance(blocks, BlockMask):
         local["block_mask"] = BlockMask(_shard("block_mask", blocks.grid, q, axes), blocks.block_size)
     elif blocks is not None:
@@ -48,7 +61,11 @@ def attend(
         # As `[B, 1, Sk, n]`, they are cut as a mask is.
         starts, ends = (_shard("mask", x[:, None].to(q.device), q, axes)[:, 0] for x in (mask.starts, mask.ends))
         local["mask"] = RangeMask(starts, ends)
-    out, lse = attention(**local)
+    if named["dropout"] != 0 and any([axis is not None for axis in axes]):
+        call = describe(**local, packing=packing, kv_packing=kv_packing, **named)
+        out, lse = attend_call(platform, changed(call, noise=_own_noise(q, k, axes), stateless=True), backend)
+    else:
+        out, lse = attention(**local)
     return _assembled(out, q, (*q.shape[:-1], out.shape[-1])), _assembled(lse, q, q.shape[:-1])
 
 
@@ -95,6 +112,13 @@ def _shard(name: str, x: Any, q: Any, axes: list[int | None]) -> Tensor:
         # What several ranks read gets a part of its gradient from each.
         gradients.append(placements[-1] if is_cut or axis is None else Partial())
     return x.redistribute(mesh, placements).to_local(grad_placements=gradients)
+
+
+def _own_noise(q: Any, k: Tensor, axes: list[int | None]) -> Tensor:
+    """This rank's part of the whole call's noise. Ranks with one seed would otherwise drop the same weights."""
+    queries, keys, heads = split_noise(draw_noise(q, k), q, k)
+    tokens = [_shard("k", x[..., None, None], q, axes) for x in (queries, keys)]  # as keys of one head
+    return torch.cat([x.flatten() for x in (*tokens, _shard("sinks", heads, q, axes))])
 
 
 def _beside_local(name: str, x: Any, q: Tensor) -> Any:

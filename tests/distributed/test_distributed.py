@@ -393,13 +393,13 @@ def test_compilation_autocast_and_ranks_seeded_apart(world, strategy):
     world.run(run_modes, strategy)
 
 
-def run_dtensors():
+def run_dtensors(dropout):
     from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
 
     size, whole, heads = dist.get_world_size(), Replicate(), Shard(2)
     line, square = init_device_mesh("cpu", (size,)), init_device_mesh("cpu", (size // 2, 2))
 
-    def check(mesh, placements, kv_heads=4, tokens=(5, 6), **options):
+    def check(mesh, placements, kv_heads=4, tokens=(5, 6), attention=aa.attention, **options):
         given = dict(zip("qkv", harness.inputs("cpu", tokens, heads=8, kv_heads=kv_heads, size=8, dtype=torch.float64)))
         given["sinks"] = torch.randn(8, dtype=torch.float64)
         if len(tokens) == 2:
@@ -412,7 +412,8 @@ def run_dtensors():
                 .requires_grad_()
                 for name, x in given.items()
             }
-            out, lse = aa.attention(**leaves, **options, causal=True, return_lse=True)
+            torch.manual_seed(1)
+            out, lse = attention(**leaves, **options, causal=True, dropout=dropout, return_lse=True)
             assert not sharded or list(out.placements) == placements["q"]
             out, lse = (x.full_tensor() if sharded else x for x in (out, lse))
             grads = torch.autograd.grad(out.sin().sum() + lse.sum(), list(leaves.values()))
@@ -424,6 +425,8 @@ def run_dtensors():
     check(line, {"q": [heads], "k": [whole], "v": [whole]}, kv_heads=1)
     check(square, {name: [Shard(0), heads] for name in "qkv"} | {"sinks": [whole, Shard(0)]})
     check(line, {name: [Shard(1)] for name in "qkv"}, tokens=(9,), packing=aa.Packing.from_lengths([4, 5]))
+    compiled = torch.compile(aa.attention, backend="aot_eager", dynamic=False)
+    check(line, {name: [heads] for name in "qkv"}, attention=compiled)
 
     x, sinks = torch.randn(2, 8, 8, 8), torch.randn(8)
     own = x.chunk(size, 2)[dist.get_rank()]
@@ -435,8 +438,9 @@ def run_dtensors():
         aa.attention(x, distribute_tensor(x, line, [heads]), x)
 
 
-def test_dtensors_sharded_on_batch_or_heads(world):
-    world.run(run_dtensors)
+@pytest.mark.parametrize("dropout", [0, 0.4])
+def test_dtensors_sharded_on_batch_or_heads(world, dropout):
+    world.run(run_dtensors, dropout)
 
 
 def run_traffic():
