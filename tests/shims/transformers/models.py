@@ -15,7 +15,8 @@ from anyattn.shims.transformers import register, unpad_model  # noqa: E402
 
 register()
 
-OLD = transformers.__version__.startswith("4.")
+RELEASE = tuple(map(int, transformers.__version__.split(".")[:2]))
+OLD = RELEASE < (5,)
 VOCAB = 64
 SMALL = {"vocab_size": VOCAB, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
 SMALL |= {"num_attention_heads": 2, "initializer_range": 0.3, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}

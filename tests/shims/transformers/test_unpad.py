@@ -20,6 +20,7 @@ from tests.shims.transformers.models import (
     NO_DROPOUT,
     OLD,
     PADDINGS,
+    RELEASE,
     VOCAB,
     Largest,
     assert_near,
@@ -424,7 +425,7 @@ def test_recorded_states_are_padded_on_both_sides_of_such_a_hook():
     assert_near(*(torch.stack(out.hidden_states)[:, keep] for out in (got, expected)))
 
 
-@pytest.mark.skipif(OLD, reason="in transformers 4, Gemma 3n's layers stay padded")
+@pytest.mark.skipif(RELEASE <= (5, 17), reason="Gemma 3n's layers then stay padded")
 def test_states_with_a_leading_axis_are_shared_beside_a_hook_that_only_looks():
     (ours, eager), inputs = pair("gemma3n_text"), alike("right")
     seen = tokens_seen(last_layer(ours, unpad_model(ours, share_prefixes=True)).self_attn)
@@ -436,7 +437,8 @@ def test_states_with_a_leading_axis_are_shared_beside_a_hook_that_only_looks():
 def test_a_layer_that_counts_columns_shares_only_within_one():
     """Llama 4's temperature, which otherwise begins at column 8,192."""
     layers = {"layer_types": ["full_attention"] * 2, "no_rope_layers": [0, 1], "floor_scale": 2, "attn_scale": 1.0}
-    (ours, eager), inputs = pair("llama4_text", **layers, attention_chunk_size=16 if OLD else None), alike("ragged")
+    chunk = 16 if RELEASE <= (5, 17) else None  # those releases make a chunked mask that no layer uses
+    (ours, eager), inputs = pair("llama4_text", **layers, attention_chunk_size=chunk), alike("ragged")
     unpad_model(ours, share_prefixes=True)
     assert_step(ours, eager, inputs | {"position_ids": (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)})
 

@@ -26,6 +26,7 @@ from anyattn.shims.transformers.unpadding.evidence import (
     LayerPlan,
 )
 from anyattn.shims.transformers.unpadding.hooks import own_hooks
+from anyattn.shims.transformers.unpadding.indices import CheckedIndices
 from anyattn.shims.transformers.unpadding.layers import Layers
 from anyattn.shims.transformers.unpadding.reading import Wanted
 from anyattn.shims.transformers.unpadding.run import Pass
@@ -39,7 +40,7 @@ def examine(model: Any, device: torch.device) -> Evidence:
     modules = walk(model)
     evidence = Evidence(targets=_targets(model, modules), parameters=model.num_parameters())
     evidence.takes_use_cache, evidence.hooks = takes_use_cache(model), frozenset(own_hooks(modules))
-    with _undisturbed(modules):
+    with _undisturbed(modules), CheckedIndices():
         try:
             run, trials = _runner(model, modules, device), _Trials(evidence, modules)
             run(trials, set(), use_cache=True)
