@@ -17,10 +17,7 @@ _FLASH = {
 MAY_REFUSE = {
     "cpu": {"dropout unless packed", "scale <= 0"},
     "triton": {"float64", "bfloat16 on a CPU", "float32 head > 256"},
-    "hopper": {
-        *(*_CACHES, "float32", "float64", "scale <= 0", "head > 256", "head % 8"),
-        *("learned bias at head > 64", "ALiBi at head > 128"),
-    },
+    "hopper": {*_CACHES, "float32", "float64", "scale <= 0", "head % 8", "learned bias at head > 64"},
     "flash2": {*_FLASH, "window and not square"},
     "flash3": {*_FLASH, "dropout"},
     "flash4": {*_FLASH, "dropout"},
@@ -65,7 +62,6 @@ def _properties(q, k, v, options):
         "lse_grad": options.get("return_lse") and q.requires_grad,
         "deterministic": options.get("deterministic"),
         "learned bias at head > 64": learned and head > 64,
-        "ALiBi at head > 128": "alibi_slopes" in given and head > 128,
         "causal and not square": causal is True and not square,
         "top-left and not square": causal == "top_left" and not square,
         "window and not square": "window" in given and not causal and not square,

@@ -31,7 +31,7 @@ from anyattn.kernels import launch
 from anyattn.kernels.common import append, checks, cross_entropy, merge, rotary, rows, tiles
 from anyattn.kernels.portable import configs, tables, topk
 from anyattn.ops.cross_entropy import Labelling
-from tests.sass import listing_of, undefined_reads
+from tests.sass import listing_of, overwritten_operands, undefined_reads
 
 HALF = torch.bfloat16
 MAX_HEAD_SIZE = 512
@@ -199,7 +199,9 @@ class Compiler:
         dump = listing_of(compiled, instructions=hopper)
         needs["spilled_bytes"] = int(re.search(r"STACK:(\d+)", dump)[1])
         needs["registers"] = int(re.search(r"REG:(\d+)", dump)[1])
-        return needs | ({"wgmma": "HGMMA" in dump, "undefined_reads": undefined_reads(dump)} if hopper else {})
+        if hopper:
+            needs |= {"wgmma": "HGMMA" in dump, "faults": undefined_reads(dump) + overwritten_operands(dump)}
+        return needs
 
 
 def main():

@@ -1,6 +1,7 @@
-"""Finds uniform registers that Hopper code reads before anything has written them, or that only another branch writes.
+"""Reads Hopper's machine code for compiler faults that give wrong results silently.
 
-ptxas 12.8 can build a matrix instruction's descriptor from such a register, which gives wrong results silently.
+ptxas 12.8 can build a matrix instruction's descriptor from a uniform register that nothing has written, or that only
+another branch writes. Triton 3.6 can let a loop's next step overwrite a register operand that is still being read.
 """
 
 import os
@@ -105,12 +106,50 @@ def _upper_words(before, guard, opcode, operands):
     return before - written | upper
 
 
-def stray_descriptors(listing):
-    """The products whose descriptor is not built on every path to them."""
-    instructions = [
+def _instructions(listing):
+    return [
         (int(address, 16), guard, opcode, [x.strip() for x in text.split(",")])
         for address, guard, opcode, text in re.findall(r"/\*([0-9a-f]{4,5})\*/\s+(@\S+ )?(\S+) ?(.*?);", listing)
     ]
+
+
+def _written(opcode, operands):
+    """The numbers of the ordinary registers that an instruction writes."""
+    place = int(opcode.startswith(("SHFL", "LOP3")) and bool(re.fullmatch(r"P\w", operands[0])))
+    if opcode.startswith("HGMMA") or not (first := re.fullmatch(r"R(\d+)", operands[place])):
+        return set()
+    wide = re.search(r"\.(64|128|WIDE)\b|^LDSM.*\.([24])$", opcode)
+    count = {"128": 4, "4": 4}.get(wide[1] or wide[2], 2) if wide else 1
+    return set(range(int(first[1]), int(first[1]) + count))
+
+
+def overwritten_operands(listing):
+    """The instructions that, on some path, write a register which a running product still reads."""
+    instructions = _instructions(listing)
+    successors, found = list(_successors(instructions)), set()
+    for start, (_, _, opcode, operands) in enumerate(instructions):
+        if not (opcode.startswith("HGMMA") and (first := re.match(r"R(\d+)", operands[1]))):
+            continue
+        read, seen = set(range(int(first[1]), int(first[1]) + 4)), set()
+        pending = [(start, 0)]  # an instruction, and the groups of products that were closed before it
+        while pending:
+            if (state := pending.pop()) in seen:
+                continue
+            seen.add(state)
+            (address, _, opcode, operands), closed = instructions[state[0]], state[1]
+            if opcode.startswith("WARPGROUP.DEPBAR") and closed > int(operands[1], 16):
+                continue
+            if read & _written(opcode, operands):
+                found.add(f"{address:x} {opcode} {', '.join(operands)}")
+                continue
+            closed += opcode.startswith("HGMMA") and operands[-1] == "gsb0"
+            pending += [(following, min(closed, 8)) for following in successors[state[0]]]
+    return sorted(found)
+
+
+def stray_descriptors(listing):
+    """The products whose descriptor is not built on every path to them."""
+    instructions = _instructions(listing)
     successors, known = list(_successors(instructions)), {}
     for entry in range(len(instructions)):  # a partition is entered through a table
         pending = [] if entry in known else [(entry, frozenset())]

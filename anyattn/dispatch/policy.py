@@ -88,7 +88,8 @@ def _is_narrow_model(traits: Traits) -> bool:
 def _has_few_queries(traits: Traits) -> bool:
     queries = traits.q_length * (traits.sequences if traits.layout == "dense" else 1)
     short = queries < 128 * traits.sequences and not traits.bias_grad  # for which the others take a pass more
-    return not _is_batch_blind(traits) and (short or queries * traits.heads < 2**14)
+    least = 2**14 if _size(traits) <= 256 else 2**11
+    return not _is_batch_blind(traits) and (short or queries * traits.heads < least)
 
 
 def _trains_wide_float32(traits: Traits) -> bool:

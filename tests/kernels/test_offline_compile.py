@@ -56,7 +56,7 @@ def test_the_kernels_build_and_fit(table, tmp_path):
         assert [one for one in own if one["shared"] > TARGETS[arch][1]] == []
         assert [one for one in own if (one["tensor_memory"] or 0) > TENSOR_MEMORY_COLUMNS] == []
         assert {(table, one["row"], one["case"]) for one in own} >= {key for key in CLASSES if key[0] == table}
-        assert [one for one in own if one.get("undefined_reads")] == []
+        assert [one for one in own if one.get("faults")] == []
         assert [one for one in own if one.get("registers", 255) <= 32 and one["spilled_bytes"] > 256] == []
         assert {one["kernel"] for one in own if one.get("asserts")} == (ASSERTING if arch[:2] == "sm" else set())
         assert all(one.get("fused", True) for one in own)

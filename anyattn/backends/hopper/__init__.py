@@ -15,8 +15,7 @@ from anyattn.core import settings
 from anyattn.core.call import Call, Traits
 
 _KERNELS = "anyattn.kernels.hopper"
-_MAX_HEAD_SIZE = 256
-_MAX_ALIBI_HEAD_SIZE = 128
+_MAX_HEAD_SIZE = 512
 _MAX_MASKED_PAIRS = 2**34
 _MAX_MASKED_LENGTH = 2**21
 _MAX_LEARNED_BIAS_HEAD_SIZE = 64
@@ -45,8 +44,6 @@ def _limits(traits: Traits) -> Iterator[str]:
         yield "the scale must be positive"
     if traits.bias_grad and size > _MAX_LEARNED_BIAS_HEAD_SIZE:
         yield f"with a learned bias, head size {size} is above {_MAX_LEARNED_BIAS_HEAD_SIZE}"
-    if traits.alibi_slopes and size > _MAX_ALIBI_HEAD_SIZE:
-        yield f"with ALiBi, head size {size} is above {_MAX_ALIBI_HEAD_SIZE}"
     if traits.ranges and max(traits.q_length, traits.k_length) > _MAX_MASKED_LENGTH:
         yield f"with ranges, up to {max(traits.q_length, traits.k_length)} tokens are above {_MAX_MASKED_LENGTH}"
     if traits.mask or traits.block_mask or (traits.bias and not traits.bias_grad):

@@ -29,6 +29,7 @@ class Config(NamedTuple):
     LEFT: bool = False  # the band is bounded on this side
     RIGHT: bool = False
     NARROW: bool = False  # a last block that is at most half full has code of its own
+    OWN_BIAS: bool = False  # see `short.biases.is_own`
 
 
 class Sizes(NamedTuple):

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from anyattn.core.call import Attended, Call, Gradients
 from anyattn.kernels import portable
-from anyattn.kernels.hopper import heuristics, launchers
+from anyattn.kernels.hopper import heuristics, launchers, materialized
 from anyattn.kernels.hopper.arguments import Sizes
+from anyattn.kernels.hopper.short import biases
 from anyattn.kernels.hopper.short import launchers as short
 from anyattn.kernels.plan import plan_of
 
@@ -16,6 +17,7 @@ _SHORT_FORWARD_KEYS, _SHORT_BACKWARD_KEYS = 2048, 1280  # with more, the larger 
 _GROUPED_KEYS = 512  # one short program takes all of a tile's heads, and with more keys it would end late
 _MOST_ORDERED_BIAS_KEYS = 512
 _SHORT_BAND = 256  # keys beside the diagonal, of which a block of queries meets at most four tiles
+_MATERIALIZED_MEAN = 512  # tokens in a packed sequence; shorter ones would leave most of each slab empty
 _OTHER_LENGTHS = 128, 2**14  # one on each side of every threshold
 
 
@@ -60,7 +62,11 @@ def _expects_short_sequences(call: Call, sizes: Sizes) -> bool:
 
 def _needs_many_parts(call: Call, sizes: Sizes) -> bool:
     """In a fixed order, every two sequences have their own parts of a bias's gradient, which grow with its area."""
-    return call.bias_grad and call.deterministic and sizes.k_len > _MOST_ORDERED_BIAS_KEYS
+    return call.bias_grad and not biases.is_own(call) and call.deterministic and sizes.k_len > _MOST_ORDERED_BIAS_KEYS
+
+
+def _fills_its_slabs(call: Call, sizes: Sizes) -> bool:
+    return call.packing is None or call.deterministic or sizes.k_len >= _MATERIALIZED_MEAN * sizes.sequences
 
 
 def _portable_forward(call: Call, sizes: Sizes) -> Attended:
@@ -72,12 +78,14 @@ def _portable_backward(call: Call, sizes: Sizes, *given: Any) -> Gradients:
 
 
 _FORWARD = (
+    _Row(materialized.forward, materialized.serves, _fills_its_slabs),
     _Row(short.forward, short.serves, _has_few_keys_forward),
     _Row(launchers.forward, launchers.serves, _fills_its_blocks),
     _Row(short.forward, short.serves),
     _Row(_portable_forward),
 )
 _BACKWARD = (
+    _Row(materialized.backward, materialized.serves, _fills_its_slabs),
     _Row(_portable_backward, wins=_needs_many_parts),
     _Row(short.windowed_backward, short.serves_any_length, _is_windowed),
     _Row(short.dense_backward, short.serves_dense, _has_few_keys_backward),
@@ -98,7 +106,7 @@ def _launch(table: tuple[_Row, ...], call: Call, *given: Any) -> Any:
     sizes, plan = heuristics.measure(call), plan_of(call.q)
     chosen = choose(sizes)
     if plan.rehearses:
-        for other in dict.fromkeys(choose(sizes._replace(k_len=length)) for length in _OTHER_LENGTHS):
+        for other in dict.fromkeys(choose(sizes._replace(sequences=1, k_len=length)) for length in _OTHER_LENGTHS):
             if other is not chosen:
                 plan.rehearse(other, call, sizes, *given)
     return chosen(call, sizes, *given)

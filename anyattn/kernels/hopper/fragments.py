@@ -1,7 +1,7 @@
 """Float32 sums of 64 by 64 in global memory, which a warpgroup reads and writes straight from its accumulator.
 
 A slot is 32 lines of 128 elements, in the order of the registers, so that a warp moves a whole line at once.
-A piece of 32 columns fills the first half.
+For pieces of 32 columns, slots are half as long.
 """
 
 from typing import Any
@@ -47,7 +47,7 @@ def _pointers(slots: gl.tensor, slot: gl.tensor, COLUMNS: gl.constexpr) -> gl.te
     element = gl.arange(0, LINE, gl.SliceLayout(0, _line_layout(COLUMNS)))[None, :]
     # With a thread's own offset in one address, its lines' are constants.
     own, constant = line // OWN * (OWN * LINE) + element, line % OWN * LINE
-    return slots + slot.to(gl.int64) * (LINES * LINE) + own + constant
+    return slots + slot.to(gl.int64) * (ROWS * COLUMNS) + own + constant
 
 
 @gluon.jit
@@ -71,6 +71,6 @@ def load(slots: gl.tensor, slot: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def forget(slots: gl.tensor, slot: gl.tensor) -> None:
+def forget(slots: gl.tensor, slot: gl.tensor, COLUMNS: gl.constexpr = ROWS) -> None:
     """By a single warp, once the sum has been read."""
-    primitives.discard(slots + slot.to(gl.int64) * (LINES * LINE) + 32 * gl.arange(0, 128, LANES))
+    primitives.discard(slots + slot.to(gl.int64) * (ROWS * COLUMNS) + 32 * gl.arange(0, 2 * COLUMNS, LANES))

@@ -21,28 +21,27 @@ from anyattn.kernels.hopper import (
     split_kv,
     wide_kernel,
 )
-from anyattn.kernels.hopper.arguments import ROWS, RUN, TILE, Sizes
+from anyattn.kernels.hopper.arguments import ROWS, TILE, Sizes
 from anyattn.kernels.hopper.ds_workspace import DsWorkspace
 from anyattn.kernels.hopper.options import Terms
 from anyattn.kernels.hopper.tma_copy import blocks_of, floats_of, statistics_of, strided
 from anyattn.kernels.launch import target
 from anyattn.kernels.plan import plan_of
-from anyattn.kernels.portable.arguments import Features, features, rows, scores, stats
+from anyattn.kernels.portable.arguments import Features, features, scores
 
 _ROWS, _TILE = ROWS.value, TILE.value
 _MOST_PACKED_HEADS = 16
 
 
 def serves(call: Call) -> bool:
-    is_wide = heuristics.padded_sizes(call)[0] > _TILE
-    return masks.can_scan(call) and call.dropout < 1 and (not is_wide or _wide_kernel_serves(call))
+    size = max(call.q.shape[-1], call.v.shape[-1])
+    return masks.can_scan(call) and call.dropout < 1 and (size <= _TILE or (size <= 256 and _shares_lists(call)))
 
 
-def _wide_kernel_serves(call: Call) -> bool:
-    """It has no ALiBi, and a tile of keys walks one list for all of its group's heads."""
+def _shares_lists(call: Call) -> bool:
+    """In the wide kernel, a tile of keys walks one list for all of its group's heads."""
     planes = call.bias if call.block_mask is None else call.block_mask.grid
-    lists_differ = planes is not None and scores(planes).HEADED and call.q.shape[2] > call.k.shape[2]
-    return call.alibi_slopes is None and not lists_differ
+    return planes is None or not scores(planes).HEADED or call.q.shape[2] == call.k.shape[2]
 
 
 def forward(call: Call, sizes: Sizes) -> Attended:
@@ -96,35 +95,8 @@ class _Backward(NamedTuple):
     scanned: masks.Scanned
 
     def preprocess(self, sizes: Sizes, block: int, counters: int) -> tuple[Tensor, Tensor, Any]:
-        """The queries' statistics, that many zeros, and the sinks' gradient."""
-        call, tiles = self.call, tile_list(self.call, "q", block)
-        runs = heuristics.slots(call, sizes, sizes.q_len, RUN.value) * sizes.heads
-        statistics = call.q.new_empty((max(1, runs), 4 if call.dropout else 2, RUN.value), dtype=torch.float32)
-        zeros = call.q.new_empty(counters, dtype=torch.int32)
-        sinks = None if call.sinks is None else call.sinks.contiguous()
-        sink_parts: Any = None if sinks is None else statistics.new_empty((tiles.size, sizes.heads))
-        plan_of(call.q).launch(
-            preprocess.preprocess,
-            (tiles.size * sizes.heads,),
-            out=rows(self.attended.out),
-            grad_out=rows(self.grad_out),
-            grad_q=rows(self.grads[0]),
-            lse=stats(self.attended.lse),
-            grad_lse=None if self.grad_lse is None else stats(self.grad_lse),
-            noise=self.terms.noise,
-            sinks=sinks,
-            sink_parts=sink_parts,
-            gains=None if sinks is None else self.terms.gains,
-            statistics=statistics,
-            counters=zeros,
-            table=tiles.table,
-            key_lists=self.scanned.key_lists,
-            sizes=sizes,
-            counter_count=counters,
-            M=block,
-            num_warps=8,
-        )
-        return statistics, zeros, None if sinks is None else plan_of(sinks).summed(sink_parts, 0, like=sinks)
+        given = self.attended, self.grad_out, self.grad_lse, self.grads[0], self.terms
+        return preprocess.launch(self.call, sizes, *given, block, counters, self.scanned.key_lists)
 
     def of_key_heads(self, first: int, count: int) -> "_Backward":
         """Its inputs and gradients for only these."""

@@ -1,16 +1,64 @@
 """The pass before the backward: each query's LSE, `delta = out . grad_out` and dropout noise, laid out for TMA."""
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from anyattn.kernels.common.tiles import work
-from anyattn.kernels.hopper import masks, options, scheduler
+from anyattn.core.call import Attended, Call
+from anyattn.kernels.common.tiles import tile_list, work
+from anyattn.kernels.hopper import heuristics, masks, options, scheduler
 from anyattn.kernels.hopper.arguments import RUN, TILE, Sizes
+from anyattn.kernels.plan import plan_of
 from anyattn.kernels.portable import memory, scores
-from anyattn.kernels.portable.arguments import BlockLists, Dropout, Rows, Stats
+from anyattn.kernels.portable.arguments import BlockLists, Dropout, Rows, Stats, rows, stats
 from anyattn.kernels.portable.scores import INFINITY
 
 LSE, DELTA, NOISE = (tl.constexpr(plane) for plane in range(3))
+
+
+def launch(
+    call: Call,
+    sizes: Sizes,
+    attended: Attended,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    grad_q: Tensor,
+    terms: options.Terms,
+    block: int,
+    counters: int = 1,
+    key_lists: BlockLists | None = None,
+) -> tuple[Tensor, Tensor, Any]:
+    """The queries' statistics, that many zeros, and the sinks' gradient."""
+    tiles, runs = tile_list(call, "q", block), heuristics.slots(call, sizes, sizes.q_len, RUN.value) * sizes.heads
+    statistics = call.q.new_empty((max(1, runs), 2 if terms.noise is None else 4, RUN.value), dtype=torch.float32)
+    zeros = call.q.new_empty(counters, dtype=torch.int32)
+    sinks = None if call.sinks is None else call.sinks.contiguous()
+    sink_parts: Any = None if sinks is None else statistics.new_empty((tiles.size, sizes.heads))
+    plan_of(call.q).launch(
+        preprocess,
+        (tiles.size * sizes.heads,),
+        out=rows(attended.out),
+        grad_out=rows(grad_out),
+        grad_q=rows(grad_q),
+        lse=stats(attended.lse),
+        grad_lse=None if grad_lse is None else stats(grad_lse),
+        noise=terms.noise,
+        sinks=sinks,
+        sink_parts=sink_parts,
+        gains=None if sinks is None else terms.gains,
+        statistics=statistics,
+        counters=zeros,
+        table=tiles.table,
+        key_lists=key_lists,
+        sizes=sizes,
+        counter_count=counters,
+        M=block,
+        num_warps=8,
+    )
+    return statistics, zeros, None if sinks is None else plan_of(sinks).summed(sink_parts, 0, like=sinks)
 
 
 @triton.jit

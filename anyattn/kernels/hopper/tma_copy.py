@@ -40,18 +40,14 @@ def _descriptor(x: Tensor, shape: Any, strides: Any, box: list[int], layout: Any
 
 def blocks_of(x: Tensor, tokens: int, columns: int, heads: int = 1) -> TensorDescriptor:
     """x: `[B, S, H, D]` or `[T, H, D]`, with aligned rows. A block of one head has its head axis before its tokens."""
-    (shape, strides), box = descriptors.axes(x), [tokens, heads, columns]
-    if heads == 1:
-        for listed in (shape, strides, box):
-            listed[-3], listed[-2] = listed[-2], listed[-3]
+    shape, strides = descriptors.axes(x, heads_first=heads == 1)
+    box = [1, tokens, columns] if heads == 1 else [tokens, heads, columns]
     return _descriptor(x, shape, strides, [1] * (len(shape) - 3) + box, _layout(128, 16, len(shape)))
 
 
 def statistics_of(x: Tensor, queries: int) -> TensorDescriptor:
     """x: `[runs, planes, RUN]`. A block is so many queries' LSEs, and then each other plane of theirs."""
-    shape, strides = descriptors.axes(x)
-    for listed in (shape, strides):
-        listed[-3], listed[-2] = listed[-2], listed[-3]
+    shape, strides = descriptors.axes(x, heads_first=True)
     return _descriptor(x, shape, strides, [1, 1, x.shape[1], queries // RUN.value, RUN.value], _layout(0, 32, 5))
 
 

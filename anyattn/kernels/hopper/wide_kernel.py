@@ -216,8 +216,9 @@ def _weights(
         words = wgmma.load_bits(blocks.bits, word, 0, 0, 1, ROWS)
     else:
         words = None
+    alibi = None if given.terms.slopes is None else (options.load_slopes(given.terms.slopes, at.sequence, at.head), gap)
     return weights.recompute(
-        x, row_lse, None, (), given.terms.gains, at, edges, blocks, words, partial, given.scales, spec, DTYPE
+        x, row_lse, alibi, (), given.terms.gains, at, edges, blocks, words, partial, given.scales, spec, DTYPE
     )
 
 

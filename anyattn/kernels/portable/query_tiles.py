@@ -33,6 +33,27 @@ def _query_tile(table: tl.tensor, scalars: Scalars, config: Config) -> Work:
 
 
 @triton.jit
+def finish_softmax(
+    row_max: tl.tensor, row_sum: tl.tensor, factor: tl.tensor, sinks: tl.tensor, head: tl.tensor, features: Features
+) -> tl.tuple:
+    """What the rows' outputs are multiplied by, their LSE, and what rounding took from that, in base 2.
+
+    Of the splits along the grid's second axis, only the first has the sink.
+    """
+    row_max = tl.where(row_sum == 0, LOWEST, scores.rounded(tl.where(row_sum == 0, 0.0, row_max), factor))
+    scale = scores.kept_scale(features)
+    if sinks is not None:
+        sink = tl.where(tl.program_id(1) == 0, tl.load(sinks + head).to(tl.float32), -INFINITY)
+        with_sink = tl.maximum(row_max, sink)
+        faded = scores.exp(row_max - with_sink)
+        row_max, row_sum, scale = with_sink, row_sum * faded + scores.exp(sink - with_sink), scale * faded
+    empty = row_sum == 0
+    row_sum = tl.where(empty, 1.0, row_sum)
+    row_lse = row_max + tl.log2(row_sum) * (1.0 / LOG2E)
+    return scale / row_sum, tl.where(empty, -INFINITY, row_lse), (row_lse - row_max) * LOG2E - tl.log2(row_sum)
+
+
+@triton.jit
 def forward(
     q: Rows,
     k: Rows,
@@ -83,17 +104,8 @@ def forward(
                 weights = scores.dropped(weights, scores.is_kept(at, features.dropout), features.dropout)
             values = walk.load_keys(v, v_descriptor, seen, kv_head, tile, features, loop)
             total = memory.add_matmul(memory.scaled(total, rescale[:, None]), weights, values, config.PRECISION)
-    row_max = tl.where(row_sum == 0, LOWEST, scores.rounded(tl.where(row_sum == 0, 0.0, row_max), factor))
-    gain = scores.kept_scale(features)
-    if sinks is not None:
-        sink = tl.where(tl.program_id(1) == 0, tl.load(sinks + head).to(tl.float32), -INFINITY)
-        with_sink = tl.maximum(row_max, sink)
-        faded = scores.exp(row_max - with_sink)
-        row_max, row_sum, gain = with_sink, row_sum * faded + scores.exp(sink - with_sink), gain * faded
-    empty = row_sum == 0
-    row_sum = tl.where(empty, 1.0, row_sum)
-    memory.store_split(out, partial_out, split_size, total, (gain / row_sum)[:, None], tokens, head)
-    row_lse = tl.where(empty, -INFINITY, row_max + tl.log2(row_sum) * (1.0 / LOG2E))
+    scale, row_lse, _ = finish_softmax(row_max, row_sum, factor, sinks, head, features)
+    memory.store_split(out, partial_out, split_size, total, scale[:, None], tokens, head)
     tl.store(memory.stats_at(lse, tokens, head) + tl.program_id(1) * split_size, row_lse, tokens.exists)
 
 

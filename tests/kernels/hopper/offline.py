@@ -19,7 +19,7 @@ from anyattn.kernels import launch
 from anyattn.kernels.hopper.primitives import FIRST_FREE_BARRIER
 from anyattn.kernels.plan import Plan
 from tests.offline import Driver, meta
-from tests.sass import listing_of, stray_descriptors, undefined_reads
+from tests.sass import listing_of, overwritten_operands, stray_descriptors, undefined_reads
 
 SHARED_BYTES, RESERVED_BYTES = 228 * 1024, 1024  # of an SM, and of each program on it
 MOST_SPILLED_BYTES = 256
@@ -31,6 +31,15 @@ CASES = [
     ((2, 4096), 64, 64, torch.float16, {}),
     ((2, 512), 64, 64, torch.bfloat16, {"mask": meta(2, 1, 1, 512, dtype=torch.bool), "dropout": 0.1, "bias": BIAS}),
     ((2, 1), 64, 64, torch.float16, {"bias": meta(1, 8, 1, 1).requires_grad_()}),
+    (
+        (2, 512),
+        64,
+        64,
+        torch.bfloat16,
+        {"causal": False, "dropout": 0.1, "bias": meta(2, 8, 512, 512).requires_grad_()},
+    ),
+    ((2, 512), 512, 512, torch.bfloat16, {}),
+    ((2048,), 320, 320, torch.float16, {"packing": aa.Packing(OFFSETS[:2]), "dropout": 0.1}),
     ((2, 200), 64, 64, torch.float16, {"causal": False}),  # the most branches in a step
     ((999,), 64, 64, torch.bfloat16, {"packing": aa.Packing(OFFSETS), "window": (127, 0), "sinks": meta(8)}),
     ((1, 2304), 128, 128, torch.bfloat16, {"causal": False}),  # the last wave is cut
@@ -56,6 +65,17 @@ def faults(kernel):
         yield f"needs {kernel.metadata.shared} bytes of shared memory"
     yield from (f"reads an undefined register at {read}" for read in undefined_reads(listing))
     yield from (f"has no descriptor on some path to {product}" for product in stray_descriptors(listing))
+    yield from (f"overwrites a running product's operand at {write}" for write in overwritten_operands(listing))
+    if "warp_specialize" in kernel.asm["ttgir"]:
+        yield from barrier_faults(kernel)
+    if self_check.has_run_on_hardware():  # the releases that it is tuned for
+        if (spilled := int(re.search(r"STACK:(\d+)", listing)[1])) > MOST_SPILLED_BYTES:
+            yield f"spills {spilled} bytes"
+        if listing.count("WARPGROUP.DEPBAR") != kernel.asm["ptx"].count("wgmma.wait_group"):
+            yield "has waits that ptxas added, so its matmuls do not overlap"
+
+
+def barrier_faults(kernel):
     specialized = re.search(r"warp_specialize.*?partition0", kernel.asm["ttgir"], re.DOTALL)[0]
     used = set(re.findall(r"%[\w#]+", specialized))  # given to the other partitions, or named by the first
     used |= {
@@ -67,11 +87,6 @@ def faults(kernel):
     numbers = re.findall(r"^\s*(?:bar|barrier)\.sync\s+(\d+)", kernel.asm["ptx"], re.MULTILINE)
     if max(map(int, numbers)) >= FIRST_FREE_BARRIER.value:
         yield "has one of its numbered barriers taken by the compiler"
-    if self_check.has_run_on_hardware():  # the releases that it is tuned for
-        if (spilled := int(re.search(r"STACK:(\d+)", listing)[1])) > MOST_SPILLED_BYTES:
-            yield f"spills {spilled} bytes"
-        if listing.count("WARPGROUP.DEPBAR") != kernel.asm["ptx"].count("wgmma.wait_group"):
-            yield "has waits that ptxas added, so its matmuls do not overlap"
 
 
 def main():
@@ -80,7 +95,7 @@ def main():
 
     def inspect(variant):
         compiled = compile_kernel(variant)
-        if type(variant.kernel).__name__.startswith("Gluon"):
+        if type(variant.kernel).__name__.startswith("Gluon") or "materialized" in variant.kernel.fn.__module__:
             found.extend(
                 f"{compiled.name} {variant.examples[-1]} {variant.constants} {fault}" for fault in faults(compiled)
             )

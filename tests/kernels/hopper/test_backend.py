@@ -69,9 +69,8 @@ def traits(tokens, size=128, **options):
     "size, options, reason",
     [
         (100, {}, "multiples of 8"),
-        (512, {}, "up to 256"),
+        (520, {}, "up to 512"),
         (128, {"scale": -1.0}, "positive"),
-        (256, {"alibi_slopes": torch.empty(16, device="meta")}, "with ALiBi"),
         (128, {"bias": torch.empty(8, 8, device="meta", requires_grad=True)}, "with a learned bias"),
     ],
 )

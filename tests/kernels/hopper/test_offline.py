@@ -20,7 +20,10 @@ def test_the_kernels_build_and_are_sound():
     done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     built = {line.split()[-1] for line in done.stdout.splitlines()}
-    assert built == {"attention_forward", "attention_backward", "wide_backward", "short_forward", "short_backward"}
+    assert built == {
+        *("attention_forward", "attention_backward", "wide_backward", "short_forward", "short_backward"),
+        *("write_logits", "write_weights", "sum_values", "write_score_gradients", "sum_gradients"),
+    }
 
 
 def test_a_descriptor_that_only_the_other_branch_builds_is_found():
@@ -47,3 +50,17 @@ def test_a_copy_of_an_undefined_register_is_found_unless_it_is_overwritten():
     """
     assert sass.undefined_reads(listing.format("UMOV UR7, 0x40000040 ;")) == []
     assert sass.undefined_reads(listing.format("NOP ;")) == ["0010 UMOV UR7, UR45"]
+
+
+@pytest.mark.parametrize("running, overwritten", [(0, []), (1, ["10"]), (2, ["0", "10"])])
+def test_a_loop_that_overwrites_a_running_products_operand_is_found(running, overwritten):
+    listing = f"""
+        /*0000*/  LDS.128 R8, [R2] ;
+        /*0010*/  LDS.64 R14, [R2+0x800] ;
+        /*0020*/  HGMMA.64x32x16.F32.BF16 R24, R8, gdesc[UR4], R24, gsb0 ;
+        /*0030*/  HGMMA.64x32x16.F32.BF16 R24, R12, gdesc[UR4], R24, gsb0 ;
+        /*0040*/  WARPGROUP.DEPBAR.LE gsb0, 0x{running} ;
+        /*0050*/  @P0 BRA 0x0 ;
+        /*0060*/  EXIT ;
+    """
+    assert [found.split()[0] for found in sass.overwritten_operands(listing)] == overwritten

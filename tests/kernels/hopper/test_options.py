@@ -27,15 +27,25 @@ def slopes(*shape):
     return torch.rand(shape, device=DEVICE) / 8
 
 
-@pytest.mark.parametrize("size, options", [(128, {"causal": True}), (64, {"window": (250, 30), "softcap": 3.0})])
-def test_alibi_in_a_packed_call(size, options):
-    tensors = inputs(DEVICE, (450,), (500,), heads=4, kv_heads=1, size=size)
+@pytest.mark.parametrize(
+    "sizes, options",
+    [
+        ((128, 128), {"causal": True}),
+        ((64, 64), {"window": (250, 30), "softcap": 3.0}),
+        ((256, 256), {"causal": True}),
+        ((192, 128), {"window": (250, 30), "deterministic": True}),
+    ],
+    ids=str,
+)
+def test_alibi_in_a_packed_call(sizes, options):
+    tensors = inputs(DEVICE, (450,), (500,), heads=4, kv_heads=1, size=sizes[0], value_size=sizes[1])
     options = options | {"alibi_slopes": slopes(3, 4), "sinks": torch.randn(4, device=DEVICE)}
     check("hopper", *tensors, lengths=[300, 0, 140], kv_lengths=[400, 5, 70], **options)
 
 
-def test_negative_slopes_give_nothing_to_queries_past_the_end():
-    check("hopper", *inputs(DEVICE, (2, 5), (2, 70), heads=2, size=80), alibi_slopes=-4 * slopes(2) - 0.5)
+@pytest.mark.parametrize("size", [80, 160])
+def test_negative_slopes_give_nothing_to_queries_past_the_end(size):
+    check("hopper", *inputs(DEVICE, (2, 5), (2, 70), heads=2, size=size), alibi_slopes=-4 * slopes(2) - 0.5)
 
 
 def padding(hidden, keys, heads=1):

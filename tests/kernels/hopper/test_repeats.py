@@ -30,6 +30,7 @@ def test_deterministic_gradients_do_not_depend_on_timing():
         ("padded", 64),
         ("biased", 64),
         ("dense", 256),
+        ("dense", 512),
     ],
 )
 def test_a_thousand_repeats(kind, size):

@@ -83,6 +83,19 @@ def test_a_learned_bias_and_dropout_at_any_length(monkeypatch, bias_gradients):
     assert bias_gradients.called
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_learned_bias_for_each_batch_row(bias_gradients, seed):
+    draw = random.Random(seed)
+    queries, keys = draw.choice([49, 64, 150]), draw.choice([49, 128, 201])
+    tensors = inputs(DEVICE, (3, queries), (3, keys), heads=2, kv_heads=1 + seed % 2, size=32 if seed == 1 else 64)
+    mask = torch.arange(keys, device=DEVICE) < torch.tensor([keys, 20, 0], device=DEVICE).view(3, 1, 1, 1)
+    options = [{}, {"dropout": 0.2}, random_band(draw) | {"causal": True}, {"mask": mask}, {"lse_grad": True}][seed]
+    bias = torch.randn(3, 2, queries, keys).to(tensors[0])
+    bias[1, ..., keys // 3 :] = -torch.inf
+    matches_the_reference([*tensors, bias], **options)
+    assert bias_gradients.called
+
+
 def test_long_padding_with_dropout():
     key = torch.arange(2300, device=DEVICE)
     mask = (key > 1900) & (key < 2200)
@@ -111,7 +124,7 @@ def test_a_learned_bias_in_float16(bias_gradients):
     assert bias_gradients.called
 
 
-@pytest.mark.parametrize("shape, dtype", [((2, 2, 70, 90), None), ((1, 2, 1, 90), None), ((70, 90), torch.float32)])
+@pytest.mark.parametrize("shape, dtype", [((2, 1, 70, 90), None), ((1, 2, 1, 90), None), ((70, 90), torch.float32)])
 def test_other_learned_biases_run_on_the_portable_kernels(bias_gradients, shape, dtype):
     bias = torch.randn(shape).to(DEVICE, dtype or harness.HALF).requires_grad_()
     check("hopper", *inputs(DEVICE, (2, 70), (2, 90), heads=2), bias=bias)

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from anyattn.kernels.hopper import fragments, primitives, tma_copy
-from anyattn.kernels.hopper.arguments import ROWS
+from anyattn.kernels.hopper.arguments import ROWS, Config
 from anyattn.kernels.hopper.pipeline import paired, signal, stage, wait
 from anyattn.kernels.hopper.short import keys
 from anyattn.kernels.hopper.short.backward_shared import AWAITED, STEPPED, WARPGROUP_AND_WRITER, Shared, Step, next_step
@@ -83,7 +83,7 @@ def preprocess(
 
 
 @gluon.jit
-def write(grad_q: tma.tensor_descriptor, slots: gl.tensor, counters: gl.tensor, shared: Shared) -> None:
+def write(grad_q: tma.tensor_descriptor, slots: gl.tensor, counters: gl.tensor, shared: Shared, spec: Config) -> None:
     """Waits for each step's turn, and then passes it on, or stores the finished dq."""
     n, piece, storing = gl.to_tensor(0), shared.grad_scores.index(1), gl.to_tensor(False)
     step = next_step(shared, n)
@@ -102,7 +102,7 @@ def write(grad_q: tma.tensor_descriptor, slots: gl.tensor, counters: gl.tensor, 
         if storing:
             tma_copy.store(grad_q, keys.coords(grad_q, step, 0, 0), 0, piece)
             if step.turn > 0:
-                fragments.forget(slots, step.slot)
+                fragments.forget(slots, step.slot, spec.HEAD_WIDTH)
         else:
             signal(shared.sent, n)
             primitives.count_when_written(counters + step.slot)

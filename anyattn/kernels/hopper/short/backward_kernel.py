@@ -198,7 +198,7 @@ def short_backward(
             (_consume, (grads, slots, padding, given, shared, spec)),
             (backward_producer.produce, (blocks, table, counters, padding, noise, sizes, splits, learned, shared)),
             (backward_helpers.preprocess, (lse, grad_lse, deltas, sinks, sink_parts, gains, noise, shared)),
-            (backward_helpers.write, (grad_q, slots, counters + 1, shared)),
+            (backward_helpers.write, (grad_q, slots, counters + 1, shared, spec)),
         ],
         [1, 2, 1],
         [24, 24, 24],

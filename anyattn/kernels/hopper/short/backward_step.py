@@ -159,9 +159,11 @@ def run_step(
         weights = gl.exp2(_masked(exponent, tags, at.gap + half * ROWS, at.flags & HOLES != 0, noise, sizes, spec))
         kept, grad_scores = _through_softmax(weights, grad_weights, tags, shared, n, noise)
         if given.learned is not None:
-            biases.send(
-                given.learned, *_bias_coords(sizes, Step(*pipeline.read_message(shared.steps, n)), half), grad_scores
-            )
+            queries, key = _bias_coords(sizes, Step(*pipeline.read_message(shared.steps, n)), half)
+            if spec.OWN_BIAS:
+                biases.store(given.learned, sizes, queries, key, grad_scores * scales.kept)
+            else:
+                biases.send(given.learned, queries, key, grad_scores)
         grad_scores = (grad_scores * (1.0 - x * x) if spec.SOFTCAP else grad_scores).to(q.dtype)
         kept, passed = (
             wgmma.operand(kept, q.dtype, spec.VALUE_WIDTH),

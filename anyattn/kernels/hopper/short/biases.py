@@ -1,7 +1,8 @@
-"""A bias for each pair, fixed or learned, and the gradient of one that a batch shares, in blocks of 64 by 64.
+"""A bias for each pair, fixed or learned, and its gradient, in blocks of 64 by 64.
 
 A program has room for one block, and its warpgroup requests the next as soon as it has read one. In the backward it
-adds each block's gradient to a float32 part in global memory. A last pass adds up the parts.
+adds each block's gradient to a float32 part in global memory, and a last pass adds up the parts. If nothing shares the
+bias, it writes the gradient itself.
 """
 
 import math
@@ -17,6 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from anyattn.core.alignment import with_aligned_rows
 from anyattn.core.call import Call
+from anyattn.core.dropout import kept_scale
 from anyattn.kernels.hopper import fragments, pipeline, scheduler, tma_copy, wgmma
 from anyattn.kernels.hopper.arguments import ROWS, Sizes
 from anyattn.kernels.hopper.fragments import LINE, LINES
@@ -36,9 +38,9 @@ class Inbox(NamedTuple):
 
 
 class Learned(NamedTuple):
-    """What the backward is given. Strides count blocks."""
+    """What the backward is given. Strides count blocks; for a bias that `is_own`, elements of the gradient."""
 
-    parts: Tensor  # [groups of sequences, H, blocks of queries, blocks of keys, 64 * 64]
+    parts: Tensor  # [groups of sequences, H, blocks of queries, blocks of keys, 64 * 64], or that gradient
     group_stride: Any
     head_stride: Any
     row_stride: Any
@@ -47,10 +49,15 @@ class Learned(NamedTuple):
     by_head: Any  # a head's sequences go one after another, so that its parts stay in L2
 
 
+def is_own(call: Call) -> bool:
+    """Whether each of several batch rows has a learned bias for each head, as when a mask has been added to one."""
+    return call.bias is not None and call.bias_grad and call.bias.shape[0] > 1 and call.bias.shape[1] == call.q.shape[2]
+
+
 def fits(call: Call, bias: Tensor) -> bool:
     whole = bias.shape[2:] == (call.q.shape[1], call.k.shape[1])
     # A fixed bias that every head shares is likely to be a mask, whose hidden blocks the long kernels skip.
-    suits = bias.shape[0] == 1 if call.bias_grad else scores(bias).HEADED and scores(bias).ROWS > 0
+    suits = bias.shape[0] == 1 or is_own(call) if call.bias_grad else scores(bias).HEADED and scores(bias).ROWS > 0
     return suits and whole and bias.element_size() == 2 and call.softcap is None
 
 
@@ -63,6 +70,10 @@ def blocks_of(bias: Tensor) -> Any:
 
 
 def prepare(call: Call, sizes: Sizes) -> Learned:
+    if call.bias is not None and is_own(call):
+        skips = call.mask is not None or call.left is not None or call.right is not None
+        grad = (call.bias.new_zeros if skips else call.bias.new_empty)(call.bias.shape)
+        return Learned(grad, grad.stride(0), grad.stride(1), grad.stride(2), 0, 0, 0)
     blocks = sizes.heads, cdiv(sizes.q_len, ROWS.value), cdiv(sizes.k_len, ROWS.value)
     if call.deterministic:  # the order in which two sequences add changes nothing
         groups, grouping = cdiv(sizes.sequences, 2), (1, -1)
@@ -74,7 +85,9 @@ def prepare(call: Call, sizes: Sizes) -> Learned:
     return Learned._make((parts, *(stride // _AREA.value for stride in parts.stride()[:3]), *grouping, by_head))
 
 
-def gradient(bias: Tensor, sizes: Sizes, learned: Learned, factor: float) -> Tensor:
+def gradient(call: Call, bias: Tensor, sizes: Sizes, learned: Learned) -> Tensor:
+    if is_own(call):
+        return learned.parts
     grad, (groups, heads, rows, keys, _) = bias.new_empty(bias.shape), learned.parts.shape
     plan_of(grad).launch(
         _add_up,
@@ -84,7 +97,7 @@ def gradient(bias: Tensor, sizes: Sizes, learned: Learned, factor: float) -> Ten
         groups=groups,
         heads=heads // bias.shape[1],
         sizes=sizes,
-        factor=factor,
+        factor=kept_scale(call.dropout),
     )
     return grad
 
@@ -118,6 +131,18 @@ def _part(x: Learned, group: tl.tensor, head: tl.tensor, row: tl.tensor, key: tl
 def send(x: Learned, at: Coords, key: gl.tensor, grad: gl.tensor) -> None:
     group = at.outer >> x.group_shift.to(gl.int32) & x.group_mask.to(gl.int32)
     fragments.add(x.parts, _part(x, group, at.head, at.token, key), grad)
+
+
+@gluon.jit
+def store(x: Learned, sizes: Sizes, at: Coords, key: gl.tensor, grad: gl.tensor) -> None:
+    """`grad` is `[keys, queries]`."""
+    keys, rows = wgmma.row_index(ROWS)[:, None], wgmma.column_index(ROWS)[None, :]
+    first = x.parts + (at.outer * x.group_stride + at.head * x.head_stride + at.token * x.row_stride + key)
+    stride = x.row_stride.to(gl.int32) + pipeline.opaque_zero(key, 0)
+    # With a lane's own offset in one address and one bound, its queries' are the same for every lane.
+    lane, constant = rows & 6, rows & ~6
+    left = gl.where(keys < sizes.k_len.to(gl.int32) - key, sizes.q_len.to(gl.int32) - at.token - lane, 0)
+    gl.store(first + (lane * stride + keys) + constant * stride, grad, constant < left)
 
 
 @triton.jit

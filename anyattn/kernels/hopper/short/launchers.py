@@ -167,7 +167,8 @@ def _backward(
     sizes = sizes._replace(work_count=tiles.size * sizes.kv_heads, units=sizes.kv_heads)
     grads = [empty_output(q, q.shape[-1]), _key_gradient(call.k, splits), _key_gradient(call.v, splits)]
     slots = sizes.head_slots * sizes.heads if (limit or sizes.k_len) > _TILE else 0
-    dq_sums = q.new_empty((max(slots, 1), _ROWS, _ROWS), dtype=torch.float32)
+    spec = _config(call, 1, backward=True)._replace(OWN_BIAS=biases.is_own(call))
+    dq_sums = q.new_empty((max(slots, 1), _ROWS, spec.HEAD_WIDTH), dtype=torch.float32)
     # Each starts on 16 bytes, so that no size compiles another kernel.
     blocks = heuristics.slots(call, sizes, sizes.q_len, _ROWS) * (call.sinks is not None)
     lengths = slots * _ROWS + 4, cdiv(blocks * sizes.heads, 2) * 4, 1 + slots
@@ -201,7 +202,7 @@ def _backward(
         sizes=sizes,
         splits=splits if splits > 1 else None,
         scales=heuristics.scales(call),
-        spec=_config(call, 1, backward=True),
+        spec=spec,
         maxnreg=_registers(_BACKWARD_PROGRAMS),
     )
     if splits > 1:
@@ -212,5 +213,5 @@ def _backward(
         by_head = by_block.data[: 2 * blocks * sizes.heads].view((sizes.heads, 2 * blocks))
         grad_sinks = plan_of(q).summed(by_head, 1, like=call.sinks)
     if bias is not None and learned is not None:
-        grad_bias = biases.gradient(bias, sizes, learned, noise.scale if noise else 1.0)
+        grad_bias = biases.gradient(call, bias, sizes, learned)
     return Gradients(grads[0], grads[1], grads[2], grad_bias, grad_sinks)
