@@ -71,6 +71,6 @@ def load(slots: gl.tensor, slot: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def forget(slots: gl.tensor, slot: gl.tensor, COLUMNS: gl.constexpr = ROWS) -> None:
+def forget(slots: gl.tensor, slot: gl.tensor, COLUMNS: gl.constexpr) -> None:
     """By a single warp, once the sum has been read."""
     primitives.discard(slots + slot.to(gl.int64) * (ROWS * COLUMNS) + 32 * gl.arange(0, 2 * COLUMNS, LANES))

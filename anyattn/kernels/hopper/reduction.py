@@ -148,5 +148,5 @@ def write(
                 at = Coords(outer, token if SIDE_BY_SIDE else token + HALF * ROWS, head)
                 tma_copy.store(grad_q, at, HALF * ROWS if SIDE_BY_SIDE else 0, _narrow(staging, grad_q.dtype))
             if spent is not None and action == FINISH:
-                fragments.forget(spent, slot)
+                fragments.forget(spent, slot, ROWS)
         m, uncounted = m + 1, gl.where(counted != 0, slot, -1)
