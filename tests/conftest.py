@@ -43,8 +43,12 @@ if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("trito
     _patch_the_language_once_a_launch()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-build", action="store_true", help="compile every case for every GPU, and not a sample")
+
+
 def pytest_collection_modifyitems(items):
-    """The offline builds take minutes each. Started last, one would leave the other workers idle."""
+    """The offline builds are the longest tests. Started last, one would leave the other workers idle."""
     items.sort(key=lambda item: not item.name.startswith("test_the_kernels_build"))
 
 

@@ -34,12 +34,15 @@ HOSTILE = {"TRITON_DEBUG": "1", "TRITON_DEFAULT_FP_FUSION": "0"}
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it takes minutes, and a GPU adds nothing to it")
 @pytest.mark.parametrize("table", TABLES)
-def test_the_kernels_build_and_fit(table, tmp_path):
+def test_the_kernels_build_and_fit(table, tmp_path, pytestconfig):
     # sm86 has sm89's table, shared memory and instructions, and the oldest and newest Triton build for it.
     targets = [arch for arch, (name, _) in TARGETS.items() if name == table and arch != "sm86"]
+    rows = set(TABLES[table])
+    if not pytestconfig.getoption("every_build"):
+        targets, rows = targets[:1], {128}
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = subprocess.run(
-        [sys.executable, "-m", "tests.offline", *targets],
+        [sys.executable, "-m", "tests.offline", *targets, "--rows", *map(str, rows)],
         env=environment | HOSTILE | {"TRITON_CACHE_DIR": str(tmp_path)},
         cwd=Path(__file__).parents[2],
         capture_output=True,
@@ -52,10 +55,11 @@ def test_the_kernels_build_and_fit(table, tmp_path):
         built = {one["kernel"] for one in own if "spilled_bytes" in one}
         assert built >= BUILT | (AFTER_ASSERTS if arch[:2] == "sm" else set())
         for name in ("forward", "query_gradient", "key_gradients", "bias_gradient"):
-            assert {one["row"] for one in own if one["kernel"] == name and one["shared"] > 0} >= TABLES[table].keys()
+            assert {one["row"] for one in own if one["kernel"] == name and one["shared"] > 0} >= rows
         assert [one for one in own if one["shared"] > TARGETS[arch][1]] == []
         assert [one for one in own if (one["tensor_memory"] or 0) > TENSOR_MEMORY_COLUMNS] == []
-        assert {(table, one["row"], one["case"]) for one in own} >= {key for key in CLASSES if key[0] == table}
+        classes = {(row, case) for family, row, case in CLASSES if family == table and row in rows}
+        assert {(one["row"], one["case"]) for one in own} >= classes
         assert [one for one in own if one.get("faults")] == []
         assert [one for one in own if one.get("registers", 255) <= 32 and one["spilled_bytes"] > 256] == []
         assert {one["kernel"] for one in own if one.get("asserts")} == (ASSERTING if arch[:2] == "sm" else set())

@@ -6,6 +6,7 @@ It needs a process of its own, without TRITON_INTERPRET, and takes whichever Tri
 """
 
 import re
+import sys
 
 import torch
 import triton
@@ -24,21 +25,20 @@ from tests.sass import listing_of, overwritten_operands, stray_descriptors, unde
 SHARED_BYTES, RESERVED_BYTES = 228 * 1024, 1024  # of an SM, and of each program on it
 MOST_SPILLED_BYTES = 256
 OFFSETS, BIAS = meta(4, dtype=torch.int32), meta(1, 8, 512, 512).requires_grad_()
+OWN_BIAS = meta(2, 8, 512, 512).requires_grad_()
 TREE = aa.Packing(OFFSETS, meta(3, 3, dtype=torch.int32))
 WIDE = {"packing": aa.Packing(OFFSETS), "softcap": 30.0, "sinks": meta(8)}
 # (tokens, head size, value size, dtype, options)
-CASES = [
+SAMPLE = [  # has every kernel
     ((2, 4096), 64, 64, torch.float16, {}),
     ((2, 512), 64, 64, torch.bfloat16, {"mask": meta(2, 1, 1, 512, dtype=torch.bool), "dropout": 0.1, "bias": BIAS}),
-    ((2, 1), 64, 64, torch.float16, {"bias": meta(1, 8, 1, 1).requires_grad_()}),
-    (
-        (2, 512),
-        64,
-        64,
-        torch.bfloat16,
-        {"causal": False, "dropout": 0.1, "bias": meta(2, 8, 512, 512).requires_grad_()},
-    ),
+    ((999,), 256, 256, torch.bfloat16, WIDE),
     ((2, 512), 512, 512, torch.bfloat16, {}),
+]
+CASES = [
+    *SAMPLE,
+    ((2, 1), 64, 64, torch.float16, {"bias": meta(1, 8, 1, 1).requires_grad_()}),
+    ((2, 512), 64, 64, torch.bfloat16, {"causal": False, "dropout": 0.1, "bias": OWN_BIAS}),
     ((2048,), 320, 320, torch.float16, {"packing": aa.Packing(OFFSETS[:2]), "dropout": 0.1}),
     ((2, 200), 64, 64, torch.float16, {"causal": False}),  # the most branches in a step
     ((999,), 64, 64, torch.bfloat16, {"packing": aa.Packing(OFFSETS), "window": (127, 0), "sinks": meta(8)}),
@@ -53,7 +53,6 @@ CASES = [
     ((2, 512), 256, 256, torch.bfloat16, {"mask": meta(2, 1, 512, 512, dtype=torch.bool), "dropout": 0.1}),
     ((2, 700), 32, 32, torch.bfloat16, {"alibi_slopes": meta(8)}),
     ((999,), 192, 128, torch.bfloat16, {"packing": aa.Packing.from_lengths([999])}),
-    ((999,), 256, 256, torch.bfloat16, WIDE),
     ((999,), 256, 256, torch.bfloat16, {**WIDE, "deterministic": True}),  # with no workspace
 ]
 
@@ -102,7 +101,7 @@ def main():
             print(f"Triton {triton.__version__} built {compiled.name}", flush=True)
 
     launch.Variant.compile, Plan.rehearse = inspect, lambda *given: None  # each case is for the kernels that it runs
-    for tokens, size, value_size, dtype, options in CASES:
+    for tokens, size, value_size, dtype, options in SAMPLE if "--sample" in sys.argv else CASES:
         q, k, v = (meta(*tokens, *head, dtype=dtype) for head in ((8, size), (2, size), (2, value_size)))
         call = describe(q, k, v, **{"causal": True} | options)
         call = placed(call._replace(noise=draw_noise(q, k)) if call.dropout else call)

@@ -14,9 +14,10 @@ from tests import sass
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU adds nothing to it")
-def test_the_kernels_build_and_are_sound():
+def test_the_kernels_build_and_are_sound(pytestconfig):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.kernels.hopper.offline"]
+    command += [] if pytestconfig.getoption("every_build") else ["--sample"]
     done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     built = {line.split()[-1] for line in done.stdout.splitlines()}
