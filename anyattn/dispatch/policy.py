@@ -88,8 +88,7 @@ def _is_narrow_model(traits: Traits) -> bool:
 def _has_few_queries(traits: Traits) -> bool:
     queries = traits.q_length * (traits.sequences if traits.layout == "dense" else 1)
     short = queries < 128 * traits.sequences and not traits.bias_grad  # for which the others take a pass more
-    least = 2**14 if _size(traits) <= 256 else 2**11
-    return not _is_batch_blind(traits) and (short or queries * traits.heads < least)
+    return not _is_batch_blind(traits) and (short or queries * traits.heads < 2**14)
 
 
 def _trains_wide_float32(traits: Traits) -> bool:
@@ -130,6 +129,7 @@ def _cudnn_keeps_up_on_h100(call: Call) -> bool:
 
 _HOPPER = Policy(
     (
+        Rule("hopper", lambda traits: _size(traits) > 256, ("triton",), "at this head size it is unproven on a GPU"),
         Rule("hopper", _is_narrow_model, ("triton",), "narrow models are bound by the host, where it costs more"),
         Rule("hopper", _has_few_queries, ("triton",), "few queries do not fill its tiles"),
         Rule("hopper", _cudnn_beats_hopper, ("cudnn",), "cuDNN is faster at this head size and length"),

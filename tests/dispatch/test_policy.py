@@ -43,6 +43,10 @@ def test_deterministic_packed_routes_do_not_depend_on_lengths(served_by, rules, 
     assert len({served_by(rules, one) for one in calls}) == 1
 
 
+def test_heads_above_256_stay_on_the_portable_kernels(served_by):
+    assert [served_by(HOPPER, call((8, 4000), size)) for size in (256, 264, 512)] == ["hopper", "triton", "triton"]
+
+
 def test_a_narrow_model_leaves_the_hopper_kernels_only_in_a_small_batch(served_by):
     calls = [call((n,), 32, packing=aa.Packing.from_lengths([n])) for n in (300, 60_000)]
     assert [served_by(HOPPER, one) for one in calls] == ["triton", "hopper"]
