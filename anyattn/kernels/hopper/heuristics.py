@@ -148,3 +148,7 @@ def one_pass(
         ),
         whole if spread > 1 else work_count - intact,
     )
+
+
+def is_dense_or_self_packed(call: Call) -> bool:
+    return call.packing is None or (call.packing is call.kv_packing and call.q.shape[0] == call.k.shape[0])

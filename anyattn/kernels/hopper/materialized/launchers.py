@@ -8,7 +8,7 @@ from torch import Tensor
 from anyattn.core.alignment import with_aligned_rows
 from anyattn.core.call import Attended, Call, Gradients, empty_lse, empty_output
 from anyattn.kernels.formulas import formula
-from anyattn.kernels.hopper import masks, preprocess, renormalize
+from anyattn.kernels.hopper import heuristics, masks, preprocess, renormalize
 from anyattn.kernels.hopper.arguments import TILE, Sizes
 from anyattn.kernels.hopper.materialized import score_kernels, slabs, softmax, sum_kernels
 from anyattn.kernels.hopper.materialized.operands import DEPTH, scores_of, tokens_of
@@ -49,8 +49,8 @@ class _Job(NamedTuple):
 
 
 def serves(call: Call) -> bool:
-    is_square = call.packing is None or (call.packing is call.kv_packing and call.q.shape[0] == call.k.shape[0])
-    return max(call.q.shape[-1], call.v.shape[-1]) > 256 and is_square and masks.can_scan(call)
+    is_wider = max(call.q.shape[-1], call.v.shape[-1]) > 256
+    return is_wider and heuristics.is_dense_or_self_packed(call) and masks.can_scan(call)
 
 
 def _job(call: Call, sizes: Sizes, backward: bool, saved: list[Tensor] | None = None) -> _Job:

@@ -47,9 +47,7 @@ def serves_dense(call: Call) -> bool:
 
 def serves_any_length(call: Call) -> bool:
     """In a packed call, every token must be both a query and a key."""
-    return serves(call) and (
-        call.packing is None or (call.packing is call.kv_packing and call.q.shape[0] == call.k.shape[0])
-    )
+    return serves(call) and heuristics.is_dense_or_self_packed(call)
 
 
 def serves_packed(call: Call) -> bool:
